@@ -1,0 +1,51 @@
+// What every kernel sees of a running program. No standard header is included anywhere in the
+// native code: parsing one costs more than building a kernel.
+#pragma once
+
+namespace npu {
+
+using i8 = __INT8_TYPE__;
+using i16 = __INT16_TYPE__;
+using i32 = __INT32_TYPE__;
+using i64 = __INT64_TYPE__;
+using u8 = __UINT8_TYPE__;
+using u16 = __UINT16_TYPE__;
+using u32 = __UINT32_TYPE__;
+using u64 = __UINT64_TYPE__;
+
+#define NPU_INLINE inline __attribute__((always_inline))
+
+// Private to each thread for the length of one kernel, 64-byte aligned. Pages that no kernel
+// touches are never backed by memory.
+constexpr i64 kScratchBytes = 4 << 20;
+
+// The state of one call. Concurrent calls each have their own.
+struct Context {
+  // PyTorch's `torch_parallel_for`, so that kernels run on its thread pool.
+  int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void*), void* closure);
+  i64 threads;
+  char* scratch;     // `threads` blocks of kScratchBytes
+  const i64* sizes;  // the values of the program's size symbols
+  i32 fault;         // set by a kernel that meets bad data; the program stops after it
+};
+
+// Calls `body` once for each item in [0, items), and returns when all are done. `thread` is below
+// `context.threads`. Each thread starts with an equal run of consecutive items, in rising order,
+// and then takes what slower threads have left. `cycles` is a rough cost of the whole job on one
+// core: a job too small to repay waking the pool runs on the caller's thread.
+using Body = void (*)(const void* closure, i64 item, i64 thread);
+void parallel(Context& context, i64 items, i64 cycles, Body body, const void* closure);
+
+template <class T>
+NPU_INLINE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+NPU_INLINE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+NPU_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+}  // namespace npu
