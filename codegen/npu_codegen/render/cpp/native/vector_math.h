@@ -51,11 +51,14 @@ NPU_INLINE float bounded_expm1(float x) {
   return fma(scale, e.fraction, scale - 1);
 }
 
+// 2^r for |r| <= 1/2.
+constexpr float kExp2[] = {1.0f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f};
+
 // 2^x for |x| < 126.
 NPU_INLINE float bounded_exp2(float x) {
   float rounded = x + kRounder, r = x - (rounded - kRounder);
   return power_of_two(rounded) *
-         polynomial(r, 1.0f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f);
+         polynomial(r, kExp2[0], kExp2[1], kExp2[2], kExp2[3], kExp2[4], kExp2[5]);
 }
 
 }  // namespace math

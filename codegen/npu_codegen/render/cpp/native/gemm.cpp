@@ -1,0 +1,258 @@
+// Cuts a matrix product into blocks that fit the caches, and shares them between threads. Each
+// thread packs the columns it needs for itself, so threads never wait for one another.
+#include "gemm.h"
+
+#include "gemm_kernels.h"
+#include "gemm_pack.h"
+
+namespace npu {
+namespace {
+
+// A packed block is reread for every strip of rows, so it has to stay in the L2 cache.
+constexpr i64 kBlockFloats = 48 * 1024;
+constexpr i64 kMaxDepth = 4096;
+constexpr i64 kMaxColumns = 1024;
+constexpr i64 kMaxTileFloats = 96 * 1024;
+constexpr i64 kPackedFloats = 640 * 1024;
+// Rows come in multiples of a strip and of a cache line, since they may be a tile's columns.
+constexpr i64 kRowUnit = 48;
+
+struct Scratch {
+  alignas(kLineBytes) i64 packed_block;  // which block of columns `packed` holds
+  alignas(kLineBytes) float sums[kMaxTileFloats];
+  float transposed[kMaxTileFloats];
+  float strip[kStrip * kMaxDepth];
+  float packed[kPackedFloats];
+};
+static_assert(sizeof(Scratch) <= kScratchBytes);
+
+enum class Right {
+  kept,      // packed once for all of a thread's blocks of rows
+  streamed,  // packed piece by piece into the same memory
+  in_place,  // with so few rows that packing would not repay itself
+};
+
+struct Job {
+  const Gemm& problem;
+  Epilogue epilogue;
+  char* scratch;
+  Right right;
+  i64 block_rows, block_depth, row_blocks, column_blocks;
+};
+
+Scratch& scratch_of(const Job& job, i64 thread) {
+  return *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes);
+}
+
+// Columns that are cheap as dot products don't count as a panel; they join the last block.
+i64 panel_count(const Gemm& problem) {
+  i64 dots = dot_columns(problem.columns, problem.depth);
+  return greater<i64>(1, ceil_div(problem.columns - dots, kPanel));
+}
+
+Range columns_of(const Job& job, i64 block) {
+  i64 panels = panel_count(job.problem);
+  i64 first = panels * block / job.column_blocks * kPanel;
+  i64 end = panels * (block + 1) / job.column_blocks * kPanel;
+  return {first, (block + 1 == job.column_blocks ? job.problem.columns : end) - first};
+}
+
+// The part of the result that one item computes.
+struct Place {
+  i64 batch, group, column_block;
+  Range rows, columns;  // `rows` counts from the first group
+};
+
+Place place_of(const Job& job, i64 item) {
+  const Gemm& problem = job.problem;
+  i64 row = item % job.row_blocks * job.block_rows, block = item / job.row_blocks;
+  i64 matrix = block / job.column_blocks, group = matrix % problem.groups;
+  return {matrix / problem.groups,
+          group,
+          block,
+          {group * problem.rows + row, lesser(job.block_rows, problem.rows - row)},
+          columns_of(job, block % job.column_blocks)};
+}
+
+Range depth_from(const Job& job, i64 first) {
+  return {first, lesser(job.block_depth, job.problem.depth - first)};
+}
+
+Upcoming region(const Matrix& matrix, i64 batch, Range rows, Range columns) {
+  if (matrix.column_stride != 1) return {};
+  i64 bytes = element_bytes(matrix);
+  return {address(matrix, batch, rows.first, columns.first), rows.count, columns.count * bytes,
+          matrix.row_stride * bytes};
+}
+
+// What the step after this one reads of the operand that comes from far away: the right one if it
+// is used only once, and otherwise the left.
+Upcoming upcoming_after(const Job& job, const Place& place, const Place& next_place, Range depth) {
+  const Gemm& problem = job.problem;
+  bool last = depth.first + depth.count == problem.depth;
+  const Place& next = last ? next_place : place;
+  Range next_depth = depth_from(job, last ? 0 : depth.first + depth.count);
+  if (job.right != Right::kept && !problem.packer.pack)
+    return region(problem.right, next.batch, next_depth, next.columns);
+  return region(problem.left, next.batch, next.rows, next_depth);
+}
+
+// Packs a block, and follows it with its last columns in the form that dot products need.
+void pack_right(const Gemm& problem, const Place& place, Range depth, Range columns, float* to) {
+  if (problem.packer.pack) {
+    problem.packer.pack(problem.packer.closure, place.batch, place.group, depth, columns, to);
+  } else {
+    pack_panels(problem.right, place.batch, depth, columns, to);
+  }
+  float* end = to + round_up(columns.count, kPanel) * depth.count;
+  if (i64 dots = dot_columns(columns.count, depth.count))
+    transpose(end - kPanel * depth.count, kPanel, depth.count, dots, end, depth.count);
+}
+
+void use_packed(Block& block, const float* packed) {
+  block.panels = packed;
+  block.panel_stride = block.depth * kPanel;
+  block.panel_depth_stride = kPanel;
+  block.dots = packed + round_up(block.columns, kPanel) * block.depth;
+}
+
+// Completes `block` with the left operand, and multiplies.
+void multiply_left(const Matrix& left, const Place& place, Range depth, Block block, float* strip) {
+  block.left_depth_stride = 1;
+  if (left.element == Element::f32 && left.column_stride == 1) {
+    block.left =
+        static_cast<const float*>(address(left, place.batch, place.rows.first, depth.first));
+    block.left_row_stride = left.row_stride;
+    return multiply(block);
+  }
+  block.left = strip;
+  block.left_row_stride = depth.count;
+  Upcoming upcoming = block.upcoming;
+  for (i64 row = 0; row < place.rows.count; row += kStrip) {
+    block.rows = lesser<i64>(kStrip, place.rows.count - row);
+    block.upcoming.data = static_cast<const char*>(upcoming.data) + row * upcoming.stride_bytes;
+    block.upcoming.rows = row < upcoming.rows ? kStrip : 0;
+    copy_block(left, place.batch, {place.rows.first + row, block.rows}, depth, strip, depth.count);
+    multiply(block);
+    block.result += kStrip * block.result_stride;
+  }
+}
+
+void hand_over(const Job& job, const Place& place, Scratch& scratch, i64 stride) {
+  Range rows = place.rows, columns = place.columns;
+  Tile tile = {scratch.sums, stride,        place.batch,  rows.first,
+               rows.count,   columns.first, columns.count};
+  if (job.problem.transposed) {
+    transpose(scratch.sums, stride, rows.count, columns.count, scratch.transposed, rows.count);
+    tile = {scratch.transposed, rows.count, place.batch, columns.first,
+            columns.count,      rows.first, rows.count};
+  }
+  job.epilogue.store(job.epilogue.closure, tile);
+}
+
+void compute_item(const void* closure, i64 item, i64 thread) {
+  const Job& job = *static_cast<const Job*>(closure);
+  const Gemm& problem = job.problem;
+  Scratch& scratch = scratch_of(job, thread);
+  Place place = place_of(job, item), next_place = place_of(job, item + 1);
+  i64 stride = round_up(place.columns.count, kPanel);
+  bool packed_already = job.right == Right::kept && scratch.packed_block == place.column_block;
+  scratch.packed_block = place.column_block;
+  if (problem.depth == 0) __builtin_memset(scratch.sums, 0, place.rows.count * stride * 4);
+
+  for (i64 first = 0; first < problem.depth; first += job.block_depth) {
+    Range depth = depth_from(job, first), columns = place.columns;
+    Block block = {place.rows.count, columns.count, depth.count};
+    block.result = scratch.sums;
+    block.result_stride = stride;
+    block.accumulate = first > 0;
+    block.upcoming = upcoming_after(job, place, next_place, depth);
+    if (job.right == Right::in_place) {
+      block.columns = columns.count / kPanel * kPanel;
+      block.panels =
+          static_cast<const float*>(address(problem.right, place.batch, first, columns.first));
+      block.panel_stride = kPanel;
+      block.panel_depth_stride = problem.right.row_stride;
+      multiply_left(problem.left, place, depth, block, scratch.strip);
+      // A partial panel is still packed, so that nothing is read past the operand's end.
+      columns = {columns.first + block.columns, columns.count - block.columns};
+      if (columns.count == 0) continue;
+      block.result += block.columns;
+      block.columns = columns.count;
+      block.upcoming = {};
+    }
+    float* packed = scratch.packed + (job.right == Right::kept ? first * (stride + kPanel) : 0);
+    if (!packed_already) pack_right(problem, place, depth, columns, packed);
+    use_packed(block, packed);
+    multiply_left(problem.left, place, depth, block, scratch.strip);
+  }
+  hand_over(job, place, scratch, stride);
+}
+
+// The size of the fewest equal parts, each a multiple of `unit` and about `limit` at most.
+i64 even_part(i64 size, i64 limit, i64 unit) {
+  return greater(unit, round_up(ceil_div(size, greater<i64>(1, ceil_div(size, limit))), unit));
+}
+
+// Enough blocks of about `width` columns at most, and the same number for every thread if that
+// leaves them `narrowest` columns.
+i64 count_column_blocks(const Gemm& problem, i64 threads, i64 width, i64 narrowest) {
+  i64 panels = panel_count(problem), blocks = ceil_div(panels, greater<i64>(1, width / kPanel));
+  if (problem.batch * problem.groups >= threads) return blocks;
+  i64 shared = round_up(blocks, threads);
+  return panels / shared * kPanel >= narrowest ? shared : blocks;
+}
+
+// Few rows and a large right operand: every item takes all the rows, and reads its own columns
+// once.
+void plan_streaming(Job& job, i64 threads) {
+  const Gemm& problem = job.problem;
+  bool row_major = !problem.packer.pack && problem.right.column_stride == 1;
+  bool in_place = row_major && problem.right.element == Element::f32 && problem.rows <= kStrip;
+  job.right = in_place ? Right::in_place : Right::streamed;
+  job.block_rows = problem.rows;
+  i64 width = in_place ? kMaxColumns : row_major ? 384 : 96;
+  width = lesser(width, kMaxTileFloats / problem.rows - kPanel);
+  job.column_blocks = count_column_blocks(problem, threads, width, kPanel);
+  i64 depth = in_place ? 12 : row_major ? 96 : 384;
+  job.block_depth = in_place ? depth : even_part(problem.depth, depth, kLineFloats);
+}
+
+// Many rows: a thread packs a block of columns, and runs the rows past it in several items.
+void plan_keeping(Job& job, i64 threads) {
+  const Gemm& problem = job.problem;
+  i64 width = greater<i64>(kBlockFloats / greater<i64>(problem.depth, 1), 64);
+  job.column_blocks = count_column_blocks(problem, threads, lesser<i64>(width, 256), 64);
+  width = ceil_div(panel_count(problem), job.column_blocks) * kPanel;
+  job.block_depth =
+      even_part(problem.depth, lesser<i64>(kBlockFloats / width, kMaxDepth), kLineFloats);
+  bool fits = problem.depth * (width + 2 * kPanel) <= kPackedFloats;
+  job.right = fits ? Right::kept : Right::streamed;
+  i64 blocks = problem.batch * problem.groups * job.column_blocks;
+  i64 units = blocks * ceil_div(problem.rows, kRowUnit) / threads;
+  job.block_rows = units < 4 ? kRowUnit / 2 : kRowUnit;
+  if (units >= 16 && (problem.transposed || job.block_depth < problem.depth)) job.block_rows *= 2;
+  if (units >= 16 && !fits) job.block_rows = 4 * kRowUnit;
+}
+
+}  // namespace
+
+void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
+  i64 matrices = problem.batch * problem.groups;
+  if (matrices == 0 || problem.rows == 0 || problem.columns == 0) return;
+  Job job = {problem, epilogue, context.scratch};
+  if (problem.rows <= 128 && problem.columns >= 2 * problem.rows && !problem.packer.pack) {
+    plan_streaming(job, context.threads);
+  } else {
+    plan_keeping(job, context.threads);
+  }
+  job.row_blocks = ceil_div(problem.rows, job.block_rows);
+  for (i64 thread = 0; thread < context.threads; thread++)
+    scratch_of(job, thread).packed_block = -1;
+  // Reading an operand from memory costs as much as multiplying it by a dozen rows or columns.
+  i64 work = (problem.rows + 12) * (problem.columns + 12) * (problem.depth + kLineFloats);
+  parallel(context, matrices * job.column_blocks * job.row_blocks, matrices * work / (2 * kLanes),
+           compute_item, &job);
+}
+
+}  // namespace npu

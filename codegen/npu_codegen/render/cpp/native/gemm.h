@@ -1,0 +1,67 @@
+// The one matrix product behind matmul, convolution and attention. The left operand is read where
+// it lies, an element at a time; the right one is packed into panels of kPanel columns.
+#pragma once
+
+#include "simd.h"
+#include "tiled.h"
+
+namespace npu {
+
+struct Range {
+  i64 first, count;
+};
+
+// Writes [ceil(columns / kPanel)][rows][kPanel], with zeros after the last column.
+void pack_panels(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panels);
+
+// `from` is [rows, columns], and `to` is [columns, rows].
+void transpose(const float* from, i64 from_stride, i64 rows, i64 columns, float* to, i64 to_stride);
+
+// Memory that will be needed next, and that a product fetches while it computes.
+struct Upcoming {
+  const void* data;
+  i64 rows, row_bytes, stride_bytes;
+};
+
+// A product small enough to stay in cache.
+struct Block {
+  i64 rows, columns, depth;
+  const float* left;
+  i64 left_row_stride, left_depth_stride;
+  const float* panels;
+  i64 panel_stride, panel_depth_stride;
+  // If not null, the last `dot_columns(columns)` columns as [column][depth]. They take the place
+  // of a mostly empty panel, and need a left_depth_stride of 1.
+  const float* dots;
+  float* result;  // with room for whole panels
+  i64 result_stride;
+  bool accumulate;
+  Upcoming upcoming;
+};
+void multiply(const Block& block);
+
+// How many of the last columns are cheaper as dot products than as a panel.
+NPU_INLINE i64 dot_columns(i64 columns, i64 depth) {
+  i64 leftover = columns % kPanel;
+  return leftover * (depth + 8 * kLanes) <= kPanel * depth * 3 / 4 ? leftover : 0;
+}
+
+// Produces a block of the right operand, in the form of `pack_panels`.
+struct Packer {
+  void (*pack)(const void* closure, i64 batch, i64 group, Range depth, Range columns,
+               float* panels);
+  const void* closure;
+};
+
+// [batch, groups * rows, depth] times [batch, depth, columns], where each group of rows may have
+// its own right operand.
+struct Gemm {
+  i64 batch, groups, rows, columns, depth;
+  Matrix left;
+  Matrix right;     // used if there is no packer
+  Packer packer;    // for a right operand that is not a matrix in memory
+  bool transposed;  // the epilogue gets tiles of [batch, columns, rows]
+};
+void gemm(Context& context, const Gemm& problem, Epilogue epilogue);
+
+}  // namespace npu

@@ -1,0 +1,178 @@
+// Part of gemm.cpp: the micro-kernels, which keep a tile of sums in registers.
+#pragma once
+
+#include "gemm.h"
+
+namespace npu {
+namespace {
+
+// Spreads the fetching of upcoming memory evenly over a block's arithmetic. It walks kStrip rows
+// side by side; a kernel fetches a line of each once in kLineFloats steps of depth.
+struct Prefetcher {
+  const char* rows;
+  i64 stride, offset, step;
+  i64 calls_per_strip, calls_left, strips_left;
+
+  NPU_INLINE Prefetcher(const Upcoming& upcoming, i64 calls, i64 depth) {
+    rows = static_cast<const char*>(upcoming.data);
+    stride = upcoming.stride_bytes;
+    offset = 0;
+    strips_left = upcoming.rows;
+    step = calls_left = calls_per_strip = 0;
+    if (strips_left == 0) return;
+    strips_left = ceil_div(upcoming.rows, kStrip);
+    calls_left = calls_per_strip = greater<i64>(1, calls / strips_left);
+    i64 fetches = calls_per_strip * ceil_div(greater<i64>(depth, 1), kLineFloats);
+    step = lesser(ceil_div(upcoming.row_bytes, fetches), kLineBytes);
+  }
+
+  NPU_INLINE void finish_call(const char* reached) {
+    offset = reached - rows;
+    if (--calls_left != 0) return;
+    calls_left = calls_per_strip;
+    offset = 0;
+    rows += kStrip * stride;
+    if (--strips_left == 0) step = 0;
+  }
+};
+
+NPU_INLINE void fetch_lines(const char* first, i64 stride) {
+  NPU_UNROLL
+  for (int i = 0; i < kStrip; i++) {
+    __builtin_prefetch(first, 0, 2);
+    first += stride;
+    // Keeps the compiler from holding each row's address in a register of its own.
+    asm("" : "+r"(first));
+  }
+}
+
+// kRows rows of the left operand times `count` panels, of which the first kVectors vectors are
+// used.
+template <int kRows, int kVectors>
+__attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Range panels,
+                                               Prefetcher& prefetcher) {
+  const i64 row_stride = block.left_row_stride, left_step = block.left_depth_stride;
+  const i64 right_step = block.panel_depth_stride;
+  for (i64 panel = panels.first; panel < panels.first + panels.count; panel++) {
+    const float* left = block.left + row * row_stride;
+    const float* right = block.panels + panel * block.panel_stride;
+    const char* upcoming = prefetcher.rows + prefetcher.offset;
+    Vec sums[kRows][kVectors] = {};
+    for (i64 remaining = block.depth; remaining > 0; remaining -= kLineFloats) {
+      if (prefetcher.step) fetch_lines(upcoming, prefetcher.stride);
+      upcoming += prefetcher.step;
+      for (i64 k = lesser(remaining, kLineFloats); k > 0; k--) {
+        Vec vectors[kVectors];
+        NPU_UNROLL
+        for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
+        NPU_UNROLL
+        for (int i = 0; i < kRows; i++) {
+          Vec element = splat(left[i * row_stride]);
+          NPU_UNROLL
+          for (int j = 0; j < kVectors; j++) sums[i][j] += element * vectors[j];
+        }
+        left += left_step;
+        right += right_step;
+      }
+    }
+    const i64 result_stride = block.result_stride;
+    float* result = block.result + row * result_stride + panel * kPanel;
+    if (block.accumulate) {
+      NPU_UNROLL
+      for (int i = 0; i < kRows * kVectors; i++)
+        sums[i / kVectors][i % kVectors] +=
+            load(result + i / kVectors * result_stride + i % kVectors * kLanes);
+    }
+    NPU_UNROLL
+    for (int i = 0; i < kRows * kVectors; i++)
+      store(result + i / kVectors * result_stride + i % kVectors * kLanes,
+            sums[i / kVectors][i % kVectors]);
+    prefetcher.finish_call(upcoming);
+  }
+}
+
+template <int kVectors>
+NPU_INLINE void multiply_strip(const Block& block, Range rows, Range panels,
+                               Prefetcher& prefetcher) {
+  if (rows.count == kStrip) {
+    multiply_panels<kStrip, kVectors>(block, rows.first, panels, prefetcher);
+  } else if (rows.count == 4) {
+    multiply_panels<4, kVectors>(block, rows.first, panels, prefetcher);
+  } else if (rows.count == 2) {
+    multiply_panels<2, kVectors>(block, rows.first, panels, prefetcher);
+  } else {
+    multiply_panels<1, kVectors>(block, rows.first, panels, prefetcher);
+  }
+}
+
+// Up to kStrip rows times kColumns columns, with the lanes along the depth.
+template <int kColumns>
+__attribute__((noinline)) void multiply_dots(const Block& block, Range rows, i64 column,
+                                             const float* right, Prefetcher& prefetcher) {
+  const i64 depth = block.depth;
+  const float* left[kStrip];  // a short strip repeats its last row
+  NPU_UNROLL
+  for (i64 i = 0; i < kStrip; i++)
+    left[i] = block.left + (rows.first + lesser(i, rows.count - 1)) * block.left_row_stride;
+  const char* upcoming = prefetcher.rows + prefetcher.offset;
+  Vec sums[kStrip][kColumns] = {};
+  i64 k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    if (k % kLineFloats == 0 && prefetcher.step) {
+      fetch_lines(upcoming, prefetcher.stride);
+      upcoming += prefetcher.step;
+    }
+    NPU_UNROLL
+    for (int i = 0; i < kStrip; i++) {
+      Vec vector = load(left[i] + k);
+      NPU_UNROLL
+      for (int j = 0; j < kColumns; j++) sums[i][j] += vector * load(right + j * depth + k);
+    }
+  }
+  prefetcher.finish_call(upcoming);
+  float totals[kStrip][kColumns];
+  NPU_UNROLL
+  for (int i = 0; i < kStrip * kColumns; i++)
+    totals[i / kColumns][i % kColumns] = sum_lanes(sums[i / kColumns][i % kColumns]);
+  for (i64 i = 0; i < rows.count; i++) {
+    const float* row = block.left + (rows.first + i) * block.left_row_stride;
+    float* result = block.result + (rows.first + i) * block.result_stride + column;
+    for (int j = 0; j < kColumns; j++) {
+      float total = totals[i][j];
+      for (i64 tail = k; tail < depth; tail++) total += row[tail] * right[j * depth + tail];
+      result[j] = block.accumulate ? result[j] + total : total;
+    }
+  }
+}
+
+// Four rows are the fewest that hide the latency of a multiply-add, so eight are split evenly.
+NPU_INLINE i64 strip_rows(i64 remaining) {
+  if (remaining >= kStrip && (remaining != 8 || kStrip == 8)) return kStrip;
+  return remaining >= 4 ? 4 : lesser<i64>(remaining, 2);
+}
+
+}  // namespace
+
+void multiply(const Block& block) {
+  i64 dots = block.dots ? dot_columns(block.columns, block.depth) : 0;
+  i64 half_panels = ceil_div(block.columns - dots, kPanel / 2), panels = half_panels / 2;
+  i64 calls_per_strip = half_panels ? ceil_div(half_panels, 2) : ceil_div(dots, 2);
+  Prefetcher prefetcher(block.upcoming, calls_per_strip * ceil_div(block.rows, kStrip),
+                        block.depth);
+  // Beside panels, dot products are too brief to take a share of the fetching.
+  Prefetcher idle({}, 0, 0);
+  Prefetcher& dot_prefetcher = half_panels ? idle : prefetcher;
+  for (Range rows = {0, 0}; rows.first < block.rows; rows.first += rows.count) {
+    i64 remaining = block.rows - rows.first;
+    rows.count = half_panels ? strip_rows(remaining) : lesser<i64>(remaining, kStrip);
+    if (panels) multiply_strip<kPanelVectors>(block, rows, {0, panels}, prefetcher);
+    if (half_panels % 2) multiply_strip<kPanelVectors / 2>(block, rows, {panels, 1}, prefetcher);
+    for (i64 dot = 0; dot < dots; dot += 2) {
+      auto* kernel = dot + 1 < dots ? multiply_dots<2> : multiply_dots<1>;
+      kernel(block, rows, block.columns - dots + dot, block.dots + dot * block.depth,
+             dot_prefetcher);
+    }
+  }
+}
+
+}  // namespace npu

@@ -1,0 +1,133 @@
+// The vector type and register tile for this processor, in GCC's and Clang's vector extensions.
+#pragma once
+
+#include "runtime.h"
+
+#ifndef NPU_LANES
+#if defined(__AVX512F__)
+#define NPU_LANES 16
+#elif defined(__AVX__)
+#define NPU_LANES 8
+#else
+#define NPU_LANES 4
+#endif
+#endif
+
+// For loops over arrays of vectors, which stay in registers only when fully unrolled.
+#define NPU_UNROLL _Pragma("GCC unroll 16")
+
+namespace npu {
+
+constexpr i64 kLanes = NPU_LANES;
+
+// A register tile is kStrip rows of kPanelVectors vectors. It leaves room for one row of the
+// right operand and a broadcast element of the left.
+#if defined(__aarch64__) && NPU_LANES == 4
+constexpr int kPanelVectors = 4;
+#else
+constexpr int kPanelVectors = 2;
+#endif
+constexpr int kStrip = kLanes == 16 ? 8 : 6;
+constexpr i64 kPanel = kPanelVectors * kLanes;
+
+constexpr i64 kLineBytes = 64;
+constexpr i64 kLineFloats = kLineBytes / sizeof(float);
+
+typedef float Vec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
+typedef i32 IntVec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
+
+NPU_INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+NPU_INLINE Vec load(const float* from) { return *reinterpret_cast<const Vec*>(from); }
+NPU_INLINE void store(float* to, Vec value) { *reinterpret_cast<Vec*>(to) = value; }
+NPU_INLINE Quad load_quad(const float* from) { return *reinterpret_cast<const Quad*>(from); }
+NPU_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// Lane i of the result is lane Pattern::source(i) of `a` and `b` laid end to end.
+template <class Pattern, int... kDone>
+NPU_INLINE Vec shuffle(Vec a, Vec b) {
+  if constexpr (sizeof...(kDone) < kLanes) {
+    return shuffle<Pattern, kDone..., sizeof...(kDone)>(a, b);
+  } else {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pattern::source(kDone)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{Pattern::source(kDone)...});
+#endif
+  }
+}
+
+// Interleaves runs of kRun lanes from one half of each quad. Staying within quads is what x86
+// does in a single instruction.
+template <int kRun, int kHalf>
+struct Interleave {
+  static constexpr int source(int i) {
+    return i / 4 * 4 + kHalf * 2 + (kRun == 1 ? i % 4 / 2 : i % 2) + i / kRun % 2 * kLanes;
+  }
+};
+
+struct EvenLanesOverlapped {
+  static constexpr int source(int i) { return 2 * i + (2 * i >= kLanes); }
+};
+
+// from[0], from[2], and so on, without reading past the last of them.
+NPU_INLINE Vec load_every_other(const float* from) {
+  return shuffle<EvenLanesOverlapped>(load(from), load(from + kLanes - 1));
+}
+
+// The quads at from, from + stride, and so on.
+NPU_INLINE Vec load_quads(const float* from, i64 stride) {
+#if NPU_LANES == 8 && defined(__AVX__) && !defined(__clang__)
+  // GCC does not find this instruction by itself.
+  return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(load_quad(from)),
+                                          load_quad(from + stride), 1);
+#else
+  Vec result;
+  NPU_UNROLL
+  for (int i = 0; i < kLanes; i++) result[i] = load_quad(from + i / 4 * stride)[i % 4];
+  return result;
+#endif
+}
+
+// Reads four columns of kLanes rows, as one vector each.
+NPU_INLINE void load_columns(const float* from, i64 stride, Vec (&columns)[4]) {
+  Vec a = load_quads(from, 4 * stride), b = load_quads(from + stride, 4 * stride);
+  Vec c = load_quads(from + 2 * stride, 4 * stride), d = load_quads(from + 3 * stride, 4 * stride);
+  Vec ab_low = shuffle<Interleave<1, 0>>(a, b), ab_high = shuffle<Interleave<1, 1>>(a, b);
+  Vec cd_low = shuffle<Interleave<1, 0>>(c, d), cd_high = shuffle<Interleave<1, 1>>(c, d);
+  columns[0] = shuffle<Interleave<2, 0>>(ab_low, cd_low);
+  columns[1] = shuffle<Interleave<2, 1>>(ab_low, cd_low);
+  columns[2] = shuffle<Interleave<2, 0>>(ab_high, cd_high);
+  columns[3] = shuffle<Interleave<2, 1>>(ab_high, cd_high);
+}
+
+template <int kDistance>
+struct SwapLanes {
+  static constexpr int source(int i) { return i ^ kDistance; }
+};
+
+template <int kDistance = kLanes / 2>
+NPU_INLINE float sum_lanes(Vec value) {
+  value += shuffle<SwapLanes<kDistance>>(value, value);
+  if constexpr (kDistance == 1) {
+    return value[0];
+  } else {
+    return sum_lanes<kDistance / 2>(value);
+  }
+}
+
+// For the short runs where a call to memcpy would cost more than the copy.
+NPU_INLINE void copy_floats(const float* from, i64 count, float* to) {
+  if (count >= kLanes) {
+    for (i64 i = 0; i < count - kLanes; i += kLanes) store(to + i, load(from + i));
+    store(to + count - kLanes, load(from + count - kLanes));
+  } else if (count >= 4 && count <= 8) {
+    *reinterpret_cast<Quad*>(to) = load_quad(from);
+    *reinterpret_cast<Quad*>(to + count - 4) = load_quad(from + count - 4);
+  } else {
+    for (i64 i = 0; i < count; i++) to[i] = from[i];
+  }
+}
+
+}  // namespace npu
