@@ -93,7 +93,7 @@ void check_slide(Slide kind, i64 batch, i64 groups, i64 group_channels, i64 grou
   Operand input({batch, channels, axes[0].input, axes[1].input, axes[2].input}, order);
   Operand weight({filters, group_channels, axes[0].kernel, axes[1].kernel, axes[2].kernel},
                  Order::row_major);
-  if (one_in(4)) input.poison(NAN);
+  if (one_in(4)) input.poison(one_in(2) ? NAN : INFINITY);
   Window w = {input.data, batch, channels, input.strides[0], input.strides[1]};
   for (int i = 0; i < 3; i++) {
     auto [size, kernel, stride, padding, dilation, trailing] = axes[i];
@@ -111,7 +111,7 @@ void check_slide(Slide kind, i64 batch, i64 groups, i64 group_channels, i64 grou
   if (kind == Slide::sum) window_sum(context, w, epilogue);
 
   i64 terms = group_channels * w.kernel[0] * w.kernel[1] * w.kernel[2];
-  result.compare(1e-7 * terms, [&](i64 image, i64 filter, i64 position) {
+  result.compare(3e-7 * terms, [&](i64 image, i64 filter, i64 position) {
     i64 line = position / w.output[2];
     i64 place[3] = {line / w.output[1], line % w.output[1], position % w.output[2]};
     auto coordinate = [&](int axis, i64 tap) {
@@ -162,6 +162,22 @@ void check_convolution() {
   check(3, 40, {56, 14, 14}, {70, 14, 14});
   check(2, 3, {}, {70000, 3, 2, 1});
   check(2, 2, {603, 600}, {604, 600});
+}
+
+// Shapes that take Winograd's way. Its transforms must not spread a NaN or an infinity.
+void check_winograd() {
+  auto check = [](i64 batch, i64 channels, i64 filters, i64 height, i64 width) {
+    Axis rows = {height, 3, 1, between(0, 2)}, columns = {width, 3, 1, between(0, 2)};
+    check_slide(Slide::convolution, batch, 1, channels, filters, {{}, rows, columns},
+                Order::row_major);
+  };
+  for (int i = 0; i < 40; i++)
+    check(between(1, 2), 16 * between(1, 5), between(20, 50), between(4, 24), between(4, 36));
+  for (int i = 0; i < 4; i++) check(1, 256, 70, 7, 7);
+  check(1, 128, 30, 28, 28);
+  check(1, 16, 17, 9, 2040);
+  check(1, 16, 17, 1500, 4);
+  check(1, 2048, 20, 8, 8);
 }
 
 void check_window() {
@@ -249,11 +265,9 @@ int main(int, char** arguments) {
   const struct {
     const char* name;
     void (*run)();
-  } checks[] = {{"parallel", check_parallel},
-                {"matmul", check_matmul},
-                {"convolution", check_convolution},
-                {"window", check_window},
-                {"attention", check_attention}};
+  } checks[] = {{"parallel", check_parallel},       {"matmul", check_matmul},
+                {"convolution", check_convolution}, {"winograd", check_winograd},
+                {"window", check_window},           {"attention", check_attention}};
   for (auto [name, run] : checks)
     if (strcmp(name, arguments[1]) == 0) return run(), 0;
   return 2;

@@ -208,10 +208,7 @@ void compute_item(const void* closure, i64 index, i64 thread) {
   index /= job.query_blocks * job.value_blocks;
   i64 batch = index / problem.heads, head = index % problem.heads;
   i64 key_head = head / (problem.heads / problem.key_heads);
-  i64 first = job.query_panels * block / job.query_blocks * kPanel;
-  i64 end = block + 1 == job.query_blocks
-                ? problem.queries
-                : job.query_panels * (block + 1) / job.query_blocks * kPanel;
+  Range queries = share_of_columns(problem.queries, job.query_panels, block, job.query_blocks);
   i64 columns = lesser(kMaxDepth, problem.value_depth - column);
   Item item = {problem,
                *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes),
@@ -219,15 +216,15 @@ void compute_item(const void* closure, i64 index, i64 thread) {
                {problem.key, batch, key_head},
                {problem.value, batch, key_head},
                {problem.mask, batch, head},
-               {first, end - first},
+               queries,
                {column, columns},
-               round_up(end - first, kPanel),
+               round_up(queries.count, kPanel),
                round_up(columns, kPanel)};
   for (i64 lane = 0; lane < item.score_stride; lane += kLanes) {
     store(item.scratch.maxima + lane, splat(-kInfinity));
     store(item.scratch.sums + lane, Vec{});
   }
-  i64 visible = problem.causal ? lesser(problem.keys, end) : problem.keys;
+  i64 visible = problem.causal ? lesser(problem.keys, queries.first + queries.count) : problem.keys;
   // Dot products leave the unused lanes of their vector alone, and stale subnormals there are slow.
   if (item.queries.count % kLanes)
     for (i64 key = 0; key < lesser(visible, kBlockKeys); key++)

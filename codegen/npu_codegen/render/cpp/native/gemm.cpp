@@ -37,24 +37,11 @@ struct Job {
   Epilogue epilogue;
   char* scratch;
   Right right;
-  i64 block_rows, block_depth, row_blocks, column_blocks;
+  i64 panels, block_rows, block_depth, row_blocks, column_blocks;
 };
 
 Scratch& scratch_of(const Job& job, i64 thread) {
   return *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes);
-}
-
-// Columns that are cheap as dot products don't count as a panel; they join the last block.
-i64 panel_count(const Gemm& problem) {
-  i64 dots = dot_columns(problem.columns, problem.depth);
-  return greater<i64>(1, ceil_div(problem.columns - dots, kPanel));
-}
-
-Range columns_of(const Job& job, i64 block) {
-  i64 panels = panel_count(job.problem);
-  i64 first = panels * block / job.column_blocks * kPanel;
-  i64 end = panels * (block + 1) / job.column_blocks * kPanel;
-  return {first, (block + 1 == job.column_blocks ? job.problem.columns : end) - first};
 }
 
 // The part of the result that one item computes.
@@ -67,11 +54,12 @@ Place place_of(const Job& job, i64 item) {
   const Gemm& problem = job.problem;
   i64 row = item % job.row_blocks * job.block_rows, block = item / job.row_blocks;
   i64 matrix = block / job.column_blocks, group = matrix % problem.groups;
-  return {matrix / problem.groups,
-          group,
-          block,
-          {group * problem.rows + row, lesser(job.block_rows, problem.rows - row)},
-          columns_of(job, block % job.column_blocks)};
+  return {
+      matrix / problem.groups,
+      group,
+      block,
+      {group * problem.rows + row, lesser(job.block_rows, problem.rows - row)},
+      share_of_columns(problem.columns, job.panels, block % job.column_blocks, job.column_blocks)};
 }
 
 Range depth_from(const Job& job, i64 first) {
@@ -196,9 +184,9 @@ i64 even_part(i64 size, i64 limit, i64 unit) {
 
 // Enough blocks of about `width` columns at most, and the same number for every thread if that
 // leaves them `narrowest` columns.
-i64 count_column_blocks(const Gemm& problem, i64 threads, i64 width, i64 narrowest) {
-  i64 panels = panel_count(problem), blocks = ceil_div(panels, greater<i64>(1, width / kPanel));
-  if (problem.batch * problem.groups >= threads) return blocks;
+i64 count_column_blocks(const Job& job, i64 threads, i64 width, i64 narrowest) {
+  i64 panels = job.panels, blocks = ceil_div(panels, greater<i64>(1, width / kPanel));
+  if (job.problem.batch * job.problem.groups >= threads) return blocks;
   i64 shared = round_up(blocks, threads);
   return panels / shared * kPanel >= narrowest ? shared : blocks;
 }
@@ -213,7 +201,7 @@ void plan_streaming(Job& job, i64 threads) {
   job.block_rows = problem.rows;
   i64 width = in_place ? kMaxColumns : row_major ? 384 : 96;
   width = lesser(width, kMaxTileFloats / problem.rows - kPanel);
-  job.column_blocks = count_column_blocks(problem, threads, width, kPanel);
+  job.column_blocks = count_column_blocks(job, threads, width, kPanel);
   i64 depth = in_place ? 12 : row_major ? 96 : 384;
   job.block_depth = in_place ? depth : even_part(problem.depth, depth, kLineFloats);
 }
@@ -222,8 +210,8 @@ void plan_streaming(Job& job, i64 threads) {
 void plan_keeping(Job& job, i64 threads) {
   const Gemm& problem = job.problem;
   i64 width = greater<i64>(kBlockFloats / greater<i64>(problem.depth, 1), 64);
-  job.column_blocks = count_column_blocks(problem, threads, lesser<i64>(width, 256), 64);
-  width = ceil_div(panel_count(problem), job.column_blocks) * kPanel;
+  job.column_blocks = count_column_blocks(job, threads, lesser<i64>(width, 256), 64);
+  width = ceil_div(job.panels, job.column_blocks) * kPanel;
   job.block_depth =
       even_part(problem.depth, lesser<i64>(kBlockFloats / width, kMaxDepth), kLineFloats);
   bool fits = problem.depth * (width + 2 * kPanel) <= kPackedFloats;
@@ -241,6 +229,7 @@ void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
   i64 matrices = problem.batch * problem.groups;
   if (matrices == 0 || problem.rows == 0 || problem.columns == 0) return;
   Job job = {problem, epilogue, context.scratch};
+  job.panels = panel_count(problem.columns, problem.depth);
   if (problem.rows <= 128 && problem.columns >= 2 * problem.rows && !problem.packer.pack) {
     plan_streaming(job, context.threads);
   } else {

@@ -46,6 +46,17 @@ NPU_INLINE i64 dot_columns(i64 columns, i64 depth) {
   return leftover * (depth + 8 * kLanes) <= kPanel * depth * 3 / 4 ? leftover : 0;
 }
 
+// The panels that columns fill, not counting those that are dot products.
+NPU_INLINE i64 panel_count(i64 columns, i64 depth) {
+  return greater<i64>(1, ceil_div(columns - dot_columns(columns, depth), kPanel));
+}
+
+// One of `parts` nearly equal runs of `panels`. The last also takes any columns after them.
+NPU_INLINE Range share_of_columns(i64 columns, i64 panels, i64 part, i64 parts) {
+  i64 first = panels * part / parts * kPanel, end = panels * (part + 1) / parts * kPanel;
+  return {first, (part + 1 == parts ? columns : end) - first};
+}
+
 // Produces a block of the right operand, in the form of `pack_panels`.
 struct Packer {
   void (*pack)(const void* closure, i64 batch, i64 group, Range depth, Range columns,

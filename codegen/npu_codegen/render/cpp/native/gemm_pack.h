@@ -103,7 +103,7 @@ __attribute__((noinline)) void transpose(const float* from, i64 from_stride, i64
     for (i64 next_column = 0; next_column < columns; next_column += 4) {
       i64 row = lesser(next_row, rows - kLanes), column = lesser(next_column, columns - 4);
       Vec vectors[4];
-      load_columns(from + row * from_stride + column, from_stride, vectors);
+      load_columns(from + row * from_stride + column, Stride{from_stride}, vectors);
       NPU_UNROLL
       for (int i = 0; i < 4; i++) store(to + (column + i) * to_stride + row, vectors[i]);
     }

@@ -76,30 +76,42 @@ NPU_INLINE Vec load_every_other(const float* from) {
   return shuffle<EvenLanesOverlapped>(load(from), load(from + kLanes - 1));
 }
 
-// The quads at from, from + stride, and so on.
-NPU_INLINE Vec load_quads(const float* from, i64 stride) {
-#if NPU_LANES == 8 && defined(__AVX__) && !defined(__clang__)
-  // GCC does not find this instruction by itself.
-  return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(load_quad(from)),
-                                          load_quad(from + stride), 1);
-#else
-  Vec result;
-  NPU_UNROLL
-  for (int i = 0; i < kLanes; i++) result[i] = load_quad(from + i / 4 * stride)[i % 4];
-  return result;
-#endif
+// Swaps rows and columns in each of the 4x4 blocks that the vectors' quads make up.
+NPU_INLINE void transpose_quads(Vec (&v)[4]) {
+  Vec top_low = shuffle<Interleave<1, 0>>(v[0], v[1]),
+      top_high = shuffle<Interleave<1, 1>>(v[0], v[1]);
+  Vec end_low = shuffle<Interleave<1, 0>>(v[2], v[3]),
+      end_high = shuffle<Interleave<1, 1>>(v[2], v[3]);
+  v[0] = shuffle<Interleave<2, 0>>(top_low, end_low);
+  v[1] = shuffle<Interleave<2, 1>>(top_low, end_low);
+  v[2] = shuffle<Interleave<2, 0>>(top_high, end_high);
+  v[3] = shuffle<Interleave<2, 1>>(top_high, end_high);
 }
 
-// Reads four columns of kLanes rows, as one vector each.
-NPU_INLINE void load_columns(const float* from, i64 stride, Vec (&columns)[4]) {
-  Vec a = load_quads(from, 4 * stride), b = load_quads(from + stride, 4 * stride);
-  Vec c = load_quads(from + 2 * stride, 4 * stride), d = load_quads(from + 3 * stride, 4 * stride);
-  Vec ab_low = shuffle<Interleave<1, 0>>(a, b), ab_high = shuffle<Interleave<1, 1>>(a, b);
-  Vec cd_low = shuffle<Interleave<1, 0>>(c, d), cd_high = shuffle<Interleave<1, 1>>(c, d);
-  columns[0] = shuffle<Interleave<2, 0>>(ab_low, cd_low);
-  columns[1] = shuffle<Interleave<2, 1>>(ab_low, cd_low);
-  columns[2] = shuffle<Interleave<2, 0>>(ab_high, cd_high);
-  columns[3] = shuffle<Interleave<2, 1>>(ab_high, cd_high);
+// Offsets that rise evenly, to use in place of an array of them.
+struct Stride {
+  i64 step;
+  NPU_INLINE i64 operator[](int index) const { return index * step; }
+};
+
+// Reads four columns of the kLanes rows that start at from + rows[lane], as one vector each.
+template <class Offsets>
+NPU_INLINE void load_columns(const float* from, const Offsets& rows, Vec (&columns)[4]) {
+  NPU_UNROLL
+  for (int i = 0; i < 4; i++) {
+#if NPU_LANES == 8 && defined(__AVX__) && !defined(__clang__)
+    // GCC does not find this instruction by itself.
+    columns[i] = __builtin_ia32_vinsertf128_ps256(
+        __builtin_ia32_ps256_ps(load_quad(from + rows[i])), load_quad(from + rows[i + 4]), 1);
+#else
+    Vec quads = {};
+    NPU_UNROLL
+    for (int lane = 0; lane < kLanes; lane++)
+      quads[lane] = load_quad(from + rows[i + lane / 4 * 4])[lane % 4];
+    columns[i] = quads;
+#endif
+  }
+  transpose_quads(columns);
 }
 
 template <int kDistance>
