@@ -68,7 +68,9 @@ def assert_identical(actual, expected):
     assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
 
 
-@pytest.mark.parametrize("kernel", ["parallel", "matmul", "convolution", "winograd", "window", "attention"])
+@pytest.mark.parametrize(
+    "kernel", ["parallel", "matmul", "convolution", "winograd", "window", "attention"]
+)
 def test_kernel_matches_naive_reference(checks, kernel):
     result = subprocess.run([checks, kernel], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -17,7 +17,6 @@ constexpr float kInfinity = __builtin_inff();
 struct Scratch {
   float maxima[kMaxQueries], sums[kMaxQueries], rescale[kMaxQueries];
   float scores[kBlockKeys * kMaxQueries];
-  float mask[kBlockKeys * kMaxQueries];
   float queries[(kMaxQueries + kPanel) * kMaxDepth];
   float values[kBlockKeys * kMaxDepth];
   float output[kMaxQueries * kMaxDepth];
@@ -60,20 +59,35 @@ struct Item {
   i64 score_stride, output_stride;
 };
 
-// exp(x) for x <= 0. Results that would be subnormal are too small to matter, and become zero.
+// Gives `b` if either is NaN.
+NPU_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// exp(x) for x <= 0. At the lower bound the power of two has no bits set, and the result is zero.
 NPU_INLINE Vec exp_of_nonpositive(Vec x) {
-  Vec exponent = x * 1.44269504f, rounded = exponent + math::kRounder;
+  Vec lowest = splat(-88.0f);
+#if defined(__AVX__) && NPU_LANES == 8
+  asm("" : "+x"(lowest));  // GCC would compare with a constant and blend, in two instructions
+#endif
+  Vec exponent = larger(lowest, x) * 1.44269504f, rounded = exponent + math::kRounder;
   Vec r = exponent - (rounded - math::kRounder), power = splat(math::kExp2[5]);
   NPU_UNROLL
   for (int i = 4; i >= 0; i--) power = power * r + math::kExp2[i];
-  return Vec(IntVec(power * Vec(IntVec(rounded) << 23)) & ~(x < -87.0f));
+  return power * Vec(IntVec(rounded) << 23);
+}
+
+// Goes on to the end of a panel.
+NPU_INLINE void scale_row(float* row, i64 count, float factor) {
+  for (float* end = row + count; row < end; row += kPanel) {
+    NPU_UNROLL
+    for (i64 i = 0; i < kPanel; i += kLanes) store(row + i, load(row + i) * factor);
+  }
 }
 
 void pack_queries(const Item& item, Range depth) {
   float* packed = item.scratch.queries;
   pack_panels(item.query.flipped(), 0, depth, item.queries, packed);
-  float *end = packed + item.score_stride * depth.count, scale = item.problem.scale;
-  for (float* at = packed; at < end; at += kLanes) store(at, load(at) * scale);
+  float* end = packed + item.score_stride * depth.count;
+  scale_row(packed, end - packed, item.problem.scale);
   if (i64 dots = dot_columns(item.queries.count, depth.count))
     transpose(end - kPanel * depth.count, kPanel, depth.count, dots, end, depth.count);
 }
@@ -92,22 +106,34 @@ void compute_scores(const Item& item, Range keys) {
   }
 }
 
-void apply_masks(const Item& item, Range keys) {
+void add_mask(const Item& item, Range keys) {
+  const i64 stride = item.score_stride, step = item.mask.column_stride;
+  for (i64 query = 0; query < item.queries.count; query += kLanes) {
+    const float* mask = item.mask.at(item.queries.first + query, keys.first);
+    float* scores = item.scratch.scores + query;
+    auto add = [&](Vec values) {
+      store(scores, load(scores) + values);
+      advance(scores, stride);
+    };
+    i64 rows[kLanes], key = 0;  // lanes past the last query repeat it
+    NPU_UNROLL
+    for (i64 lane = 0; lane < kLanes; lane++)
+      rows[lane] = lesser(lane, item.queries.count - 1 - query) * item.mask.row_stride;
+    if (rows[kLanes - 1] == 0)
+      for (; key < keys.count; key++) add(splat(mask[key * step]));
+    for (; step == 1 && key + 4 <= keys.count; key += 4) {
+      Vec columns[4];
+      load_columns(mask + key, rows, columns);
+      NPU_UNROLL
+      for (int i = 0; i < 4; i++) add(columns[i]);
+    }
+    for (; key < keys.count; key++) add(gather(mask + key * step, rows));
+  }
+}
+
+void hide_later_keys(const Item& item, Range keys) {
   float* scores = item.scratch.scores;
   const i64 stride = item.score_stride;
-  if (item.mask.data) {
-    bool shared = item.mask.row_stride == 0 || item.queries.count == 1;
-    if (!shared) pack_panels(item.mask.flipped(), 0, keys, item.queries, item.scratch.mask);
-    const float* row = item.mask.at(item.queries.first, keys.first);
-    for (i64 lane = 0; lane < item.queries.count; lane += kLanes) {
-      const float* panel = item.scratch.mask + lane / kPanel * kPanel * keys.count + lane % kPanel;
-      for (i64 key = 0; key < keys.count; key++) {
-        Vec mask = shared ? splat(row[key * item.mask.column_stride]) : load(panel + key * kPanel);
-        store(scores + key * stride + lane, load(scores + key * stride + lane) + mask);
-      }
-    }
-  }
-  if (!item.problem.causal) return;
   for (i64 key = 0; key < keys.count; key++) {
     i64 earlier = lesser(keys.first + key - item.queries.first, item.queries.count), query = 0;
     for (; query + kLanes <= earlier; query += kLanes)
@@ -116,35 +142,42 @@ void apply_masks(const Item& item, Range keys) {
   }
 }
 
-NPU_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-
 // Turns scores into weights relative to the running maximum. The maximum skips NaN, which reaches
 // the result through its own weight.
-void update_softmax(const Item& item, i64 keys) {
-  Scratch& scratch = item.scratch;
-  const i64 stride = item.score_stride;
-  for (i64 lane = 0; lane < item.queries.count; lane += kLanes) {
-    float* scores = scratch.scores + lane;
-    Vec previous = load(scratch.maxima + lane), even = previous, odd = previous;
-    for (i64 key = 0; key < keys; key += 2) {
-      even = larger(load(scores + key * stride), even);
-      odd = larger(load(scores + lesser(key + 1, keys - 1) * stride), odd);
+template <int kVectors>
+void update_lanes(Scratch& scratch, i64 lane, i64 keys, i64 stride) {
+  float *first = scratch.scores + lane, *end = first + keys * stride;
+  Vec maxima[kVectors], shifts[kVectors], sums[kVectors] = {};
+  NPU_UNROLL
+  for (int i = 0; i < kVectors; i++) maxima[i] = load(scratch.maxima + lane + i * kLanes);
+  for (float* row = first; row < end; row += stride) {
+    NPU_UNROLL
+    for (int i = 0; i < kVectors; i++) maxima[i] = larger(load(row + i * kLanes), maxima[i]);
+  }
+  NPU_UNROLL
+  for (int i = 0; i < kVectors; i++) shifts[i] = maxima[i] == -kInfinity ? Vec{} : maxima[i];
+  for (float* row = first; row < end; row += stride) {
+    NPU_UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      Vec weight = exp_of_nonpositive(load(row + i * kLanes) - shifts[i]);
+      store(row + i * kLanes, weight);
+      sums[i] += weight;
     }
-    Vec maximum = larger(even, odd), shift = maximum == -kInfinity ? Vec{} : maximum, sum = {};
-    for (i64 key = 0; key < keys; key++) {
-      Vec weight = exp_of_nonpositive(load(scores + key * stride) - shift);
-      store(scores + key * stride, weight);
-      sum += weight;
-    }
-    Vec rescale = exp_of_nonpositive(previous - shift);
-    store(scratch.maxima + lane, maximum);
+  }
+  NPU_UNROLL
+  for (int i = 0; i < kVectors; i++, lane += kLanes) {
+    Vec rescale = exp_of_nonpositive(load(scratch.maxima + lane) - shifts[i]);
+    store(scratch.maxima + lane, maxima[i]);
     store(scratch.rescale + lane, rescale);
-    store(scratch.sums + lane, load(scratch.sums + lane) * rescale + sum);
+    store(scratch.sums + lane, load(scratch.sums + lane) * rescale + sums[i]);
   }
 }
 
-NPU_INLINE void scale_row(float* row, i64 count, float factor) {
-  for (i64 i = 0; i < count; i += kLanes) store(row + i, load(row + i) * factor);
+void update_softmax(const Item& item, i64 keys) {
+  for (i64 lane = 0; lane < item.queries.count; lane += 2 * kLanes) {
+    auto* update = lane + kLanes < item.queries.count ? update_lanes<2> : update_lanes<1>;
+    update(item.scratch, lane, keys, item.score_stride);
+  }
 }
 
 void add_values(const Item& item, Range keys, Range next_keys) {
@@ -234,7 +267,8 @@ void compute_item(const void* closure, i64 index, i64 thread) {
     i64 done = keys.first + keys.count;
     Range next_keys = {done, lesser(kBlockKeys, visible - done)};
     compute_scores(item, keys);
-    apply_masks(item, keys);
+    if (item.mask.data) add_mask(item, keys);
+    if (problem.causal) hide_later_keys(item, keys);
     update_softmax(item, keys.count);
     add_values(item, keys, next_keys);
     keys = next_keys;

@@ -7,18 +7,21 @@
 namespace npu {
 namespace {
 
-// The offsets between which an image may be read, whether or not an element there is wanted.
 struct Extent {
-  i64 lowest = 0, highest = 0;
-
-  explicit Extent(const Window& window) {
-    add((window.channels - 1) * window.channel_stride);
-    for (int axis = 0; axis < 3; axis++) add((window.input[axis] - 1) * window.input_strides[axis]);
-  }
+  i64 lowest, highest;
 
   void add(i64 span) { (span < 0 ? lowest : highest) += span; }
   bool holds(i64 first, i64 last) const { return first >= lowest && last <= highest; }
 };
+
+// The offsets between which an image may be read, whether or not an element there is wanted.
+Extent extent_of(const Window& window) {
+  Extent extent = {0, 0};
+  extent.add((window.channels - 1) * window.channel_stride);
+  for (int axis = 0; axis < 3; axis++)
+    extent.add((window.input[axis] - 1) * window.input_strides[axis]);
+  return extent;
+}
 
 NPU_INLINE i64 volume(const i64 (&sizes)[3]) { return sizes[0] * sizes[1] * sizes[2]; }
 
@@ -60,68 +63,67 @@ void describe_lanes(const Window& window, i64 (&position)[3], i64 count, Lanes& 
   lanes.step = even ? step : 0;
 }
 
-NPU_INLINE IntVec inside(const Window& window, const Lanes& lanes, int axis, i64 tap) {
-  IntVec coordinate = lanes.corner[axis] + static_cast<i32>(tap * window.dilation[axis]);
-  return (coordinate >= 0) & (coordinate < static_cast<i32>(window.input[axis]));
+NPU_INLINE IntVec inside(IntVec coordinate, i32 size) {
+  return (coordinate >= 0) & (coordinate < size);
 }
 
-// Copies one tap of `channels`. `shift` is the tap's offset within its window.
-NPU_INLINE void copy_tap(const Unfolding& unfolding, const float* image, Range channels,
-                         const Lanes& lanes, i64 shift, IntVec wanted, float* to) {
-  const i64 from_step = unfolding.window.channel_stride, to_step = unfolding.taps * kPanel;
-  i64 channel_offset = channels.first * from_step,
-      first = channel_offset + lanes.offsets[0] + shift;
-  i64 travel = (channels.count - 1) * from_step;
-  bool readable = unfolding.extent.holds(
-      first + lesser<i64>(travel, 0), first + greater<i64>(travel, 0) + (kLanes - 1) * lanes.step);
-  if (readable && lanes.step == 1) {
-    const float* from = image + first;
-    for (i64 i = channels.count; i > 0; i--, from += from_step, to += to_step)
-      store(to, Vec(IntVec(load(from)) & wanted));
-  } else if (readable && lanes.step == 2) {
-    const float* from = image + first;
-    for (i64 i = channels.count; i > 0; i--, from += from_step, to += to_step)
-      store(to, Vec(IntVec(load_every_other(from)) & wanted));
-  } else {
-    i64 offsets[kLanes];
-    NPU_UNROLL
-    for (int lane = 0; lane < kLanes; lane++)
-      offsets[lane] = (lanes.offsets[lane] + shift) & wanted[lane];
-    const float* from = image + channel_offset;
-    for (i64 i = channels.count; i > 0; i--, from += from_step, to += to_step) {
-      Vec gathered = {};
-      NPU_UNROLL
-      for (int lane = 0; lane < kLanes; lane++) gathered[lane] = from[offsets[lane]];
-      store(to, Vec(IntVec(gathered) & wanted));
-    }
+// Copies one tap of several channels. `shift` is the tap's offset within its window.
+template <int kStep>
+NPU_INLINE void copy_tap(const float* from, i64 from_step, i64 channels, const Lanes& lanes,
+                         i64 shift, IntVec wanted, float* to, i64 to_step) {
+  i64 offsets[kLanes];
+  NPU_UNROLL
+  for (int lane = 0; lane < kLanes; lane++)
+    offsets[lane] = (lanes.offsets[lane] + shift) & (kStep ? -1 : wanted[lane]);
+  for (; channels > 0; channels--, from += from_step, to += to_step) {
+    Vec values = kStep == 1   ? load(from + offsets[0])
+                 : kStep == 2 ? load_every_other(from + offsets[0])
+                              : gather(from, offsets);
+    store(to, Vec(IntVec(values) & wanted));
   }
 }
 
-// A place along the depth of the product, which runs over channels and then taps.
-struct Depth {
-  i64 channel, tap;
+// A run of the product's depth, which goes over channels and then taps. It covers `channels` whole
+// channels, less the taps before `first_tap`, and then those before `end_tap` of one more.
+struct Slice {
+  const float* data;
+  i64 channels, first_tap, end_tap;
 };
 
-// Fills one vector of each panel row from `begin` up to `end`; `to` is the first of them.
-void unfold_lanes(const Unfolding& unfolding, const float* image, Depth begin, Depth end,
-                  const Lanes& lanes, float* to) {
+// Fills one vector of each of the slice's panel rows; `to` is the first of them.
+template <int kStep>
+void unfold_lanes(const Unfolding& unfolding, Slice slice, const Lanes& lanes, float* to) {
   const Window& window = unfolding.window;
+  const i64 from_step = window.channel_stride, to_step = unfolding.taps * kPanel;
+  const i64 kernel_width = window.kernel[2],
+            tap_step = window.dilation[2] * window.input_strides[2];
+  const i32 width = window.input[2], dilation = window.dilation[2];
+  to -= slice.first_tap * kPanel;
   i64 tap = 0;
   for (i64 z = 0; z < window.kernel[0]; z++)
     for (i64 y = 0; y < window.kernel[1]; y++) {
-      IntVec row_wanted = lanes.used & inside(window, lanes, 0, z) & inside(window, lanes, 1, y);
-      i64 row_shift = z * window.dilation[0] * window.input_strides[0] +
-                      y * window.dilation[1] * window.input_strides[1];
-      for (i64 x = 0; x < window.kernel[2]; x++, tap++) {
-        i64 first = begin.channel + (tap < begin.tap),
-            count = end.channel + (tap < end.tap) - first;
-        if (count <= 0) continue;
-        i64 row = (first - begin.channel) * unfolding.taps + tap - begin.tap;
-        copy_tap(unfolding, image, {first, count}, lanes,
-                 row_shift + x * window.dilation[2] * window.input_strides[2],
-                 row_wanted & inside(window, lanes, 2, x), to + row * kPanel);
+      i32 deep = z * window.dilation[0], down = y * window.dilation[1];
+      IntVec row_wanted = lanes.used & inside(lanes.corner[0] + deep, window.input[0]) &
+                          inside(lanes.corner[1] + down, window.input[1]);
+      IntVec x = lanes.corner[2];
+      i64 shift = deep * window.input_strides[0] + down * window.input_strides[1];
+      for (i64 end = tap + kernel_width; tap < end;
+           tap++, x += dilation, shift += tap_step, to += kPanel) {
+        i64 skipped = tap < slice.first_tap,
+            channels = slice.channels + (tap < slice.end_tap) - skipped;
+        copy_tap<kStep>(slice.data + (from_step & -skipped), from_step, channels, lanes, shift,
+                        row_wanted & inside(x, width), to + (to_step & -skipped), to_step);
       }
     }
+}
+
+// The offsets that a window's taps reach from its first, in `count` channels from `first`.
+Extent reach_of(const Window& window, i64 first, i64 count) {
+  Extent reach = {first * window.channel_stride, first * window.channel_stride};
+  reach.add((count - 1) * window.channel_stride);
+  for (int axis = 0; axis < 3; axis++)
+    reach.add((window.kernel[axis] - 1) * window.dilation[axis] * window.input_strides[axis]);
+  return reach;
 }
 
 void unfold(const void* closure, i64 batch, i64 group, Range depth, Range columns, float* panels) {
@@ -142,11 +144,18 @@ void unfold(const void* closure, i64 batch, i64 group, Range depth, Range column
       describe_lanes(window, position, columns.count - (first + i) * kLanes, lanes[i]);
     for (i64 row = 0; row < depth.count; row += kChannelsAtOnce * taps) {
       i64 from = start + row, to = start + lesser(row + kChannelsAtOnce * taps, depth.count);
-      Depth begin = {from / taps, from % taps}, end = {to / taps, to % taps};
+      i64 channel = from / taps;
+      Slice slice = {image + channel * window.channel_stride, to / taps - channel, from % taps,
+                     to % taps};
+      Extent reach = reach_of(window, channel, ceil_div(to, taps) - channel);
       for (i64 i = 0; i < count; i++) {
-        i64 column = (first + i) * kLanes;
-        unfold_lanes(unfolding, image, begin, end, lanes[i],
-                     panels + (column / kPanel * depth.count + row) * kPanel + column % kPanel);
+        i64 column = (first + i) * kLanes, offset = lanes[i].offsets[0], step = lanes[i].step;
+        if (!unfolding.extent.holds(offset + reach.lowest,
+                                    offset + reach.highest + (kLanes - 1) * step))
+          step = 0;
+        auto* copy = step == 1 ? unfold_lanes<1> : step == 2 ? unfold_lanes<2> : unfold_lanes<0>;
+        copy(unfolding, slice, lanes[i],
+             panels + (column / kPanel * depth.count + row) * kPanel + column % kPanel);
       }
     }
   }
@@ -172,7 +181,8 @@ bool is_matrix(const Window& window) {
 
 void convolve_directly(Context& context, const Window& window, const float* weight, i64 filters,
                        i64 groups, Epilogue epilogue) {
-  Unfolding unfolding = {window, Extent(window), window.channels / groups, volume(window.kernel)};
+  Unfolding unfolding = {window, extent_of(window), window.channels / groups,
+                         volume(window.kernel)};
   i64 depth = unfolding.group_channels * unfolding.taps;
   Gemm problem = {window.batch, groups, filters / groups, volume(window.output), depth};
   problem.left = {weight, Element::f32, 0, depth, 1};

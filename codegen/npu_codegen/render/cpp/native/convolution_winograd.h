@@ -10,15 +10,17 @@ namespace npu::winograd {
 namespace {
 
 constexpr i64 kMaxPoints = 36;
-constexpr i64 kMaxFilters = 48, kMaxChannels = 128, kMaxSquares = 64 + kPanel;
-constexpr i64 kPatchFloats = 560 * 1024, kOutputFloats = 32 * 1024;
+// A block's transformed filters and products stay in the L2 cache while its patches stream by.
+constexpr i64 kBlockFilters = 2 * kStrip, kMaxChannels = 128, kMaxPanels = 48 / kPanel;
+constexpr i64 kMaxSquares = (kMaxPanels + 1) * kPanel;
+constexpr i64 kPatchFloats = 832 * 1024, kOutputFloats = 32 * 1024;
 
 // Each array but the output has a plane for every point. A line between planes keeps them from
 // falling into the same sets of the cache.
 struct Scratch {
   alignas(kLineBytes) i64 patches_block;  // which block of squares `patches` holds
-  alignas(kLineBytes) float filters[kMaxPoints * (kMaxFilters * kMaxChannels + kLineFloats)];
-  float products[kMaxPoints * (kMaxFilters * kMaxSquares + kLineFloats)];
+  alignas(kLineBytes) float filters[kMaxPoints * (kBlockFilters * kMaxChannels + kLineFloats)];
+  float products[kMaxPoints * (kBlockFilters * kMaxSquares + kLineFloats)];
   float output[kOutputFloats];
   float patches[kPatchFloats];
 };
@@ -31,7 +33,7 @@ struct Job {
   Epilogue epilogue;
   char* scratch;
   i64 size, squares_across, squares;
-  i64 panels, square_blocks, block_filters, filter_blocks, block_channels;
+  i64 panels, square_blocks, filter_blocks, block_channels;
 };
 
 struct Item {
@@ -113,7 +115,7 @@ void pack_patches(const Item& item) {
   const float* image = window.data + item.batch * window.batch_stride;
   const i64 depth = item.job.block_channels, plane = item.patch_plane;
   const i64 row_stride = window.input_strides[1], width = round_up(item.squares.count, kPanel);
-  Extent extent(window);
+  Extent extent = extent_of(window);
   for (i64 lane = 0; lane < item.squares.count; lane += kPanel) {
     // A panel's vectors are done together, so that each line is written in one go.
     Patches<kSize> vectors[kPanelVectors];
@@ -254,7 +256,8 @@ void write_output(const Item& item) {
                                               corners[vector], width);
         check += Vec(IntVec(lanes) & used[vector]);
       }
-    if (sum_lanes(check) != 0) return redo_directly(item, {filter, item.filters.count - first});
+    if (sum_lanes(check, check, check, check)[0] != 0)
+      return redo_directly(item, {filter, item.filters.count - first});
     for_each_run(item, [&](Range run) {
       job.epilogue.store(job.epilogue.closure, {output + run.first - top * width, stride,
                                                 item.batch, filter, count, run.first, run.count});
@@ -266,10 +269,10 @@ template <int kSize>
 void compute_item(const void* closure, i64 index, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
   Scratch& scratch = *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes);
-  i64 block = index / job.filter_blocks, filter = index % job.filter_blocks * job.block_filters;
+  i64 block = index / job.filter_blocks, filter = index % job.filter_blocks * kBlockFilters;
   Range squares =
       share_of_columns(job.squares, job.panels, block % job.square_blocks, job.square_blocks);
-  Range filters = {filter, lesser(job.block_filters, job.filters - filter)};
+  Range filters = {filter, lesser(kBlockFilters, job.filters - filter)};
   i64 stride = round_up(squares.count, kPanel);
   Item item = {job,
                scratch,
@@ -318,14 +321,13 @@ bool try_convolve(Context& context, const Window& window, const float* weight, i
   job.block_channels = kMaxChannels;
   while (window.channels % job.block_channels) job.block_channels -= kLanes;
   if (job.block_channels < lesser<i64>(window.channels, 32)) return false;
-  job.block_filters = 12;
-  job.filter_blocks = ceil_div(filters, job.block_filters);
+  job.filter_blocks = ceil_div(filters, kBlockFilters);
   job.panels = panel_count(job.squares, job.block_channels);
   i64 planes = window.channels / job.block_channels * (job.size + 2) * (job.size + 2);
-  i64 block_panels = 48 / kPanel;
-  // A block may end with up to a panel of dot products, which are stored twice.
+  i64 block_panels = lesser(kMaxPanels, job.panels),
+      dots = dot_columns(job.squares, job.block_channels);
   while (block_panels > 0 &&
-         planes * ((block_panels + 2) * kPanel * job.block_channels + kLineFloats) > kPatchFloats)
+         planes * patch_plane(block_panels * kPanel + dots, job.block_channels) > kPatchFloats)
     block_panels--;
   if (block_panels == 0) return false;
   job.square_blocks = ceil_div(job.panels, block_panels);

@@ -12,7 +12,8 @@ namespace {
 constexpr i64 kBlockFloats = 48 * 1024;
 constexpr i64 kMaxDepth = 4096;
 constexpr i64 kMaxColumns = 1024;
-constexpr i64 kMaxTileFloats = 96 * 1024;
+constexpr i64 kMaxStreamingRows = 96;
+constexpr i64 kMaxTileFloats = 64 * 1024;
 constexpr i64 kPackedFloats = 640 * 1024;
 // Rows come in multiples of a strip and of a cache line, since they may be a tile's columns.
 constexpr i64 kRowUnit = 48;
@@ -80,7 +81,7 @@ Upcoming upcoming_after(const Job& job, const Place& place, const Place& next_pl
   bool last = depth.first + depth.count == problem.depth;
   const Place& next = last ? next_place : place;
   Range next_depth = depth_from(job, last ? 0 : depth.first + depth.count);
-  if (job.right != Right::kept && !problem.packer.pack)
+  if (job.row_blocks == 1 && job.right != Right::kept && !problem.packer.pack)
     return region(problem.right, next.batch, next_depth, next.columns);
   return region(problem.left, next.batch, next.rows, next_depth);
 }
@@ -191,36 +192,39 @@ i64 count_column_blocks(const Job& job, i64 threads, i64 width, i64 narrowest) {
   return panels / shared * kPanel >= narrowest ? shared : blocks;
 }
 
-// Few rows and a large right operand: every item takes all the rows, and reads its own columns
-// once.
+// Few rows and a large right operand: every item takes all the rows, and reads its columns once.
+// Blocks are long in the direction that is contiguous, and two fit in the L2 cache: the one being
+// multiplied and the one being fetched.
 void plan_streaming(Job& job, i64 threads) {
+  constexpr i64 kLongSide = 384, kShortSide = 96, kRowsReadAtOnce = 12;
   const Gemm& problem = job.problem;
-  bool row_major = !problem.packer.pack && problem.right.column_stride == 1;
+  bool row_major = problem.right.column_stride == 1;
   bool in_place = row_major && problem.right.element == Element::f32 && problem.rows <= kStrip;
   job.right = in_place ? Right::in_place : Right::streamed;
   job.block_rows = problem.rows;
-  i64 width = in_place ? kMaxColumns : row_major ? 384 : 96;
-  width = lesser(width, kMaxTileFloats / problem.rows - kPanel);
+  i64 width = in_place ? kMaxColumns : row_major ? kLongSide : kShortSide;
   job.column_blocks = count_column_blocks(job, threads, width, kPanel);
-  i64 depth = in_place ? 12 : row_major ? 96 : 384;
-  job.block_depth = in_place ? depth : even_part(problem.depth, depth, kLineFloats);
+  job.block_depth = in_place
+                        ? kRowsReadAtOnce
+                        : even_part(problem.depth, row_major ? kShortSide : kLongSide, kLineFloats);
 }
 
 // Many rows: a thread packs a block of columns, and runs the rows past it in several items.
 void plan_keeping(Job& job, i64 threads) {
+  // Narrower blocks would fetch the left operand too often, and wider ones gain nothing.
+  constexpr i64 kNarrowest = 64, kWidest = 256;
   const Gemm& problem = job.problem;
-  i64 width = greater<i64>(kBlockFloats / greater<i64>(problem.depth, 1), 64);
-  job.column_blocks = count_column_blocks(job, threads, lesser<i64>(width, 256), 64);
+  i64 width = greater(kBlockFloats / greater<i64>(problem.depth, 1), kNarrowest);
+  job.column_blocks = count_column_blocks(job, threads, lesser(width, kWidest), kNarrowest);
   width = ceil_div(job.panels, job.column_blocks) * kPanel;
-  job.block_depth =
-      even_part(problem.depth, lesser<i64>(kBlockFloats / width, kMaxDepth), kLineFloats);
+  job.block_depth = even_part(problem.depth, lesser(kBlockFloats / width, kMaxDepth), kLineFloats);
   bool fits = problem.depth * (width + 2 * kPanel) <= kPackedFloats;
   job.right = fits ? Right::kept : Right::streamed;
+  // Short items even out the threads' finish. Tall ones repay packing that has to be repeated.
   i64 blocks = problem.batch * problem.groups * job.column_blocks;
-  i64 units = blocks * ceil_div(problem.rows, kRowUnit) / threads;
-  job.block_rows = units < 4 ? kRowUnit / 2 : kRowUnit;
-  if (units >= 16 && (problem.transposed || job.block_depth < problem.depth)) job.block_rows *= 2;
-  if (units >= 16 && !fits) job.block_rows = 4 * kRowUnit;
+  bool plenty = blocks * ceil_div(problem.rows, kRowUnit) >= 16 * threads;
+  job.block_rows = plenty ? kRowUnit : kRowUnit / 2;
+  if (!fits) job.block_rows *= 4;
 }
 
 }  // namespace
@@ -230,7 +234,8 @@ void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
   if (matrices == 0 || problem.rows == 0 || problem.columns == 0) return;
   Job job = {problem, epilogue, context.scratch};
   job.panels = panel_count(problem.columns, problem.depth);
-  if (problem.rows <= 128 && problem.columns >= 2 * problem.rows && !problem.packer.pack) {
+  if (problem.rows <= kMaxStreamingRows && problem.columns >= 2 * problem.rows &&
+      !problem.packer.pack) {
     plan_streaming(job, context.threads);
   } else {
     plan_keeping(job, context.threads);

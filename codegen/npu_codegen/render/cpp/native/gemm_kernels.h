@@ -38,16 +38,24 @@ struct Prefetcher {
 
 NPU_INLINE void fetch_lines(const char* first, i64 stride) {
   NPU_UNROLL
-  for (int i = 0; i < kStrip; i++) {
-    __builtin_prefetch(first, 0, 2);
-    first += stride;
-    // Keeps the compiler from holding each row's address in a register of its own.
-    asm("" : "+r"(first));
+  for (int i = 0; i < kStrip; i++, advance(first, stride)) __builtin_prefetch(first, 0, 2);
+}
+
+template <int kRows, int kVectors>
+NPU_INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const float* left, i64 row_stride,
+                                  const float* right) {
+  Vec vectors[kVectors];
+  NPU_UNROLL
+  for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
+  NPU_UNROLL
+  for (int i = 0; i < kRows; i++) {
+    Vec element = splat(left[i * row_stride]);
+    NPU_UNROLL
+    for (int j = 0; j < kVectors; j++) sums[i][j] += element * vectors[j];
   }
 }
 
-// kRows rows of the left operand times `count` panels, of which the first kVectors vectors are
-// used.
+// kRows rows of the left operand times some panels, of which the first kVectors vectors are used.
 template <int kRows, int kVectors>
 __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Range panels,
                                                Prefetcher& prefetcher) {
@@ -62,31 +70,26 @@ __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Rang
       if (prefetcher.step) fetch_lines(upcoming, prefetcher.stride);
       upcoming += prefetcher.step;
       for (i64 k = lesser(remaining, kLineFloats); k > 0; k--) {
-        Vec vectors[kVectors];
-        NPU_UNROLL
-        for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
-        NPU_UNROLL
-        for (int i = 0; i < kRows; i++) {
-          Vec element = splat(left[i * row_stride]);
-          NPU_UNROLL
-          for (int j = 0; j < kVectors; j++) sums[i][j] += element * vectors[j];
-        }
-        left += left_step;
-        right += right_step;
+        add_outer_product(sums, left, row_stride, right);
+        advance(left, left_step);
+        advance(right, right_step);
       }
     }
     const i64 result_stride = block.result_stride;
     float* result = block.result + row * result_stride + panel * kPanel;
     if (block.accumulate) {
+      const float* earlier = result;
       NPU_UNROLL
-      for (int i = 0; i < kRows * kVectors; i++)
-        sums[i / kVectors][i % kVectors] +=
-            load(result + i / kVectors * result_stride + i % kVectors * kLanes);
+      for (int i = 0; i < kRows; i++, advance(earlier, result_stride)) {
+        NPU_UNROLL
+        for (int j = 0; j < kVectors; j++) sums[i][j] += load(earlier + j * kLanes);
+      }
     }
     NPU_UNROLL
-    for (int i = 0; i < kRows * kVectors; i++)
-      store(result + i / kVectors * result_stride + i % kVectors * kLanes,
-            sums[i / kVectors][i % kVectors]);
+    for (int i = 0; i < kRows; i++, advance(result, result_stride)) {
+      NPU_UNROLL
+      for (int j = 0; j < kVectors; j++) store(result + j * kLanes, sums[i][j]);
+    }
     prefetcher.finish_call(upcoming);
   }
 }
@@ -125,23 +128,33 @@ __attribute__((noinline)) void multiply_dots(const Block& block, Range rows, i64
     NPU_UNROLL
     for (int i = 0; i < kStrip; i++) {
       Vec vector = load(left[i] + k);
+#if defined(__AVX__) && NPU_LANES == 8
+      if (kColumns > 1) asm("" : "+x"(vector));  // or GCC loads it again for each column
+#endif
       NPU_UNROLL
       for (int j = 0; j < kColumns; j++) sums[i][j] += vector * load(right + j * depth + k);
     }
   }
   prefetcher.finish_call(upcoming);
-  float totals[kStrip][kColumns];
+  constexpr int kCount = kStrip * kColumns;
+  auto sum = [&](int i) __attribute__((always_inline)) {
+    return sums[i % kCount / kColumns][i % kColumns];
+  };
+  float totals[kCount + 3];
   NPU_UNROLL
-  for (int i = 0; i < kStrip * kColumns; i++)
-    totals[i / kColumns][i % kColumns] = sum_lanes(sums[i / kColumns][i % kColumns]);
-  for (i64 i = 0; i < rows.count; i++) {
-    const float* row = block.left + (rows.first + i) * block.left_row_stride;
-    float* result = block.result + (rows.first + i) * block.result_stride + column;
-    for (int j = 0; j < kColumns; j++) {
-      float total = totals[i][j];
-      for (i64 tail = k; tail < depth; tail++) total += row[tail] * right[j * depth + tail];
-      result[j] = block.accumulate ? result[j] + total : total;
-    }
+  for (int i = 0; i < kCount; i += 4)
+    store_quad(totals + i, sum_lanes(sum(i), sum(i + 1), sum(i + 2), sum(i + 3)));
+  for (; k < depth; k++)
+    for (i64 i = 0; i < rows.count * kColumns; i++)
+      totals[i] += block.left[(rows.first + i / kColumns) * block.left_row_stride + k] *
+                   right[i % kColumns * depth + k];
+  const i64 result_stride = block.result_stride;
+  const bool accumulate = block.accumulate;
+  float* result = block.result + rows.first * result_stride + column;
+  for (i64 i = 0; i < rows.count; i++, result += result_stride) {
+    NPU_UNROLL
+    for (int j = 0; j < kColumns; j++)
+      result[j] = totals[i * kColumns + j] + (accumulate ? result[j] : 0);
   }
 }
 

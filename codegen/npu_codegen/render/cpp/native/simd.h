@@ -33,15 +33,20 @@ constexpr i64 kPanel = kPanelVectors * kLanes;
 constexpr i64 kLineBytes = 64;
 constexpr i64 kLineFloats = kLineBytes / sizeof(float);
 
-typedef float Vec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
-typedef i32 IntVec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
-typedef float Quad __attribute__((vector_size(16), aligned(4)));
+typedef float Vec __attribute__((vector_size(4 * NPU_LANES)));
+typedef i32 IntVec __attribute__((vector_size(4 * NPU_LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+typedef float UnalignedVec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
+typedef float UnalignedQuad __attribute__((vector_size(16), aligned(4)));
 
 NPU_INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
-NPU_INLINE Vec load(const float* from) { return *reinterpret_cast<const Vec*>(from); }
-NPU_INLINE void store(float* to, Vec value) { *reinterpret_cast<Vec*>(to) = value; }
-NPU_INLINE Quad load_quad(const float* from) { return *reinterpret_cast<const Quad*>(from); }
+NPU_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+NPU_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+NPU_INLINE Quad load_quad(const float* from) {
+  return *reinterpret_cast<const UnalignedQuad*>(from);
+}
+NPU_INLINE void store_quad(float* to, Quad value) { *reinterpret_cast<UnalignedQuad*>(to) = value; }
 NPU_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Lane i of the result is lane Pattern::source(i) of `a` and `b` laid end to end.
@@ -74,6 +79,13 @@ struct EvenLanesOverlapped {
 // from[0], from[2], and so on, without reading past the last of them.
 NPU_INLINE Vec load_every_other(const float* from) {
   return shuffle<EvenLanesOverlapped>(load(from), load(from + kLanes - 1));
+}
+
+NPU_INLINE Vec gather(const float* from, const i64 (&offsets)[kLanes]) {
+  Vec result = {};
+  NPU_UNROLL
+  for (int lane = 0; lane < kLanes; lane++) result[lane] = from[offsets[lane]];
+  return result;
 }
 
 // Swaps rows and columns in each of the 4x4 blocks that the vectors' quads make up.
@@ -120,13 +132,27 @@ struct SwapLanes {
 };
 
 template <int kDistance = kLanes / 2>
-NPU_INLINE float sum_lanes(Vec value) {
-  value += shuffle<SwapLanes<kDistance>>(value, value);
-  if constexpr (kDistance == 1) {
-    return value[0];
+NPU_INLINE Quad sum_quads(Vec value) {
+  if constexpr (kDistance < 4) {
+    return Quad{value[0], value[1], value[2], value[3]};
   } else {
-    return sum_lanes<kDistance / 2>(value);
+    return sum_quads<kDistance / 2>(value + shuffle<SwapLanes<kDistance>>(value, value));
   }
+}
+
+// The sum of the lanes of each of four vectors.
+NPU_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
+  Vec ab = shuffle<Interleave<1, 0>>(a, b) + shuffle<Interleave<1, 1>>(a, b);
+  Vec cd = shuffle<Interleave<1, 0>>(c, d) + shuffle<Interleave<1, 1>>(c, d);
+  return sum_quads(shuffle<Interleave<2, 0>>(ab, cd) + shuffle<Interleave<2, 1>>(ab, cd));
+}
+
+// Steps a pointer in a way that compilers cannot see through. In unrolled code they would
+// otherwise work out every address beforehand, and spill them to the stack.
+template <class T>
+NPU_INLINE void advance(T*& pointer, i64 step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
 }
 
 // For the short runs where a call to memcpy would cost more than the copy.
@@ -135,8 +161,8 @@ NPU_INLINE void copy_floats(const float* from, i64 count, float* to) {
     for (i64 i = 0; i < count - kLanes; i += kLanes) store(to + i, load(from + i));
     store(to + count - kLanes, load(from + count - kLanes));
   } else if (count >= 4 && count <= 8) {
-    *reinterpret_cast<Quad*>(to) = load_quad(from);
-    *reinterpret_cast<Quad*>(to + count - 4) = load_quad(from + count - 4);
+    store_quad(to, load_quad(from));
+    store_quad(to + count - 4, load_quad(from + count - 4));
   } else {
     for (i64 i = 0; i < count; i++) to[i] = from[i];
   }

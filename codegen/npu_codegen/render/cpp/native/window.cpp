@@ -54,7 +54,7 @@ NPU_INLINE float identity(Reduction reduction) {
 
 template <class T>
 NPU_INLINE T combine(Reduction reduction, T total, T value, const float* weight, i64 tap) {
-  if (reduction == Reduction::max) return (value > total) | (value != value) ? value : total;
+  if (reduction == Reduction::max) return ((value > total) | (value != value)) ? value : total;
   return reduction == Reduction::sum ? total + value : total + value * weight[tap];
 }
 

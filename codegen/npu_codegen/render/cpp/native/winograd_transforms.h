@@ -68,8 +68,7 @@ NPU_INLINE void store_points(const Vec (&points)[kCount], float*& to, i64 stride
   NPU_UNROLL
   for (int i = 0; i < kCount; i++) {
     store(to, points[i]);
-    to += stride;
-    asm("" : "+r"(to));  // one running pointer, rather than dozens spilled to the stack
+    advance(to, stride);
   }
 }
 
@@ -126,7 +125,7 @@ NPU_INLINE Vec transform_products(const float* from, i64 stride, float* to,
   for (int x = 0; x < kSide; x++) {
     Vec points[kSide];
     NPU_UNROLL
-    for (int y = 0; y < kSide; y++, from += stride) points[y] = load(from);
+    for (int y = 0; y < kSide; y++, advance(from, stride)) points[y] = load(from);
     Line<kSize>::output(points, columns[x]);
   }
   for (int y = 0; y < kSize; y++, to += row_stride) {
