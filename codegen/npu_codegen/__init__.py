@@ -1,0 +1,1 @@
+"""The compiler proper: from a Graph to source code. It never imports torch, and is private."""

@@ -1,0 +1,108 @@
+"""Operations that stay whole: NPUs have hardware for them, or splitting them loses accuracy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npu_codegen.errors import ShapeError
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType, arithmetic_type
+from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.sizes import Shape
+
+ROW_OPS = frozenset({"softmax", "log_softmax", "layer_norm", "rms_norm"})
+
+# The type of a node that is read through `result` nodes alone.
+SEVERAL = TensorType(DType.bool, ())
+
+
+@dataclass(frozen=True)
+class Window:
+    """A value per spatial axis. `padding` leads; the result's shape implies the trailing one."""
+
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A library call's argument.
+
+    A `tensor` holds the position of an input, `some` and `list` hold arguments, and `none` holds
+    nothing. An `int`, `float`, `bool`, `string` or `dtype` holds itself.
+    """
+
+    kind: str
+    value: Any = None
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """[batch, m, k] times [batch, k, n], or both without a batch. Halves give float32."""
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        raise ShapeError(f"can't multiply {a.type} by {b.type}")
+    return Node("matmul", (a, b), TensorType(arithmetic_type(a.dtype), a.shape[:-1] + b.shape[-1:]))
+
+
+def convolution(x: Node, weight: Node, window: Window, groups: int, output: Shape) -> Node:
+    """[batch, channels, ...] with [filters, channels / groups, ...]. `output` is spatial."""
+    type = TensorType(x.dtype, (x.shape[0], weight.shape[0], *output))
+    return Node("convolution", (x, weight), type, {"window": window, "groups": groups})
+
+
+def pool(x: Node, kind: str, window: Window, output: Shape) -> Node:
+    """The `maximum` or `sum` of each window of [batch, channels, ...], ignoring padding."""
+    type = TensorType(x.dtype, x.shape[:2] + output)
+    return Node("pool", (x,), type, {"kind": kind, "window": window})
+
+
+def attention(
+    query: Node, key: Node, value: Node, mask: Node | None, scale: float, causal: bool
+) -> tuple[Node, Node]:
+    """The output and each row's log-sum-exp, for operands [batch, heads, length, depth].
+
+    `mask` is added to the scores. Keys may have fewer heads. A fully masked row gives zeros.
+    """
+    rows = query.shape[:3]
+    masks = () if mask is None else (ops.expand(mask, (*rows, key.shape[2])),)
+    attrs = {"scale": scale, "causal": causal}
+    node = Node("attention", (query, key, value, *masks), SEVERAL, attrs)
+    return (
+        ops.result(node, 0, TensorType(query.dtype, (*rows, value.shape[3]))),
+        ops.result(node, 1, TensorType(query.dtype, rows)),
+    )
+
+
+def softmax(x: Node, axis: int, log: bool = False) -> Node:
+    return Node("log_softmax" if log else "softmax", (x,), x.type, {"axes": (axis,)})
+
+
+def layer_norm(x: Node, weight: Node, bias: Node, eps: float) -> Node:
+    """Normalise over the trailing axes that `weight` has."""
+    axes = tuple(range(x.rank - weight.rank, x.rank))
+    return Node("layer_norm", (x, weight, bias), x.type, {"axes": axes, "eps": eps})
+
+
+def rms_norm(x: Node, axes: Sequence[int], eps: float) -> Node:
+    return Node("rms_norm", (x,), x.type, {"axes": tuple(axes), "eps": eps})
+
+
+def library_call(
+    name: str,
+    overload: str,
+    arguments: Sequence[Argument],
+    inputs: Sequence[Node],
+    results: Sequence[TensorType | None],
+    random: bool,
+) -> list[Node | None]:
+    """A call of one of ATen's own kernels. `random` calls keep their order and are never merged."""
+    attrs = {
+        "name": name,
+        "overload": overload,
+        "arguments": tuple(arguments),
+        "results": len(results),
+        "random": random,
+    }
+    node = Node("library", tuple(inputs), SEVERAL, attrs)
+    return [ops.result(node, index, type) if type else None for index, type in enumerate(results)]

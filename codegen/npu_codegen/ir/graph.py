@@ -1,0 +1,153 @@
+"""The Graph: a pure tensor program, the same for every device. `ops.py` lists its operations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.sizes import Shape, Size, product
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from. This is users' text: it goes in messages, never in code or keys."""
+
+    op: str
+    source: str
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Node, Any], Node]:
+    def apply(node: Node, other: Any) -> Node:
+        from npu_codegen.ir.ops import pointwise  # ops builds on this module
+
+        return pointwise(op, other, node) if reflected else pointwise(op, node, other)
+
+    return apply
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An operation and its value. One with several values is read through `result` nodes."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    type: TensorType
+    attrs: dict[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+    # A node is made after its inputs, so creation order is a valid order of execution.
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.type.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A fresh tensor for the caller."""
+
+    value: Node
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Update:
+    """An input that holds `value` when the call returns."""
+
+    target: Node
+    value: Node
+
+
+@dataclass
+class Graph:
+    inputs: list[Node]
+    outputs: list[Output]
+    updates: list[Update] = field(default_factory=list)
+    symbols: list[sympy.Symbol] = field(default_factory=list)
+    # All that the results need, in order of execution, inputs included.
+    nodes: list[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = ancestors([*self.inputs, *self.results])
+
+    @property
+    def results(self) -> list[Node]:
+        return [output.value for output in self.outputs] + [update.value for update in self.updates]
+
+
+def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """`roots` and all that they read, in order of execution, stopping at `known` nodes."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in known:
+            found.add(node)
+            pending.extend(node.inputs)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def users_of(graph: Graph) -> dict[Node, list[Node]]:
+    users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    for node in graph.nodes:
+        for source in dict.fromkeys(node.inputs):
+            users[source].append(node)
+    return users
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
+    """A new graph in which each node, after its inputs, is replaced by what `rule` returns."""
+    new: dict[Node, Node] = {}
+    settled: set[Node] = set()
+    for node in graph.nodes:
+        inputs = tuple(new[source] for source in node.inputs)
+        copy = Node(node.op, inputs, node.type, node.attrs, node.origin)
+        new[node] = copy if node.op == "input" else rule(copy)
+        for added in ancestors([new[node]], settled):
+            added.origin = added.origin or node.origin
+            settled.add(added)
+    return Graph(
+        [new[node] for node in graph.inputs],
+        [Output(new[output.value], output.strides) for output in graph.outputs],
+        [Update(new[update.target], new[update.value]) for update in graph.updates],
+        graph.symbols,
+    )

@@ -1,0 +1,65 @@
+"""Kernels: what one task computes, with its buffers, before any language is chosen."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from npu_codegen.ir.graph import Origin
+from npu_codegen.ir.loops import Affine, Buffer, Nest, walk
+from npu_codegen.ir.ops import Blob
+from npu_codegen.ir.sizes import Shape
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    address: Affine
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Generated loops (`op` is "loops"), or the Graph op `op` on whole `operands`.
+
+    A matmul, convolution or pool has one nest, its epilogue, over [batch, rows, columns].
+    Attention and library calls write `results`, by position, and skip those that nothing reads.
+    """
+
+    op: str
+    nests: list[Nest] = field(default_factory=list)
+    operands: list[View] = field(default_factory=list)
+    results: dict[int, View] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    origins: list[Origin] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return "aicpu" if self.op == "library" else "aicore"
+
+    def reads(self) -> list[Buffer]:
+        roots = [root for nest in self.nests for root in (*nest.target.args, nest.value)]
+        loaded = [expr.buffer for expr in walk(*roots) if expr.buffer]
+        return list(dict.fromkeys([view.buffer for view in self.operands] + loaded))
+
+    def writes(self) -> list[Buffer]:
+        stored = [nest.target.buffer for nest in self.nests if nest.target.buffer]
+        return list(dict.fromkeys(stored + [view.buffer for view in self.results.values()]))
+
+    def buffers(self) -> list[Buffer]:
+        """The kernel's arguments, in order."""
+        return list(dict.fromkeys(self.reads() + self.writes()))
+
+
+@dataclass
+class KernelList:
+    """A Graph as kernels in order of execution. Buffers not named here are temporary."""
+
+    kernels: list[Kernel]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    constants: dict[Blob, Buffer]
+    symbols: list[sympy.Symbol]
+
+    def external(self) -> list[Buffer]:
+        return [*self.inputs, *self.outputs, *self.constants.values()]
