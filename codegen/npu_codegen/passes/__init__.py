@@ -1,0 +1,1 @@
+"""Rewrites of a Graph, and its lowering to fused kernels."""

@@ -1,0 +1,228 @@
+"""From a Graph to kernels. Pointwise ops, views and gathers are inlined into their readers."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.composites import ROW_OPS
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Graph, Node, users_of
+from npu_codegen.ir.kernels import Kernel, KernelList, View
+from npu_codegen.ir.loops import (
+    Affine,
+    Buffer,
+    Expr,
+    Nest,
+    NotAffine,
+    apply,
+    const,
+    convert,
+    is_plain_load,
+    load,
+    readdress,
+    walk,
+)
+from npu_codegen.ir.sizes import Size, canonical, dense_strides, product
+from npu_codegen.passes.rows import reduction, row_expression
+from npu_codegen.passes.sharing import shared_nodes
+from npu_codegen.passes.values import Values, memory_order, temporary
+
+# Larger expressions are cut, which keeps lowering linear and the C++ compiler quick.
+MAX_INLINED = 96
+# Arithmetic on counters alone, up to this size, is cheaper to repeat than to load.
+MAX_REPEATED = 5
+
+
+def lower(graph: Graph) -> KernelList:
+    values, shared, users = Values(), shared_nodes(graph), users_of(graph)
+    lowered = KernelList(values.kernels, [], [], {}, graph.symbols)
+    for node in graph.inputs:
+        lowered.inputs.append(Buffer(node.dtype))
+        values.define(node, load(lowered.inputs[-1], Affine.of(node.shape, node.attrs["strides"])))
+    targets = {update.target: values.view(update.target) for update in graph.updates}
+    in_place = {
+        update.value
+        for update in graph.updates
+        if update.value.op == "scatter"
+        and users[update.target] == [update.value]
+        and update.target not in (*update.value.inputs[1:], *graph.results)
+    }
+
+    for node in graph.nodes:
+        if node.op == "constant":
+            buffer = lowered.constants.setdefault(node.attrs["blob"], Buffer(node.dtype))
+            values.define(node, load(buffer, Affine.of(node.shape, dense_strides(node.shape))))
+        elif node.op == "scatter":
+            _scatter(values, node, node in in_place)
+        elif node.op in ("attention", "library"):
+            _whole_op(values, node, users[node])
+        elif node.op in STORED:
+            STORED[node.op](values, node)
+        elif node.op not in ("input", "result"):
+            values.define(node, _inline(values, node))
+            if _worth_storing(values[node], node in shared):
+                values.view(node)
+
+    for output in graph.outputs:
+        node = output.value
+        lowered.outputs.append(Buffer(node.dtype))
+        address = Affine.of(node.shape, output.strides)
+        _write(values, node, View(lowered.outputs[-1], node.shape, address))
+    # Every new value is complete before any input changes, since it may read that input.
+    pending = [update for update in graph.updates if update.value not in in_place]
+    overwritten = {targets[update.target].buffer for update in pending}
+    for node in (update.value for update in pending):
+        if any(expr.buffer in overwritten for expr in walk(values[node])):
+            staged = temporary(node.type)
+            values.emit(values.copy(node, staged), node, staged)
+    for update in pending:
+        _write(values, update.value, targets[update.target])
+    return lowered
+
+
+def _write(values: Values, node: Node, target: View) -> None:
+    if 0 not in node.shape:
+        values.emit(values.copy(node, target), node)
+
+
+def _worth_storing(expr: Expr, shared: bool) -> bool:
+    if is_plain_load(expr):
+        return False
+    parts = list(walk(expr))
+    repeatable = len(parts) <= MAX_REPEATED and not any(part.buffer for part in parts)
+    return len(parts) > MAX_INLINED or (shared and not repeatable)
+
+
+def _inline(values: Values, node: Node) -> Expr:
+    attrs = node.attrs
+    if node.op == "full":
+        return const(attrs["value"], node.dtype)
+    if node.op == "iota":
+        return Expr("index", DType.i64, address=Affine.of(node.shape, (1,)))
+    if node.op in ops.POINTWISE:
+        return Expr(node.op, node.dtype, tuple(values[source] for source in node.inputs))
+    source, *indices = node.inputs
+    if node.op == "gather":
+        return _indexed(values, values.view(source), indices, attrs["axis"])
+    if node.op == "expand":
+        return values[source]  # axes of size 1 already have stride 0
+    if node.op == "permute":
+        return readdress(values[source], lambda address: address.permute(attrs["order"]))
+    if node.op == "slice":
+        cut = attrs["axis"], attrs["start"], node.shape[attrs["axis"]], attrs["step"]
+        return readdress(values[source], lambda address: address.slice(*cut))
+
+    def reshaped() -> Expr:
+        return readdress(values[source], lambda a: a.reshape(source.shape, node.shape))
+
+    try:
+        return reshaped()
+    except NotAffine:
+        values.view(source, contiguous=True)
+        return reshaped()
+
+
+def _indexed(values: Values, data: View, indices: Sequence[Node], axis: int) -> Expr:
+    """The load of data[:, ..., *indices]."""
+    strides, end = data.address.strides, axis + len(indices)
+    terms = [
+        apply("mul", values[index], const(stride, DType.i64))
+        for index, stride in zip(indices, strides[axis:end], strict=True)
+    ]
+    offset = functools.reduce(lambda a, b: apply("add", a, b), terms)
+    address = Affine(strides[:axis] + (0,) * indices[0].rank + strides[end:], data.address.offset)
+    after = len(strides) - end
+    return load(data.buffer, address, readdress(offset, lambda a: a.surround(axis, after)))
+
+
+def _check(values: Values, node: Node) -> None:
+    """A check is a kernel of its own, so that it sees every element and stops what follows."""
+    value = values[node.inputs[0]]
+    if node.op == "check_index":
+        size = const(node.attrs["size"], DType.i64)
+        value = apply("wrap_index", value, size) if node.attrs["wrap"] else value
+        value = apply("check_index", value, size)
+    else:
+        value = apply("check_divisor", value)
+    target = temporary(node.type)
+    nest = Nest(node.shape, load(target.buffer, target.address), value)
+    values.emit(Kernel("loops", [nest]), node, target)
+
+
+def _reduce(values: Values, node: Node) -> None:
+    (source,) = node.inputs
+    value = convert(reduction(node.attrs["kind"], values[source]), node.dtype)
+    _emit_rows(values, node, value, reduces=True)
+
+
+def _row_op(values: Values, node: Node) -> None:
+    source, *parameters = node.inputs
+    values.view(source)  # it is read in every pass
+    broadcast = [
+        readdress(values[parameter], lambda a: a.surround(node.rank - len(a.strides), 0))
+        for parameter in parameters
+    ]
+    _emit_rows(values, node, row_expression(node, values[source], *broadcast), reduces=False)
+
+
+def _emit_rows(values: Values, node: Node, value: Expr, reduces: bool) -> None:
+    source, axes = node.inputs[0], node.attrs["axes"]
+    order = memory_order(values[source], source.shape) or list(range(source.rank))
+    target = temporary(node.type, order)
+    nest = Nest(source.shape, load(target.buffer, target.address), value, len(axes), reduces)
+    inner_last = sorted(order, key=lambda axis: axis in axes)
+    values.emit(Kernel("loops", [nest.permute(inner_last)]), node, target)
+
+
+def _concat(values: Values, node: Node) -> None:
+    axis, target = node.attrs["axis"], temporary(node.type)
+    start: Size = 0
+    nests = []
+    for part in node.inputs:
+        address = target.address.slice(axis, start, part.shape[axis])
+        nests.append(Nest(part.shape, load(target.buffer, address), values[part]))
+        start = canonical(start + part.shape[axis])
+    values.emit(Kernel("loops", nests), node, target)
+
+
+def _scatter(values: Values, node: Node, in_place: bool) -> None:
+    base, written, *indices = node.inputs
+    target = values.view(base) if in_place else temporary(node.type)
+    nests = [] if in_place else values.copy(base, target).nests
+    place = _indexed(values, target, indices, node.attrs["axis"])
+    value = apply("add", place, values[written]) if node.attrs["add"] else values[written]
+    values.emit(Kernel("loops", [*nests, Nest(written.shape, place, value)]), node, target)
+
+
+def _tiled(values: Values, node: Node) -> None:
+    first, *rest = node.inputs
+    operands = [values.view(first), *(values.view(x, node.op == "convolution") for x in rest)]
+    attrs = dict(node.attrs)
+    if node.op == "matmul":
+        shape = (1, *node.shape)[-3:]
+    else:
+        shape = (*node.shape[:2], product(node.shape[2:]))
+        attrs["output"] = node.shape[2:]
+    target = temporary(node.type)
+    place = load(target.buffer, Affine.of(shape, dense_strides(shape)))
+    epilogue = Nest(shape, place, Expr("tile", node.dtype))
+    values.emit(Kernel(node.op, [epilogue], operands, attrs=attrs), node, target)
+
+
+def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
+    kernel = Kernel(node.op, operands=[values.view(x) for x in node.inputs], attrs=node.attrs)
+    for result in results:
+        # Models merge the heads next, which this layout makes a view.
+        order = [0, 2, 1, 3][: result.rank] if node.op == "attention" else None
+        target = kernel.results[result.attrs["index"]] = temporary(result.type, order)
+        values.define(result, load(target.buffer, target.address))
+    values.emit(kernel, node)
+
+
+STORED: dict[str, Callable[[Values, Node], None]] = {
+    "reduce": _reduce,
+    "concat": _concat,
+    **dict.fromkeys(ops.CHECKS, _check),
+    **dict.fromkeys(ROW_OPS, _row_op),
+    **dict.fromkeys(("matmul", "convolution", "pool"), _tiled),
+}

@@ -1,0 +1,102 @@
+"""Assembles a Program from kernels."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import sympy
+
+from npu_codegen.ir.graph import Graph, Origin
+from npu_codegen.ir.kernels import Kernel, KernelList
+from npu_codegen.ir.loops import Buffer
+from npu_codegen.ir.ops import Blob
+from npu_codegen.passes.forward import forward_outputs
+from npu_codegen.passes.fuse import fuse
+from npu_codegen.passes.lower import lower
+from npu_codegen.program.memory import Lifetimes, MemoryPlan, plan_memory
+
+
+@dataclass
+class RegistryEntry:
+    """One distinct kernel. Its code names no buffer, so equal layers share it."""
+
+    name: str
+    kind: str
+    op: str
+    code: str
+    launches: int = 0
+
+
+@dataclass(frozen=True)
+class Task:
+    kernel: RegistryEntry
+    arguments: tuple[int, ...]  # slots of the argument table
+    origins: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The argument table holds the inputs, outputs, constants and temporaries, in that order."""
+
+    tasks: list[Task]
+    registry: list[RegistryEntry]
+    inputs: int
+    outputs: int
+    constants: list[Blob]
+    memory: MemoryPlan
+    symbols: list[sympy.Symbol]
+
+
+def schedule(graph: Graph) -> KernelList:
+    return forward_outputs(fuse(lower(graph)))
+
+
+def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
+    """`render` gives a kernel's code in the device's language, which is also its signature."""
+    memory = plan_memory(lifetimes(lowered))
+    slots = {buffer: slot for slot, buffer in enumerate([*lowered.external(), *memory.offsets])}
+    registry: dict[str, RegistryEntry] = {}
+    tasks = []
+    for kernel in lowered.kernels:
+        code = render(kernel)
+        if code not in registry:
+            name = f"{kernel.op}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
+            registry[code] = RegistryEntry(name, kernel.kind, kernel.op, code)
+        registry[code].launches += 1
+        arguments = tuple(slots[buffer] for buffer in kernel.buffers())
+        tasks.append(Task(registry[code], arguments, tuple(kernel.origins)))
+    return Program(
+        tasks,
+        list(registry.values()),
+        len(lowered.inputs),
+        len(lowered.outputs),
+        list(lowered.constants),
+        memory,
+        lowered.symbols,
+    )
+
+
+def lifetimes(lowered: KernelList) -> Lifetimes:
+    external = set(lowered.external())
+    spans: dict[Buffer, range] = {}
+    for task, kernel in enumerate(lowered.kernels):
+        for buffer in kernel.buffers():
+            if buffer not in external:
+                spans[buffer] = range(spans[buffer].start if buffer in spans else task, task + 1)
+    return spans
+
+
+def format_program(program: Program) -> str:
+    first = program.inputs + program.outputs + len(program.constants)
+    lines = [
+        f"slots: {program.inputs} inputs, {program.outputs} outputs, "
+        f"{len(program.constants)} constants, then temporaries",
+        f"workspace: {program.memory.nbytes} bytes; peak live: {program.memory.peak_live_bytes}",
+    ]
+    for slot, (buffer, offset) in enumerate(program.memory.offsets.items(), start=first):
+        lines.append(f"  slot {slot}: {buffer.dtype}[{buffer.numel}] at {offset}")
+    lines.append("tasks:")
+    for index, task in enumerate(program.tasks):
+        origins = ", ".join(f"{origin.op} at {origin.source}" for origin in task.origins)
+        lines.append(f"  {index}: {task.kernel.name}{task.arguments}  # {origins}")
+    return "\n".join(lines) + "\n"
