@@ -1,0 +1,1 @@
+"""Source code for a device, a folder per language."""

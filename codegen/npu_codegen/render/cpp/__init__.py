@@ -1,0 +1,1 @@
+"""C++ for a Program. The hand-written part is in `native/`."""

@@ -1,0 +1,86 @@
+"""A Program as translation units: the kernels, and the task code that launches them."""
+
+import itertools
+from pathlib import Path
+
+from npu_codegen.program.program import Program, RegistryEntry
+from npu_codegen.render.cpp.expressions import size_code, size_list
+from npu_codegen.render.cpp.kernels import declare_sizes, indent
+
+NATIVE = Path(__file__).with_name("native")
+
+# The hand-written units that a call in generated code needs.
+NATIVE_UNITS = {
+    "matmul(": ("matmul", "gemm"),
+    "convolution(": ("convolution", "gemm"),
+    "attention(": ("attention", "gemm"),
+    "depthwise(": ("window",),
+    "window_max(": ("window",),
+    "window_sum(": ("window",),
+    "aten::call(": ("bridge",),
+}
+
+# Below this much code, starting another compiler costs more than it saves.
+MIN_UNIT_CHARACTERS = 12_000
+
+
+def native_units(program: Program) -> list[Path]:
+    names = {"parallel"}
+    for entry in program.registry:
+        for call, units in NATIVE_UNITS.items():
+            if f"{call}context" in entry.code:
+                names.update(units)
+    return [NATIVE / f"{name}.cpp" for name in sorted(names)]
+
+
+def render_units(program: Program, most: int) -> list[str]:
+    """Up to `most` units of similar size, to be built in parallel. The first has the task code."""
+    total = sum(len(entry.code) for entry in program.registry)
+    groups: list[list[str]] = [[] for _ in range(max(1, min(most, total // MIN_UNIT_CHARACTERS)))]
+    by_size = sorted(program.registry, key=lambda entry: -len(entry.code))
+    for group, entry in zip(itertools.cycle(groups), by_size):
+        group.append(f"{_signature(entry)} {{\n{entry.code}\n}}")
+    groups[0].append(_task_code(program))
+    head = '#include "program.h"\n\nusing namespace npu;'
+    return ["\n\n".join([head, *group]) + "\n" for group in groups]
+
+
+def _signature(entry: RegistryEntry) -> str:
+    return f"void {entry.name}(Context& context, void* const* arguments)"
+
+
+def _task_code(program: Program) -> str:
+    starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
+    tasks = [
+        f"{{{task.kernel.name}, {start}, {len(task.arguments)}}},"
+        for task, start in zip(program.tasks, starts, strict=False)
+    ]
+    slots = [f"{', '.join(map(str, task.arguments))}," for task in program.tasks]
+    offsets = list(program.memory.offsets.values())
+    given = program.inputs + program.outputs + len(program.constants)
+    widest = max((len(task.arguments) for task in program.tasks), default=1)
+    sizes = declare_sizes(program.symbols, "sizes")
+    run = [
+        *sizes,
+        "static const Task tasks[] = {",
+        *tasks,
+        "{}};",
+        "static const i32 slots[] = {",
+        *slots,
+        "};",
+        f"const i64 offsets[] = {size_list([*offsets, 0])};",
+        f"void* arguments[{widest}];",
+        f"return run({{tasks, slots, {given}, offsets}}, call, table, sizes, arguments);",
+    ]
+    workspace = [*sizes, f"return {size_code(program.memory.nbytes)};"]
+    return "\n".join(
+        [
+            *(f"{_signature(entry)};" for entry in program.registry),
+            "",
+            f"NPU_EXPORT i64 npu_workspace_bytes(const i64* sizes) {{\n{indent(workspace)}\n}}",
+            "",
+            "NPU_EXPORT i64 npu_run(const Call& call, void* const* table, const i64* sizes) {",
+            indent(run),
+            "}",
+        ]
+    )
