@@ -1,0 +1,1 @@
+"""Built programs as bytes, and the cache that keeps them."""

@@ -1,0 +1,49 @@
+"""Finding devices, and choosing one."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
+
+from torch_npu_backend.errors import DeviceError
+
+if TYPE_CHECKING:
+    from torch_npu_backend.devices.contract import Device
+    from torch_npu_backend.options import Options
+
+GROUP = "torch_npu_backend.devices"
+DEFAULT = "host"
+BUILT_IN = {DEFAULT: "torch_npu_backend.devices.host.device:HostDevice"}
+
+
+@functools.cache
+def _entry_points() -> dict[str, EntryPoint]:
+    added = {point.name: point for point in entry_points(group=GROUP)}
+    return {name: EntryPoint(name, path, GROUP) for name, path in BUILT_IN.items()} | added
+
+
+def device_names() -> list[str]:
+    return list(_entry_points())
+
+
+def open_device(name: str, options: Options) -> Device:
+    return _entry_points()[name].load()(options)
+
+
+def choose_device(options: Options) -> Device:
+    """`auto` takes working NPU hardware, else the default, and never an emulator."""
+    name, _, index = options.device.partition(":")
+    if name == "auto":
+        for other in device_names():
+            device = open_device(other, options)
+            if device.info().available and device.info().mode == "hardware":
+                return device
+        name = DEFAULT
+    if int(index or 0) != 0:
+        raise DeviceError(f"there is no {name}:{index}; the only {name} device has index 0")
+    device = open_device(name, options)
+    # Without its tools, the default device leaves the work to PyTorch. Others were asked for.
+    if name != DEFAULT and not device.info().available:
+        raise DeviceError(f"the {name} device is unavailable: {device.info().reason}")
+    return device

@@ -1,0 +1,62 @@
+"""What a device is. Other packages add one through the `torch_npu_backend.devices` entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from npu_codegen.ir.graph import Graph, Node
+from torch_npu_backend.artifacts.format import Artifact
+
+if TYPE_CHECKING:
+    from torch_npu_backend.artifacts.cache import Cache
+    from torch_npu_backend.dump import Dump
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    available: bool
+    mode: str  # "hardware", "emulator" or "cpu"
+    reason: str | None = None  # why it is unavailable, and the remedy
+
+
+class Fault(Exception):
+    """A kernel met data that eager refuses, such as a bad index."""
+
+
+class Executable(Protocol):
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        """Fill `outputs`, and write the Graph's updates. Threads may call this at the same time.
+
+        The tensors have the Graph's types and strides. `sizes` has a value for each symbol.
+        """
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int: ...
+
+
+class Device(Protocol):
+    """Made from the `Options`, cheaply: vendor libraries load when they are first needed."""
+
+    min_region_size: int
+
+    def info(self) -> DeviceInfo: ...
+
+    def identity(self) -> str:
+        """All about the device and its tools that a built program depends on."""
+
+    def refusal(self, node: Node) -> str | None:
+        """Why the device can't run `node`, or None if it can."""
+
+    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+        """`cache` is for parts that programs share. The program itself is cached by the caller."""
+
+    def load(self, artifact: Artifact) -> Executable: ...
+
+
+DeviceFactory = Callable[..., Device]

@@ -1,0 +1,1 @@
+"""The `host` device: generated C++ on the CPU's vector units. It is not an NPU."""

@@ -1,0 +1,36 @@
+"""Scratch memory: one arena per concurrent call, shared by all programs and kept between calls."""
+
+import contextlib
+import ctypes
+import mmap
+from dataclasses import dataclass
+
+HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True)
+class Arena:
+    memory: mmap.mmap
+    address: int
+    nbytes: int
+
+
+_idle: list[Arena] = []  # pop and append are atomic, so this needs no lock, even across a fork
+
+
+def take(nbytes: int) -> Arena:
+    with contextlib.suppress(IndexError):
+        arena = _idle.pop()
+        if arena.nbytes >= nbytes:
+            return arena
+    nbytes += -nbytes % HUGE_PAGE
+    memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return Arena(memory, address + -address % HUGE_PAGE, nbytes)
+
+
+give_back = _idle.append
+release = _idle.clear

@@ -1,0 +1,91 @@
+"""Questions about the nodes of an ATen graph."""
+
+import operator
+import re
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Origin
+
+DTYPES = {
+    torch.bool: DType.bool,
+    torch.uint8: DType.u8,
+    torch.int8: DType.i8,
+    torch.int16: DType.i16,
+    torch.int32: DType.i32,
+    torch.int64: DType.i64,
+    torch.float16: DType.f16,
+    torch.bfloat16: DType.bf16,
+    torch.float32: DType.f32,
+    torch.float64: DType.f64,
+}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
+
+
+def value_of(node: fx.Node) -> Any:
+    """The fake tensor, symbolic number, or tuple of them that tracing recorded."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    value = value_of(node)
+    values = value if isinstance(value, tuple | list) else [value]
+    return [item for item in values if isinstance(item, torch.Tensor)]
+
+
+def is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_view(node: fx.Node) -> bool:
+    target = node.target
+    # Functional graphs spell the view of a fresh copy as _unsafe_view.
+    return isinstance(target, OpOverload) and (
+        target.is_view or target is torch.ops.aten._unsafe_view.default
+    )
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_random(node: fx.Node) -> bool:
+    target = node.target
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def op_name(node: fx.Node) -> str:
+    target = node.target
+    return (
+        str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+    )
+
+
+def origin_of(node: fx.Node) -> Origin:
+    """The op, and the innermost line outside PyTorch itself that led to it."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
+    return Origin(op_name(node), source)
+
+
+def why_not_plain(tensor: torch.Tensor) -> str | None:
+    """Why `tensor` is more than numbers in the CPU's memory, if it is."""
+    if tensor.device.type != "cpu":
+        return f"a tensor is on the {tensor.device.type} device"
+    if tensor.dtype not in DTYPES:
+        return f"{tensor.dtype} is not supported"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "sparse and nested tensors are not supported"
+    if tensor.is_neg() or tensor._is_zerotensor():
+        return "a tensor's values are not in its memory"
+    return None

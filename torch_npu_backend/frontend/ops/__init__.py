@@ -1,0 +1,25 @@
+"""ATen ops as Graph nodes, a file per family. Importing a family fills the table."""
+
+from torch_npu_backend.frontend.ops import (
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    reductions,
+    views,
+    windows,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "indexing",
+    "linear",
+    "normalization",
+    "reductions",
+    "views",
+    "windows",
+]

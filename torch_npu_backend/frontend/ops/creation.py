@@ -1,0 +1,60 @@
+"""Ops that make a tensor from numbers."""
+
+from typing import Any
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.graph import Node
+from torch_npu_backend.frontend.ops.table import Call, lowers, promoted
+
+
+def filled(call: Call, value: Any) -> Node:
+    return ops.expand(promoted(value, call.dtype), call.shape)
+
+
+@lowers("zeros", "zeros_like", "new_zeros", "zero")
+@lowers("empty.memory_format", "empty_like", "new_empty")
+@lowers("empty_strided", "new_empty_strided", "empty_permuted")
+def zeros(call: Call) -> Node:
+    return filled(call, 0)
+
+
+@lowers("ones", "ones_like", "new_ones")
+def ones(call: Call) -> Node:
+    return filled(call, 1)
+
+
+@lowers("full", "full_like", "fill.Scalar", "fill.Tensor", runtime_scalars=True)
+def full(call: Call, shape: Any, value: Any) -> Node:
+    return filled(call, value)
+
+
+@lowers("new_full", runtime_scalars=True)
+def new_full(call: Call, like: Node, shape: Any, value: Any) -> Node:
+    return filled(call, value)
+
+
+@lowers("scalar_tensor", runtime_scalars=True)
+def scalar_tensor(call: Call, value: Any) -> Node:
+    return filled(call, value)
+
+
+@lowers("arange.start_step")
+def arange_by(call: Call, start: Any, end: Any, step: Any) -> Node:
+    steps = ops.cast(ops.iota(call.shape[0]), DType.f64 if call.dtype in FLOATS else DType.i64)
+    return steps * step + start
+
+
+@lowers("arange.start")
+def arange_from(call: Call, start: Any) -> Node:
+    return arange_by(call, start, None, 1)
+
+
+@lowers("arange")
+def arange(call: Call) -> Node:
+    return ops.iota(call.shape[0])
+
+
+@lowers("eye", "eye.m")
+def eye(call: Call) -> Node:
+    return ops.pointwise("eq", ops.positions(call.shape, 0), ops.positions(call.shape, 1))

@@ -1,0 +1,139 @@
+"""Decides where each ATen node runs, by trying to lower it alone."""
+
+import operator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from npu_codegen.errors import Unsupported
+from torch_npu_backend.devices.contract import Device
+from torch_npu_backend.frontend import nodes
+from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
+from torch_npu_backend.frontend.nodes import SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend.frontend.symbols import Sizes, Source, find_sources, symbols_of
+from torch_npu_backend.options import Options
+
+# Tracing has already checked what this asserts.
+NO_OP = torch.ops.aten._assert_tensor_metadata.default
+SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
+
+
+class Place(StrEnum):
+    aicore = "aicore"
+    aicpu = "aicpu"
+    cpu = "cpu"
+    # The rest compute nothing, and are not counted.
+    free = "free"  # a view or a constant: repeated wherever it is needed, in or out of regions
+    size = "size"  # a function of the inputs' sizes
+    python = "python"  # other bookkeeping, which runs between regions
+
+
+ON_DEVICE = (Place.aicore, Place.aicpu)
+
+
+@dataclass
+class Placement:
+    module: fx.GraphModule
+    sources: dict[sympy.Symbol, Source]
+    places: dict[fx.Node, Place] = field(default_factory=dict)
+    reasons: dict[fx.Node, str] = field(default_factory=dict)
+
+    def is_size(self, node: fx.Node) -> bool:
+        """Whether `node` is an integer that lowering knows as an expression."""
+        value = value_of(node)
+        known = isinstance(value, torch.SymInt) and symbols_of(node) <= self.sources.keys()
+        return known or isinstance(value, int)
+
+    def constant(self, node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(self.module)
+
+    def move_to_cpu(self, node: fx.Node, reason: str) -> None:
+        self.places[node] = Place.python if is_item(node) or is_view(node) else Place.cpu
+        if self.places[node] is Place.cpu:
+            self.reasons[node] = reason
+
+
+def place(
+    module: fx.GraphModule, device: Device, options: Options, refusal: str | None
+) -> Placement:
+    """`refusal` is a reason that keeps the whole graph off the device."""
+    placement = Placement(module, find_sources(module.graph))
+    places = placement.places
+    examples = {symbol: source.example for symbol, source in placement.sources.items()}
+    sizes = Sizes(examples)
+    reads_storage = any("as_strided" in nodes.op_name(node) for node in module.graph.nodes)
+
+    def place_op(node: fx.Node) -> Place:
+        reason = _why_not(node, placement, reads_storage)
+        if not is_view(node):
+            reason = refusal or reason
+            if options.keeps_on_cpu(nodes.op_name(node)):
+                reason = "it is listed in cpu_ops"
+        if reason:
+            raise Unsupported(reason)
+        trial = Lowering(sizes, placement.is_size, device.refusal)
+        for source in node.all_input_nodes:
+            if not placement.is_size(source):
+                trial.add_input(source)
+        made = trial.add(node)
+        if is_view(node):
+            return Place.free
+        return Place.aicpu if any(new.op == "library" for new in made) else Place.aicore
+
+    for node in module.graph.nodes:
+        value = value_of(node)
+        if node.op == "get_attr":
+            constant = placement.constant(node)
+            plain = type(constant) is torch.Tensor and not nodes.why_not_plain(constant)
+            places[node] = Place.free if plain else Place.python
+        elif node.op != "call_function" or node.target is NO_OP:
+            continue
+        elif isinstance(value, SYMBOLIC) and symbols_of(node) <= examples.keys():
+            places[node] = Place.size
+        elif is_item(node):
+            source = places.get(node.all_input_nodes[0], Place.python)
+            places[node] = Place.python if source is Place.cpu else source
+        elif _is_bookkeeping(node):
+            places[node] = Place.python
+        else:
+            try:
+                places[node] = place_op(node)
+            except Unsupported as unsupported:
+                placement.move_to_cpu(node, str(unsupported))
+    return placement
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    name = nodes.op_name(node)
+    arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
+        nodes.tensors_of(source) for source in node.all_input_nodes
+    )
+    return arithmetic or name.startswith((*SIZE_ASSERTIONS, "aten.sym_"))
+
+
+def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | None:
+    """What keeps `node` off every device, whatever its op."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return "it is not an ATen op"
+    if not nodes.tensors_of(node):
+        return "its result is not a tensor"
+    for part in (*node.all_input_nodes, node):
+        tensors = nodes.tensors_of(part)
+        if not tensors and not isinstance(value_of(part), (*SCALAR_DTYPES, int)):
+            return "an argument is neither a tensor nor a number"
+        for tensor in tensors:
+            if reason := nodes.why_not_plain(tensor):
+                return reason
+        if tensors and not symbols_of(part) <= placement.sources.keys():
+            return "a size depends on the data"
+    if node.target is WRITE_INPUT:
+        target = node.all_input_nodes[0]
+        if target.op != "placeholder" or reads_storage:
+            return "it writes to memory that other tensors may share"
+    elif reads_storage and not is_view(node) and "scatter" in nodes.op_name(node):
+        return "as_strided may read storage around its result"
+    return None

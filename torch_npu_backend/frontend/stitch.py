@@ -1,0 +1,84 @@
+"""The function that runs a partitioned graph: a call per region, and PyTorch for the rest."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT
+from torch_npu_backend.frontend.nodes import TORCH_DTYPES, value_of
+from torch_npu_backend.frontend.partition import Region
+from torch_npu_backend.frontend.placement import Placement
+from torch_npu_backend.frontend.regions import region_symbols
+from torch_npu_backend.frontend.symbols import evaluate
+
+# Takes the values of the region's symbols and its inputs, and returns its outputs.
+RegionFunction = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
+
+PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def stitch(
+    placement: Placement, steps: Sequence[Region | fx.Node], functions: Mapping[int, RegionFunction]
+) -> Callable[[list[Any]], Any]:
+    """`functions` has an entry for the position of each region among `steps`."""
+    old, graph = placement.module.graph, fx.Graph()
+    graph.set_codegen(fx.graph._BoxedCodeGen())
+    new = {node: graph.node_copy(node) for node in old.find_nodes(op="placeholder")}
+
+    @functools.cache
+    def symbol_value(symbol: sympy.Symbol) -> fx.Node:
+        source = placement.sources[symbol]
+        holder = new[source.node]
+        return graph.call_method(source.method, (holder, source.axis)) if source.method else holder
+
+    def outside(node: fx.Node) -> fx.Node:
+        """Views, constants and sizes are made where they are first needed."""
+        pending = [node]
+        while pending:
+            last = pending[-1]
+            value = value_of(last)
+            if last in new:
+                pending.pop()
+            elif type(value) in PYTHON_TYPES and placement.places[last] == "size":
+                symbols = tuple(value.node.expr.free_symbols)
+                function = _size_function(value.node.expr, symbols, PYTHON_TYPES[type(value)])
+                new[last] = graph.call_function(function, tuple(map(symbol_value, symbols)))
+            elif missing := [source for source in last.all_input_nodes if source not in new]:
+                pending += missing
+            else:
+                new[last] = graph.node_copy(last, new.__getitem__)
+        return new[node]
+
+    def region_input(node: fx.Node) -> fx.Node:
+        if dtype := SCALAR_DTYPES.get(type(value_of(node))):
+            options = {"dtype": TORCH_DTYPES[dtype], "device": "cpu"}
+            return graph.call_function(torch.scalar_tensor, (outside(node),), options)
+        return outside(node)
+
+    for position, step in enumerate(steps):
+        if isinstance(step, fx.Node):
+            outside(step)
+            continue
+        symbols = tuple(map(symbol_value, region_symbols(step, placement)))
+        inputs = tuple(map(region_input, step.inputs))
+        results = graph.call_function(functions[position], (symbols, inputs))
+        for index, node in enumerate(step.outputs):
+            new[node] = graph.call_function(operator.getitem, (results, index))
+        for node in step.nodes:
+            if node.target is WRITE_INPUT:
+                new[node] = new[node.all_input_nodes[0]]
+    graph.output(fx.node.map_arg(old.output_node().args[0], outside))
+    return fx.GraphModule(placement.module, graph).forward
+
+
+def _size_function(expr: sympy.Basic, symbols: tuple[sympy.Symbol, ...], type: type) -> Any:
+    @functools.lru_cache(maxsize=256)
+    def size(*values: int) -> Any:
+        return type(evaluate(expr, dict(zip(symbols, values, strict=True))))
+
+    return size

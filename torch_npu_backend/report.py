@@ -1,0 +1,107 @@
+"""What was compiled, and where each op runs."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tabulate import tabulate
+
+PLACES = ("aicore", "aicpu", "custom", "cpu")
+MODES = {"cpu": "generated code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class ProgramRecord:
+    key: str
+    origin: str  # "built", "cache", or "shared" with an equal region
+    kernels: list[dict[str, Any]]
+    workspace_bytes: int
+    peak_live_bytes: int
+
+
+@dataclass
+class GraphRecord:
+    device: str
+    mode: str
+    regions: int
+    ops: Counter[str]
+    fallbacks: list[Fallback]
+    programs: list[ProgramRecord] = field(default_factory=list)
+    compile_seconds: float = 0.0
+
+
+records: list[GraphRecord] = []
+
+
+@dataclass(frozen=True)
+class Report:
+    """A snapshot. `print` it for tables, or take `to_dict()`."""
+
+    device: str | None
+    mode: str | None
+    graphs: int
+    regions: int
+    builds: int
+    cache_hits: int
+    ops: dict[str, int]
+    fallbacks: list[Fallback]
+    kernels: list[dict[str, Any]]
+    tasks: int
+    workspace_bytes: int
+    peak_live_bytes: int
+    compile_seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        if not self.graphs:
+            return "Nothing has been compiled."
+        summary = [
+            ("device", f"{self.device} ({MODES.get(str(self.mode), self.mode)})"),
+            ("graphs, regions", f"{self.graphs}, {self.regions}"),
+            ("programs", f"{self.builds} built, {self.cache_hits} from the cache"),
+            ("ops", ", ".join(f"{count} {place}" for place, count in self.ops.items())),
+            ("tasks", f"{self.tasks}, launching {len(self.kernels)} distinct kernels"),
+            ("workspace", f"{self.workspace_bytes:,} bytes"),
+            ("compile time", f"{self.compile_seconds:.2f} s, after PyTorch's tracing"),
+        ]
+        tables = [tabulate(summary, tablefmt="plain")]
+        if self.kernels:
+            tables.append(tabulate(self.kernels, headers={"name": "kernel"}))
+        if self.fallbacks:
+            rows = [(f.op, n, f.source, f.reason) for f, n in Counter(self.fallbacks).items()]
+            tables.append(tabulate(rows, headers=("on the CPU", "count", "source", "reason")))
+        return "\n\n".join(tables)
+
+
+def report() -> Report:
+    """All that was compiled since the last `torch.compiler.reset()`."""
+    graphs = list(records)
+    programs = [program for graph in graphs for program in graph.programs]
+    launches: Counter[tuple[str, str]] = Counter()
+    for kernel in (kernel for program in programs for kernel in program.kernels):
+        launches[kernel["name"], kernel["kind"]] += kernel["launches"]
+    return Report(
+        device=", ".join(dict.fromkeys(graph.device for graph in graphs)) or None,
+        mode=", ".join(dict.fromkeys(graph.mode for graph in graphs)) or None,
+        graphs=len(graphs),
+        regions=sum(graph.regions for graph in graphs),
+        builds=sum(program.origin == "built" for program in programs),
+        cache_hits=sum(program.origin == "cache" for program in programs),
+        ops={place: sum(graph.ops[place] for graph in graphs) for place in PLACES},
+        fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
+        kernels=[{"name": n, "kind": k, "launches": count} for (n, k), count in launches.items()],
+        tasks=launches.total(),
+        # Programs take turns in one arena, so the largest decides.
+        workspace_bytes=max((program.workspace_bytes for program in programs), default=0),
+        peak_live_bytes=max((program.peak_live_bytes for program in programs), default=0),
+        compile_seconds=sum(graph.compile_seconds for graph in graphs),
+    )

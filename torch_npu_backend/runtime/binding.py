@@ -1,0 +1,66 @@
+"""Binding a call's tensors to a program: sizes, fresh outputs, and inputs in the traced layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from torch_npu_backend.devices.contract import Executable
+from torch_npu_backend.errors import DeviceError
+from torch_npu_backend.frontend.nodes import origin_of, value_of
+from torch_npu_backend.frontend.symbols import Sizes
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(node: fx.Node, symbols: Mapping[sympy.Symbol, int]) -> "Layout":
+        tensor, sizes = value_of(node), Sizes(symbols)
+        return Layout(sizes.type(tensor).shape, sizes.strides(tensor), tensor.dtype)
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a call needs which depends on its sizes alone."""
+
+    executable: Executable | None  # None if there is nothing to compute
+    sizes: Sequence[int]
+    outputs: Sequence[Layout]
+    # Dynamo guards the graph's inputs, but what PyTorch computes may differ from its trace.
+    unguarded: Sequence[tuple[int, fx.Node, Layout]]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self.unguarded:
+            inputs = list(inputs)
+            for position, node, layout in self.unguarded:
+                inputs[position] = _conformed(inputs[position], node, layout)
+        outputs = [layout.allocate() for layout in self.outputs]
+        if self.executable:
+            self.executable(inputs, outputs, self.sizes)
+        return outputs
+
+
+def _conformed(tensor: torch.Tensor, node: fx.Node, layout: Layout) -> torch.Tensor:
+    if tensor.shape != layout.shape or tensor.dtype != layout.dtype or not tensor.is_cpu:
+        origin = origin_of(node)
+        raise DeviceError(
+            f"{origin.op} at {origin.source} gave {tensor.dtype}{list(tensor.shape)} on "
+            f"{tensor.device}, but was traced as {layout.dtype}{list(layout.shape)} on cpu; "
+            "its fake implementation is wrong"
+        )
+    if tensor.stride() == layout.strides and not (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor
+    # Where the traced layout repeats one element along an axis, only one can be written.
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in layout.strides)
+    copy = layout.allocate()
+    copy[once].copy_(tensor[once])
+    return copy

@@ -1,0 +1,75 @@
+"""From a Graph to a loaded program: shared with an equal region, read from the cache, or built."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_codegen.ir.graph import Graph
+from npu_codegen.ir.printer import format_graph
+from npu_codegen.passes.simplify import simplify
+from torch_npu_backend.artifacts.cache import Cache
+from torch_npu_backend.artifacts.format import Artifact
+from torch_npu_backend.artifacts.keys import cache_key
+from torch_npu_backend.devices.contract import Device, Executable
+from torch_npu_backend.dump import Dump
+from torch_npu_backend.errors import CompileError, NpuError
+from torch_npu_backend.options import Options
+from torch_npu_backend.report import GraphRecord, ProgramRecord
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Programs:
+    """The programs of one ATen graph."""
+
+    device: Device
+    options: Options
+    record: GraphRecord
+    dump: Dump
+    _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+    _shared: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
+
+    def obtain(self, graph: Graph, sizes: Sequence[int]) -> Executable:
+        """`sizes` are those of the first call, for the report."""
+        key = cache_key(self.device.identity(), self.options.key(), format_graph(graph))
+        with self._locks[key]:
+            if key in self._shared:
+                origin, (executable, manifest) = "shared", self._shared[key]
+            else:
+                origin, artifact = self._artifact(graph, key)
+                executable, manifest = self.device.load(artifact), artifact.manifest
+                self._shared[key] = executable, manifest
+        workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
+        self.record.programs.append(
+            ProgramRecord(key, origin, manifest["kernels"], workspace, peak)
+        )
+        log.debug("program %s: %s", key, origin)
+        return executable
+
+    def forget(self, executable: Executable) -> None:
+        """Let a program be unloaded once no region holds it."""
+        self._shared = {k: entry for k, entry in self._shared.items() if entry[0] is not executable}
+
+    def _artifact(self, graph: Graph, key: str) -> tuple[str, Artifact]:
+        cache = Cache(self.options.cache_dir, self.options.cache_max_bytes)
+        # A cached program has no stages to show, so a dump always builds.
+        if not self.dump.folder and (artifact := cache.get(key)):
+            return "cache", artifact
+        dump = self.dump.part("program")
+        dump.write("lowered.txt", lambda: format_graph(graph, origins=True))
+        try:
+            simplified = simplify(graph)
+            dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
+            artifact = self.device.build(simplified, cache, dump)
+        except Exception as error:
+            if isinstance(error, NpuError) and not isinstance(error, CompileError):
+                raise
+            origins = [node.origin for node in graph.nodes if node.origin]
+            start = f" that starts with {origins[0].op} at {origins[0].source}" if origins else ""
+            raise CompileError(f"building the region{start} failed: {error}") from error
+        cache.put(key, artifact)
+        return "built", artifact
