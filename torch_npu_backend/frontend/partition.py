@@ -44,7 +44,8 @@ def partition(placement: Placement, min_region_size: int) -> list[Region | fx.No
 def _stages(placement: Placement) -> dict[int, list[fx.Node]]:
     stage_of: dict[fx.Node, int] = {}
     stages: dict[int, list[fx.Node]] = defaultdict(list)
-    latest = after_write = after_effect = 0
+    # The CPU goes first, so that what it prepares from the inputs doesn't split a region.
+    latest = after_write = after_effect = 1
     for node, place in placement.places.items():
         if place is Place.size:
             continue

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test reads the user's cache or settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TORCH_NPU_BACKEND_")]:
+            patch.delenv(name)
+        patch.setenv("TORCH_NPU_BACKEND_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.compiler.reset()
+    torch.manual_seed(11)
+    yield
+    torch.compiler.reset()
