@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -97,7 +98,7 @@ class Update:
     value: Node
 
 
-@dataclass
+@dataclass(repr=False)
 class Graph:
     inputs: list[Node]
     outputs: list[Output]
@@ -112,6 +113,11 @@ class Graph:
     @property
     def results(self) -> list[Node]:
         return [output.value for output in self.outputs] + [update.value for update in self.updates]
+
+    def __repr__(self) -> str:
+        from npu_codegen.ir.printer import format_graph  # the printer builds on this module
+
+        return "{\n" + textwrap.indent(format_graph(self), "    ") + "  }"
 
 
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

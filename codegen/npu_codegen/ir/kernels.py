@@ -10,6 +10,9 @@ from npu_codegen.ir.loops import Affine, Buffer, Nest, walk
 from npu_codegen.ir.ops import Blob
 from npu_codegen.ir.sizes import Shape
 
+# A `label` marks a place, a `jump` goes there, and a `switch` does if its operand is false.
+CONTROL_TASKS = frozenset({"label", "jump", "switch"})
+
 
 @dataclass(frozen=True)
 class View:
@@ -20,7 +23,7 @@ class View:
 
 @dataclass(eq=False)
 class Kernel:
-    """Generated loops (`op` is "loops"), or the Graph op `op` on whole `operands`.
+    """Generated loops (`op` is "loops"), a control task, or the Graph op `op` on whole `operands`.
 
     A matmul, convolution or pool has one nest, its epilogue, over [batch, rows, columns].
     Attention and library calls write `results`, by position, and skip those that nothing reads.

@@ -50,6 +50,10 @@ class Affine:
         strides[axis] = 0 if length == 1 else canonical(strides[axis] * step)
         return Affine(tuple(strides), canonical(self.offset + self.strides[axis] * start))
 
+    def unfold(self, axis: int, count: Size, length: Size, step: Size) -> Affine:
+        within = 0 if length == 1 else self.strides[axis]
+        return Affine((*self.slice(axis, 0, count, step).strides, within), self.offset)
+
     def surround(self, before: int, after: int) -> Affine:
         """Add axes that the address doesn't depend on."""
         return Affine((0,) * before + self.strides + (0,) * after, self.offset)

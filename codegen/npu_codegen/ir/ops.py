@@ -26,13 +26,13 @@ BITWISE = frozenset({"and", "or", "xor", "shift_left", "shift_right"})
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ON_BOOL = COMPARISONS | {"add", "mul", "maximum", "minimum", "and", "or", "xor"}
 POINTWISE = FLOAT_FUNCTIONS | ARITHMETIC | BITWISE | COMPARISONS | {"where", "cast"}
-VIEWS = frozenset({"reshape", "permute", "slice", "expand"})
+VIEWS = frozenset({"reshape", "permute", "slice", "expand", "unfold"})
 CHECKS = frozenset({"check_index", "check_divisor"})
 
 
 @dataclass(frozen=True)
 class Blob:
-    """The bytes of a constant, compared and printed by their hash."""
+    """The bytes of a constant, compared and printed by their dtype and hash."""
 
     digest: str
     data: bytes = field(compare=False, repr=False)
@@ -44,7 +44,8 @@ def graph_input(type: TensorType, strides: Shape) -> Node:
 
 def constant(type: TensorType, data: bytes) -> Node:
     """A tensor from its row-major bytes."""
-    return Node("constant", (), type, {"blob": Blob(hashlib.sha256(data).hexdigest(), data)})
+    digest = f"{type.dtype}-{hashlib.sha256(data).hexdigest()}"
+    return Node("constant", (), type, {"blob": Blob(digest, data)})
 
 
 def full(shape: Sequence[Size], value: "Number | Size", dtype: DType) -> Node:
@@ -85,6 +86,12 @@ def slice_axis(x: Node, axis: int, start: Size, length: Size, step: Size = 1) ->
         return x
     attrs = {"axis": axis, "start": canonical(start), "step": step}
     return Node("slice", (x,), _like(x, resized(x.shape, axis, length)), attrs)
+
+
+def unfold(x: Node, axis: int, count: Size, length: Size, step: Size) -> Node:
+    """`count` windows along `axis`, `step` apart. Their elements form a new last axis."""
+    shape = (*resized(x.shape, axis, count), length)
+    return Node("unfold", (x,), _like(x, shape), {"axis": axis, "step": step})
 
 
 def expand(x: Node, shape: Sequence[Size]) -> Node:

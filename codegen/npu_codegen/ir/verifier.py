@@ -7,6 +7,7 @@ from npu_codegen.ir.ops import POINTWISE
 
 
 def verify(graph: Graph) -> None:
+    """A subgraph's symbols are those that its parent had when the subgraph was made."""
     inputs, symbols = set(graph.inputs), set(graph.symbols)
     for node in graph.nodes:
         if node.op == "input" and node not in inputs:

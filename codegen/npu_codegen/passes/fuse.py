@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from npu_codegen.ir.kernels import Kernel, KernelList
+from npu_codegen.ir.kernels import CONTROL_TASKS, Kernel, KernelList
 from npu_codegen.ir.loops import Affine, Buffer, Nest, NotAffine, transform
 from npu_codegen.ir.ops import CHECKS
 from npu_codegen.ir.sizes import Shape, Size, dense_strides, inverse, product, stride_order
@@ -13,11 +13,14 @@ MAX_FUSED = 192
 
 def fuse(lowered: KernelList) -> KernelList:
     readers = Counter(buffer for kernel in lowered.kernels for buffer in kernel.reads())
-    external = set(lowered.external())
-    overwritten = set(lowered.inputs) & {b for kernel in lowered.kernels for b in kernel.writes()}
+    writes = Counter([*lowered.inputs, *(b for kernel in lowered.kernels for b in kernel.writes())])
+    overwritten = {buffer for buffer, count in writes.items() if count > 1}
+    kept = overwritten.union(lowered.external())
     producers: dict[Buffer, tuple[int, Kernel]] = {}
     kernels: dict[int, Kernel] = {}
     for position, kernel in enumerate(lowered.kernels):
+        if kernel.op in CONTROL_TASKS:
+            producers.clear()  # nothing moves into or out of a branch
         candidates = [b for b in kernel.reads() if b in producers and readers[b] == 1]
         # The producer moves down to its reader. The latest moves least.
         for buffer in sorted(candidates, key=lambda b: -producers[b][0]):
@@ -28,7 +31,7 @@ def fuse(lowered: KernelList) -> KernelList:
                 kernel = fused
                 break
         kernels[position] = kernel
-        if _has_one_dense_nest(kernel) and kernel.writes()[0] not in external:
+        if _has_one_dense_nest(kernel) and kernel.writes()[0] not in kept:
             producers[kernel.writes()[0]] = position, kernel
     return replace(lowered, kernels=list(kernels.values()))
 

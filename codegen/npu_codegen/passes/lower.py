@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import ROW_OPS
+from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, users_of
 from npu_codegen.ir.kernels import Kernel, KernelList, View
@@ -23,6 +24,7 @@ from npu_codegen.ir.loops import (
     walk,
 )
 from npu_codegen.ir.sizes import Size, canonical, dense_strides, product
+from npu_codegen.passes.control import lower_control
 from npu_codegen.passes.rows import reduction, row_expression
 from npu_codegen.passes.sharing import shared_nodes
 from npu_codegen.passes.values import Values, memory_order, temporary
@@ -34,13 +36,27 @@ MAX_REPEATED = 5
 
 
 def lower(graph: Graph) -> KernelList:
-    values, shared, users = Values(), shared_nodes(graph), users_of(graph)
-    lowered = KernelList(values.kernels, [], [], {}, graph.symbols)
-    for node in graph.inputs:
-        lowered.inputs.append(Buffer(node.dtype))
-        values.define(node, load(lowered.inputs[-1], Affine.of(node.shape, node.attrs["strides"])))
+    values = Values()
+    inputs = [Buffer(node.dtype) for node in graph.inputs]
+    for node, buffer in zip(graph.inputs, inputs, strict=True):
+        values.define(node, load(buffer, Affine.of(node.shape, node.attrs["strides"])))
     targets = {update.target: values.view(update.target) for update in graph.updates}
-    in_place = {
+    _lower_nodes(values, graph)
+
+    outputs = [Buffer(output.value.dtype) for output in graph.outputs]
+    for output, buffer in zip(graph.outputs, outputs, strict=True):
+        shape = output.value.shape
+        values.write(output.value, View(buffer, shape, Affine.of(shape, output.strides)))
+    in_place = _scattered_in_place(graph, users_of(graph))
+    values.overwrite(
+        [(u.value, targets[u.target]) for u in graph.updates if u.value not in in_place]
+    )
+    return KernelList(values.kernels, inputs, outputs, values.constants, graph.symbols)
+
+
+def _scattered_in_place(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
+    """Scatters that update an input whose old value nothing else reads, such as a KV cache."""
+    return {
         update.value
         for update in graph.updates
         if update.value.op == "scatter"
@@ -48,41 +64,26 @@ def lower(graph: Graph) -> KernelList:
         and update.target not in (*update.value.inputs[1:], *graph.results)
     }
 
+
+def _lower_nodes(values: Values, graph: Graph) -> None:
+    shared, users = shared_nodes(graph), users_of(graph)
+    in_place = _scattered_in_place(graph, users)
     for node in graph.nodes:
         if node.op == "constant":
-            buffer = lowered.constants.setdefault(node.attrs["blob"], Buffer(node.dtype))
+            buffer = values.constants.setdefault(node.attrs["blob"], Buffer(node.dtype))
             values.define(node, load(buffer, Affine.of(node.shape, dense_strides(node.shape))))
         elif node.op == "scatter":
             _scatter(values, node, node in in_place)
         elif node.op in ("attention", "library"):
             _whole_op(values, node, users[node])
+        elif node.op in CONTROL:
+            lower_control(values, node, users[node], _lower_nodes)
         elif node.op in STORED:
             STORED[node.op](values, node)
         elif node.op not in ("input", "result"):
             values.define(node, _inline(values, node))
             if _worth_storing(values[node], node in shared):
                 values.view(node)
-
-    for output in graph.outputs:
-        node = output.value
-        lowered.outputs.append(Buffer(node.dtype))
-        address = Affine.of(node.shape, output.strides)
-        _write(values, node, View(lowered.outputs[-1], node.shape, address))
-    # Every new value is complete before any input changes, since it may read that input.
-    pending = [update for update in graph.updates if update.value not in in_place]
-    overwritten = {targets[update.target].buffer for update in pending}
-    for node in (update.value for update in pending):
-        if any(expr.buffer in overwritten for expr in walk(values[node])):
-            staged = temporary(node.type)
-            values.emit(values.copy(node, staged), node, staged)
-    for update in pending:
-        _write(values, update.value, targets[update.target])
-    return lowered
-
-
-def _write(values: Values, node: Node, target: View) -> None:
-    if 0 not in node.shape:
-        values.emit(values.copy(node, target), node)
 
 
 def _worth_storing(expr: Expr, shared: bool) -> bool:
@@ -111,6 +112,10 @@ def _inline(values: Values, node: Node) -> Expr:
     if node.op == "slice":
         cut = attrs["axis"], attrs["start"], node.shape[attrs["axis"]], attrs["step"]
         return readdress(values[source], lambda address: address.slice(*cut))
+    if node.op == "unfold":
+        values.view(source)  # windows overlap
+        windows = attrs["axis"], node.shape[attrs["axis"]], node.shape[-1], attrs["step"]
+        return readdress(values[source], lambda address: address.unfold(*windows))
 
     def reshaped() -> Expr:
         return readdress(values[source], lambda a: a.reshape(source.shape, node.shape))
@@ -196,6 +201,9 @@ def _scatter(values: Values, node: Node, in_place: bool) -> None:
 
 def _tiled(values: Values, node: Node) -> None:
     first, *rest = node.inputs
+    if node.op != "matmul" and product(node.attrs["window"].kernel) != 1:
+        # Every tap reads the input again, so one transpose costs less than gathering each time.
+        values.view(first, contiguous=values.view(first).address.strides[-1] not in (0, 1))
     operands = [values.view(first), *(values.view(x, node.op == "convolution") for x in rest)]
     attrs = dict(node.attrs)
     if node.op == "matmul":

@@ -25,6 +25,13 @@ def simplify(graph: Graph) -> Graph:
     return graph
 
 
+def simplify_subgraphs(node: Node) -> Node | None:
+    if "graphs" not in node.attrs:
+        return None
+    graphs = tuple(map(simplify, node.attrs["graphs"]))
+    return Node(node.op, node.inputs, node.type, node.attrs | {"graphs": graphs})
+
+
 def drop_empty(node: Node) -> Node | None:
     """No device is asked to compute, or to reduce, a tensor without elements."""
     if 0 in node.shape and node.op not in ("input", "full"):
@@ -109,6 +116,7 @@ def number_in(node: Node) -> Number | None:
 
 
 RULES: list[Callable[[Node], Node | None]] = [
+    simplify_subgraphs,
     drop_empty,
     fold_view_of_full,
     drop_identity,

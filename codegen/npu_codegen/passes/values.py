@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from npu_codegen.ir.graph import Node, Origin, TensorType
 from npu_codegen.ir.kernels import Kernel, View
 from npu_codegen.ir.loops import Affine, Buffer, Expr, Nest, is_plain_load, load, walk
+from npu_codegen.ir.ops import Blob
 from npu_codegen.ir.sizes import Shape, dense_strides, product, stride_order
 
 
@@ -14,6 +15,7 @@ class Values:
     expressions: dict[Node, Expr] = field(default_factory=dict)
     # The users' ops that went into each expression and have no kernel yet.
     origins: dict[Node, list[Origin]] = field(default_factory=dict)
+    constants: dict[Blob, Buffer] = field(default_factory=dict)
 
     def __getitem__(self, node: Node) -> Expr:
         return self.expressions[node]
@@ -36,6 +38,27 @@ class Values:
 
     def copy(self, node: Node, target: View) -> Kernel:
         return Kernel("loops", [Nest(node.shape, load(target.buffer, target.address), self[node])])
+
+    def write(self, node: Node, target: View) -> None:
+        if 0 not in node.shape:
+            self.emit(self.copy(node, target), node)
+
+    def overwrite(self, writes: list[tuple[Node, View]]) -> None:
+        """Write several values as if at once: each is complete before any target that it reads
+        changes."""
+        targets = {target.buffer for _, target in writes}
+        staged = []
+        for node, _ in writes:
+            expr = self[node]
+            if any(part.buffer in targets for part in walk(expr)):
+                view = temporary(node.type)
+                self.write(node, view)
+                expr = load(view.buffer, view.address)
+            staged.append(expr)
+        for (node, target), expr in zip(writes, staged, strict=True):
+            if 0 not in node.shape:
+                nest = Nest(node.shape, load(target.buffer, target.address), expr)
+                self.emit(Kernel("loops", [nest]), node)
 
     def view(self, node: Node, contiguous: bool = False) -> View:
         """`node` in memory, storing it first if need be."""

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import sympy
 
 from npu_codegen.ir.graph import Graph, Origin
-from npu_codegen.ir.kernels import Kernel, KernelList
+from npu_codegen.ir.kernels import CONTROL_TASKS, Kernel, KernelList
 from npu_codegen.ir.loops import Buffer
 from npu_codegen.ir.ops import Blob
 from npu_codegen.passes.forward import forward_outputs
 from npu_codegen.passes.fuse import fuse
 from npu_codegen.passes.lower import lower
+from npu_codegen.passes.split import split_reductions
 from npu_codegen.program.memory import Lifetimes, MemoryPlan, plan_memory
 
 
@@ -29,9 +30,11 @@ class RegistryEntry:
 
 @dataclass(frozen=True)
 class Task:
-    kernel: RegistryEntry
+    kind: str  # "launch", or a control task
+    kernel: RegistryEntry | None
     arguments: tuple[int, ...]  # slots of the argument table
     origins: tuple[Origin, ...]
+    target: int = 0  # the position of a control task's label
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Program:
 
 
 def schedule(graph: Graph) -> KernelList:
-    return forward_outputs(fuse(lower(graph)))
+    return forward_outputs(fuse(lower(split_reductions(graph))))
 
 
 def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
@@ -57,14 +60,18 @@ def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
     slots = {buffer: slot for slot, buffer in enumerate([*lowered.external(), *memory.offsets])}
     registry: dict[str, RegistryEntry] = {}
     tasks = []
+    labels = _labels(lowered)
     for kernel in lowered.kernels:
+        arguments, origins = tuple(slots[b] for b in kernel.buffers()), tuple(kernel.origins)
+        if kernel.op in CONTROL_TASKS:
+            tasks.append(Task(kernel.op, None, arguments, origins, labels[kernel.attrs["label"]]))
+            continue
         code = render(kernel)
         if code not in registry:
             name = f"{kernel.op}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
             registry[code] = RegistryEntry(name, kernel.kind, kernel.op, code)
         registry[code].launches += 1
-        arguments = tuple(slots[buffer] for buffer in kernel.buffers())
-        tasks.append(Task(registry[code], arguments, tuple(kernel.origins)))
+        tasks.append(Task("launch", registry[code], arguments, origins))
     return Program(
         tasks,
         list(registry.values()),
@@ -83,7 +90,18 @@ def lifetimes(lowered: KernelList) -> Lifetimes:
         for buffer in kernel.buffers():
             if buffer not in external:
                 spans[buffer] = range(spans[buffer].start if buffer in spans else task, task + 1)
+    labels = _labels(lowered)
+    for task, kernel in enumerate(lowered.kernels):
+        if kernel.op == "jump" and (top := labels[kernel.attrs["label"]]) < task:
+            # What a loop takes from before it is read again on the next turn.
+            for buffer, span in spans.items():
+                if span.start < top < span.stop <= task:
+                    spans[buffer] = range(span.start, task + 1)
     return spans
+
+
+def _labels(lowered: KernelList) -> dict[int, int]:
+    return {k.attrs["label"]: task for task, k in enumerate(lowered.kernels) if k.op == "label"}
 
 
 def format_program(program: Program) -> str:
@@ -98,5 +116,6 @@ def format_program(program: Program) -> str:
     lines.append("tasks:")
     for index, task in enumerate(program.tasks):
         origins = ", ".join(f"{origin.op} at {origin.source}" for origin in task.origins)
-        lines.append(f"  {index}: {task.kernel.name}{task.arguments}  # {origins}")
+        name = task.kernel.name if task.kernel else f"{task.kind} {task.target} "
+        lines.append(f"  {index}: {name}{task.arguments}  # {origins}")
     return "\n".join(lines) + "\n"

@@ -80,7 +80,8 @@ class Statements:
             varies = any(self.known[arg][1] for arg in expr.args) or expr.op in CHECKS
             if expr.address and self.axis is not None:
                 varies = varies or expr.address.strides[self.axis] != 0
-            if expr.op != "const":
+            # A local variable of a half type would stop g++ from vectorising the loop.
+            if expr.op != "const" and expr.dtype not in HALVES:
                 if (expr.dtype, code) not in self.names:
                     name = self.names[expr.dtype, code] = f"v{len(self.names)}"
                     place = self.body if varies else self.hoisted
@@ -101,7 +102,7 @@ class Statements:
             index = " + ".join([address_code(expr.address, self.counters), *args])
             return f"{self.pointers[expr.buffer]}[{index}]" if expr.buffer else index
         if expr.op == "where":
-            return "{} ? {} : {}".format(*args)
+            return "({} ? {} : {})".format(*args)
         if expr.op == "cast":
             return f"{'is_true' if expr.dtype is DType.bool else f'cast<{expr.dtype}>'}({args[0]})"
         if expr.op in INFIX:

@@ -52,10 +52,11 @@ def _signature(entry: RegistryEntry) -> str:
 def _task_code(program: Program) -> str:
     starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
     tasks = [
-        f"{{{task.kernel.name}, {start}, {len(task.arguments)}}},"
+        f"{{Task::k{task.kind.title()}, {task.kernel.name if task.kernel else 'nullptr'}, "
+        f"{start}, {len(task.arguments)}, {task.target}}},"
         for task, start in zip(program.tasks, starts, strict=False)
     ]
-    slots = [f"{', '.join(map(str, task.arguments))}," for task in program.tasks]
+    slots = [f"{', '.join(map(str, task.arguments))}," for task in program.tasks if task.arguments]
     offsets = list(program.memory.offsets.values())
     given = program.inputs + program.outputs + len(program.constants)
     widest = max((len(task.arguments) for task in program.tasks), default=1)
@@ -64,7 +65,7 @@ def _task_code(program: Program) -> str:
         *sizes,
         "static const Task tasks[] = {",
         *tasks,
-        "{}};",
+        "{Task::kEnd}};",
         "static const i32 slots[] = {",
         *slots,
         "};",

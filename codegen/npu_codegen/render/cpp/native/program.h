@@ -45,12 +45,14 @@ struct Call {
 };
 
 struct Task {
+  enum { kLaunch, kLabel, kJump, kSwitch, kEnd } kind;
   void (*kernel)(Context& context, void* const* arguments);
   i32 first_slot, slot_count;
+  i32 target;  // where a jump goes, and a switch whose argument is false
 };
 
 struct Program {
-  const Task* tasks;  // ends with a null kernel
+  const Task* tasks;  // ends with kEnd
   const i32* slots;
   i64 given;           // slots below this are in the caller's table
   const i64* offsets;  // the others are in the workspace
@@ -60,14 +62,18 @@ struct Program {
 inline i64 run(const Program& program, const Call& call, void* const* table, const i64* sizes,
                void** arguments) {
   Context context{call.parallel_for, call.threads, call.scratch, sizes, 0};
-  for (const Task* task = program.tasks; task->kernel; ++task) {
+  for (const Task* task = program.tasks; task->kind != Task::kEnd; ++task) {
     for (i32 i = 0; i < task->slot_count; ++i) {
       const i32 slot = program.slots[task->first_slot + i];
       arguments[i] = slot < program.given ? table[slot]
                                           : call.workspace + program.offsets[slot - program.given];
     }
-    task->kernel(context, arguments);
-    if (context.fault) return (task - program.tasks) << 8 | context.fault;
+    if (task->kind == Task::kLaunch) {
+      task->kernel(context, arguments);
+      if (context.fault) return (task - program.tasks) << 8 | context.fault;
+    } else if (task->kind != Task::kSwitch || !*static_cast<const b8*>(arguments[0])) {
+      task = program.tasks + task->target;
+    }
   }
   return 0;
 }
