@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +15,7 @@ from torch_npu_backend.devices.contract import DeviceInfo
 from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import UnsupportedError
 from torch_npu_backend.frontend.capture import AtenGraph, capture
-from torch_npu_backend.frontend.nodes import is_item, origin_of
+from torch_npu_backend.frontend.nodes import origin_of
 from torch_npu_backend.frontend.partition import Region, format_partition, partition
 from torch_npu_backend.frontend.placement import Placement, place
 from torch_npu_backend.frontend.stitch import stitch
@@ -66,8 +65,7 @@ def _record(
         )
     if fallbacks and not device.available:
         notices.warn_once(device.name, f"PyTorch will run everything, because {device.reason}")
-    ops = Counter(str(place) for node, place in placement.places.items() if not is_item(node))
-    return GraphRecord(device.name, device.mode, regions, ops, fallbacks)
+    return GraphRecord(device.name, device.mode, regions, placement.counts(), fallbacks)
 
 
 def _build_now(runners: Sequence[RegionRunner]) -> None:

@@ -10,6 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from torch_npu_backend.frontend.overlap import guard_overlap
+
 
 @dataclass(frozen=True)
 class AtenGraph:
@@ -25,11 +27,19 @@ def capture(
 ) -> Callable[..., Any]:
     """`compile_graph` returns a function of one list of arguments, which it may empty."""
 
+    written: list[int] = []  # the positions of the inputs that the graph writes to
+
     def compiler(role: str) -> Callable[..., Any]:
         def compile_aten(aten_module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
             context = torch._guards.TracingContext.try_get()
             metadata = context.fw_metadata if context and role != "backward" else None
             weights = frozenset(metadata.static_input_indices if metadata else ())
+            if metadata and any(info.mutates_data for info in metadata.input_info):
+                # Inputs that already overlap are merged, and then positions no longer match.
+                merged = len(metadata.input_info) != len(example_inputs)
+                infos = enumerate(metadata.input_info)
+                mutated = [position for position, info in infos if info.mutates_data]
+                written[:] = range(len(example_inputs)) if merged else mutated
             compiled: Any = compile_graph(AtenGraph(aten_module, role, weights))
             compiled._boxed_call = True
             return compiled
@@ -46,4 +56,5 @@ def capture(
     )
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False):
-        return trace(module, example_inputs)
+        traced = trace(module, example_inputs)
+    return guard_overlap(traced, module, example_inputs, written) if written else traced

@@ -7,13 +7,25 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from npu_codegen.errors import ShapeError, Unsupported
-from npu_codegen.ir import ops
+from npu_codegen.ir import control, ops
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Node, TensorType, Update, ancestors
+from npu_codegen.ir.graph import Graph, Node, Output, TensorType, Update, ancestors
+from npu_codegen.ir.sizes import dense_strides
 from torch_npu_backend.errors import CompileError
-from torch_npu_backend.frontend.nodes import DTYPES, is_item, origin_of, value_of
+from torch_npu_backend.frontend.nodes import (
+    DTYPES,
+    NO_OP,
+    attribute_of,
+    is_control,
+    is_item,
+    is_subgraph,
+    origin_of,
+    subgraphs_of,
+    value_of,
+)
 from torch_npu_backend.frontend.ops.library import call_library
 from torch_npu_backend.frontend.ops.table import RULES, Call, rule_name
 from torch_npu_backend.frontend.symbols import Sizes
@@ -36,6 +48,8 @@ class Lowering:
 
     def add_input(self, node: fx.Node) -> None:
         value = value_of(node)
+        if is_subgraph(node):
+            return
         if isinstance(value, torch.Tensor):
             made = ops.graph_input(self.sizes.type(value), self.sizes.strides(value))
         else:
@@ -44,6 +58,8 @@ class Lowering:
         self._known.add(made)
 
     def add_constant(self, node: fx.Node, tensor: torch.Tensor) -> None:
+        if is_subgraph(node):
+            return
         data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
         type = TensorType(DTYPES[tensor.dtype], tuple(tensor.shape))
         self.values[node] = ops.constant(type, data)
@@ -55,8 +71,8 @@ class Lowering:
             self.values[node] = self.values[source][node.args[1]]
             return []
         try:
-            return self._add_op(node)
-        except Unsupported:
+            return self._add_control(node) if is_control(node) else self._add_op(node)
+        except (Unsupported, CompileError):
             raise
         except Exception as error:
             if isinstance(error, ShapeError) and self.sizes.symbols:
@@ -79,7 +95,7 @@ class Lowering:
             for item in (value if several else [value])
         ]
         wanted = {user.args[1] for user in node.users if is_item(user)} if several else {0}
-        call = Call(op, types, self.sizes)
+        call = Call(op, node, types, self.sizes)
 
         def accept(lowered: Any) -> list[Node]:
             results = list(lowered) if isinstance(lowered, tuple | list) else [lowered]
@@ -100,6 +116,44 @@ class Lowering:
                 return accept(call_library(op, arguments, types))
             except Unsupported:
                 raise refusal from None
+
+    def _add_control(self, node: fx.Node) -> list[Node]:
+        is_cond = node.target is torch.ops.higher_order.cond
+        groups: Any = node.args[3:] if is_cond else node.args[2:]
+        given = [operand for group in groups for operand in group]
+        # Subgraphs know sizes by their expressions, as this graph does.
+        passed = [isinstance(x, fx.Node) and not self.is_size(x) for x in given]
+        operands = [self.values[x] for x, is_passed in zip(given, passed, strict=True) if is_passed]
+        first, second = (self._subgraph(module, passed) for module in subgraphs_of(node))
+        if is_cond:
+            condition = fx.node.map_arg(node.args[0], self._argument)
+            if not isinstance(condition, Node):
+                raise Unsupported("its condition is not a tensor")
+            results = control.cond(condition, operands, first, second)
+        else:
+            results = control.while_loop(operands, first, second)
+        self.values[node] = results
+        inner = [new for graph in (first, second) for new in graph.nodes]
+        return self._claim(node, results) + inner
+
+    def _subgraph(self, module: fx.GraphModule, passed: list[bool]) -> Graph:
+        inner = Lowering(self.sizes, self.is_size, self.refusal)
+        parameters = module.graph.find_nodes(op="placeholder")
+        for parameter, is_passed in zip(parameters, passed, strict=True):
+            if is_passed:
+                inner.add_input(parameter)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                inner.add_constant(node, attribute_of(node))
+            elif node.op == "call_function" and node.target is not NO_OP and not self.is_size(node):
+                inner.add(node)
+        returned = tree_leaves(module.graph.output_node().args[0], lambda x: x is None)
+        if inner.updates or not all(result in inner.values for result in returned):
+            raise Unsupported("a subgraph writes to its inputs, or returns more than tensors")
+        outputs = [
+            Output(x, dense_strides(x.shape)) for x in map(inner.values.__getitem__, returned)
+        ]
+        return Graph(list(inner.inputs.values()), outputs, [], list(self.sizes.symbols.values()))
 
     def _write_input(self, node: fx.Node, target: Node, source: Node) -> list[Node]:
         value = ops.expand(ops.cast(source, target.dtype), target.shape)

@@ -27,6 +27,9 @@ DTYPES = {
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+# Tracing has already checked what this asserts.
+NO_OP = torch.ops.aten._assert_tensor_metadata.default
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
 
@@ -54,12 +57,31 @@ def is_view(node: fx.Node) -> bool:
     )
 
 
+def attribute_of(node: fx.Node) -> Any:
+    """The constant tensor or the subgraph that a `get_attr` node names."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_subgraph(node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute_of(node), fx.GraphModule)
+
+
+def subgraphs_of(node: fx.Node) -> list[fx.GraphModule]:
+    return [attribute_of(source) for source in node.all_input_nodes if is_subgraph(source)]
+
+
+def is_control(node: fx.Node) -> bool:
+    return node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+
+
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def is_random(node: fx.Node) -> bool:
     target = node.target
+    if is_control(node):
+        return any(is_random(inner) for sub in subgraphs_of(node) for inner in sub.graph.nodes)
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 

@@ -1,6 +1,6 @@
 """Decides where each ATen node runs, by trying to lower it alone."""
 
-import operator
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -8,17 +8,16 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npu_codegen.errors import Unsupported
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
-from torch_npu_backend.frontend.nodes import SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend.frontend.nodes import NO_OP, SYMBOLIC, is_item, is_view, value_of
 from torch_npu_backend.frontend.symbols import Sizes, Source, find_sources, symbols_of
 from torch_npu_backend.options import Options
 
-# Tracing has already checked what this asserts.
-NO_OP = torch.ops.aten._assert_tensor_metadata.default
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
 
 
@@ -41,6 +40,17 @@ class Placement:
     sources: dict[sympy.Symbol, Source]
     places: dict[fx.Node, Place] = field(default_factory=dict)
     reasons: dict[fx.Node, str] = field(default_factory=dict)
+    subgraphs: dict[fx.Node, list["Placement"]] = field(default_factory=dict)  # of control flow
+
+    def counts(self) -> Counter[str]:
+        """Ops by place. Control flow on the device counts as the ops inside it."""
+        counts: Counter[str] = Counter()
+        for node, place in self.places.items():
+            if place in ON_DEVICE and node in self.subgraphs:
+                counts = sum((inner.counts() for inner in self.subgraphs[node]), counts)
+            elif not is_item(node):
+                counts[str(place)] += 1
+        return counts
 
     def is_size(self, node: fx.Node) -> bool:
         """Whether `node` is an integer that lowering knows as an expression."""
@@ -49,7 +59,7 @@ class Placement:
         return known or isinstance(value, int)
 
     def constant(self, node: fx.Node) -> Any:
-        return operator.attrgetter(str(node.target))(self.module)
+        return nodes.attribute_of(node)
 
     def move_to_cpu(self, node: fx.Node, reason: str) -> None:
         self.places[node] = Place.python if is_item(node) or is_view(node) else Place.cpu
@@ -58,10 +68,15 @@ class Placement:
 
 
 def place(
-    module: fx.GraphModule, device: Device, options: Options, refusal: str | None
+    module: fx.GraphModule,
+    device: Device,
+    options: Options,
+    refusal: str | None,
+    sources: dict[sympy.Symbol, Source] | None = None,
 ) -> Placement:
-    """`refusal` is a reason that keeps the whole graph off the device."""
-    placement = Placement(module, find_sources(module.graph))
+    """`refusal` is a reason that keeps the whole graph off the device. A subgraph takes its
+    parent's `sources`."""
+    placement = Placement(module, find_sources(module.graph) if sources is None else sources)
     places = placement.places
     examples = {symbol: source.example for symbol, source in placement.sources.items()}
     sizes = Sizes(examples)
@@ -75,6 +90,11 @@ def place(
                 reason = "it is listed in cpu_ops"
         if reason:
             raise Unsupported(reason)
+        if nodes.is_control(node):
+            modules = nodes.subgraphs_of(node)
+            inner = [place(sub, device, options, None, placement.sources) for sub in modules]
+            placement.subgraphs[node] = inner
+            _require_whole(inner)
         trial = Lowering(sizes, placement.is_size, device.refusal)
         for source in node.all_input_nodes:
             if not placement.is_size(source):
@@ -89,7 +109,7 @@ def place(
         if node.op == "get_attr":
             constant = placement.constant(node)
             plain = type(constant) is torch.Tensor and not nodes.why_not_plain(constant)
-            places[node] = Place.free if plain else Place.python
+            places[node] = Place.free if plain or nodes.is_subgraph(node) else Place.python
         elif node.op != "call_function" or node.target is NO_OP:
             continue
         elif isinstance(value, SYMBOLIC) and symbols_of(node) <= examples.keys():
@@ -107,6 +127,16 @@ def place(
     return placement
 
 
+def _require_whole(subgraphs: list[Placement]) -> None:
+    for inner in subgraphs:
+        for node, place in inner.places.items():
+            if place in (Place.cpu, Place.python) or (
+                place is Place.size and not inner.is_size(node)
+            ):
+                reason = inner.reasons.get(node, "it runs in Python")
+                raise Unsupported(f"it holds {nodes.op_name(node)}, and {reason}")
+
+
 def _is_bookkeeping(node: fx.Node) -> bool:
     name = nodes.op_name(node)
     arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
@@ -117,13 +147,15 @@ def _is_bookkeeping(node: fx.Node) -> bool:
 
 def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | None:
     """What keeps `node` off every device, whatever its op."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, torch._ops.OpOverload) and not nodes.is_control(node):
         return "it is not an ATen op"
     if not nodes.tensors_of(node):
         return "its result is not a tensor"
     for part in (*node.all_input_nodes, node):
         tensors = nodes.tensors_of(part)
-        if not tensors and not isinstance(value_of(part), (*SCALAR_DTYPES, int)):
+        if not (
+            tensors or nodes.is_subgraph(part) or isinstance(value_of(part), (*SCALAR_DTYPES, int))
+        ):
             return "an argument is neither a tensor nor a number"
         for tensor in tensors:
             if reason := nodes.why_not_plain(tensor):
@@ -132,8 +164,24 @@ def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | 
             return "a size depends on the data"
     if node.target is WRITE_INPUT:
         target = node.all_input_nodes[0]
-        if target.op != "placeholder" or reads_storage:
+        if target.op != "placeholder" or _has_view_in_python(target, placement):
             return "it writes to memory that other tensors may share"
-    elif reads_storage and not is_view(node) and "scatter" in nodes.op_name(node):
+    elif reads_storage and not is_view(node) and not _fills_storage(node):
         return "as_strided may read storage around its result"
     return None
+
+
+def _has_view_in_python(node: fx.Node, placement: Placement) -> bool:
+    return any(
+        placement.places.get(user) is Place.python or _has_view_in_python(user, placement)
+        for user in node.users
+        if is_view(user) or is_item(user)
+    )
+
+
+def _fills_storage(node: fx.Node) -> bool:
+    """The scatters of views keep their argument's whole storage, and its offset in that."""
+    return "_scatter" not in nodes.op_name(node) or all(
+        statically_known_true(t.untyped_storage().nbytes() == t.numel() * t.element_size())
+        for t in nodes.tensors_of(node)
+    )

@@ -8,6 +8,7 @@ from torch_npu_backend.frontend.ops import (
     linear,
     normalization,
     reductions,
+    scalars,
     views,
     windows,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "linear",
     "normalization",
     "reductions",
+    "scalars",
     "views",
     "windows",
 ]

@@ -7,6 +7,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import cast, pointwise, where
+from npu_codegen.passes.simplify import number_in
 from torch_npu_backend.frontend.ops.arithmetic import clamp
 from torch_npu_backend.frontend.ops.table import Call, elementwise, lowers, promoted, widened
 
@@ -49,6 +50,32 @@ def leaky_relu_backward(grad: Node, x: Node, slope: Node, is_result: Any) -> Nod
 @elementwise("elu", floats=True)
 def elu(x: Node, alpha: Node, scale: Node, input_scale: Node) -> Node:
     return where(x < 0, pointwise("expm1", x * input_scale) * (alpha * scale), x * scale)
+
+
+@elementwise("elu_backward", floats=True)
+def elu_backward(
+    grad: Node, alpha: Node, scale: Node, input_scale: Node, is_result: Node, x: Node
+) -> Node:
+    level = alpha * scale
+    slope = x + level if number_in(is_result) else level * pointwise("exp", x * input_scale)
+    return where(x <= 0, grad * input_scale * slope, grad * scale)
+
+
+@elementwise("hardshrink", floats=True)
+def hardshrink(x: Node, limit: Node) -> Node:
+    return shrink_backward(x, x, limit)
+
+
+@elementwise("softshrink", floats=True)
+def softshrink(x: Node, limit: Node) -> Node:
+    if (number_in(limit) or 0) < 0:
+        raise Unsupported("its limit is negative")
+    return where(x > limit, x - limit, where(x < 0 - limit, x + limit, x * 0))
+
+
+@elementwise("hardshrink_backward", "softshrink_backward", floats=True)
+def shrink_backward(grad: Node, x: Node, limit: Node) -> Node:
+    return where(pointwise("abs", x) <= limit, 0, grad)
 
 
 @elementwise("celu", floats=True)

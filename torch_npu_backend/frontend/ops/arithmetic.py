@@ -34,7 +34,10 @@ for name in ("and", "or", "xor"):
     primitive(name, *(f"bitwise_{name}.{kind}" for kind in ("Tensor", "Scalar", "Scalar_Tensor")))
 for name, short in (("left", "l"), ("right", "r")):
     primitive(f"shift_{name}", f"__{short}shift__.Tensor", f"__{short}shift__.Scalar")
-    primitive(f"shift_{name}", *(f"bitwise_{name}_shift.{k}" for k in ("Tensor", "Tensor_Scalar")))
+    primitive(
+        f"shift_{name}",
+        *(f"bitwise_{name}_shift.{k}" for k in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
+    )
 primitive("maximum", "clamp_min", "clamp_min.Tensor")
 primitive("minimum", "clamp_max", "clamp_max.Tensor")
 
@@ -175,6 +178,11 @@ def clamp(x: Node, low: Any, high: Any) -> Node:
 
 def is_nan(x: Node) -> Node:
     return pointwise("ne", x, x)
+
+
+@elementwise("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")
+def xlogy(x: Node, y: Node) -> Node:
+    return where(pointwise("eq", x, 0) & pointwise("eq", y, y), 0, x * pointwise("log", y))
 
 
 @lowers("nan_to_num")

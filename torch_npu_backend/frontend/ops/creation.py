@@ -5,7 +5,9 @@ from typing import Any
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
-from torch_npu_backend.frontend.ops.table import Call, lowers, promoted
+from npu_codegen.ir.sizes import Size
+from torch_npu_backend.frontend.ops.arithmetic import as_dtype
+from torch_npu_backend.frontend.ops.table import Call, lowers, promoted, require_floats, widened
 
 
 def filled(call: Call, value: Any) -> Node:
@@ -58,3 +60,15 @@ def arange(call: Call) -> Node:
 @lowers("eye", "eye.m")
 def eye(call: Call) -> Node:
     return ops.pointwise("eq", ops.positions(call.shape, 0), ops.positions(call.shape, 1))
+
+
+@lowers("linspace")
+def linspace(call: Call, start: Any, end: Any, steps: Size) -> Node:
+    require_floats(call.type)
+    if steps in (0, 1):
+        return filled(call, start)
+    index = ops.iota(steps)
+    start, end = (widened(as_dtype(x, call.dtype)) for x in (start, end))
+    step, taken = (end - start) / (steps - 1), ops.cast(index, start.dtype)
+    # From the nearer end, so that both ends are exact.
+    return ops.where(index * 2 + 1 < steps, start + step * taken, end - step * (steps - 1 - taken))

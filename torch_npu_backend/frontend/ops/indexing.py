@@ -63,6 +63,17 @@ def embedding(call: Call, table: Node, ids: Node) -> Node:
     return ops.gather(table, [checked(ids, table.shape[0])], 0)
 
 
+@lowers("embedding_dense_backward")
+def embedding_backward(
+    call: Call, grad: Node, ids: Node, rows: Size, padding: Size, by_frequency: bool
+) -> Node:
+    if by_frequency:
+        raise Unsupported("it scales by frequency")
+    counts = ops.reshape(ops.pointwise("ne", ops.cast(ids, DType.i64), padding), (*ids.shape, 1))
+    grad = ops.where(counts, widened(grad), 0)
+    return ops.scatter(ops.full(call.shape, 0, grad.dtype), [checked(ids, rows)], 0, grad, add=True)
+
+
 @lowers("index_select")
 def index_select(call: Call, x: Node, dim: int, index: Node) -> Node:
     return ops.reshape(ops.gather(*_along(x, dim, index)), call.shape)

@@ -43,7 +43,24 @@ def matmul(call: Call, a: Node, b: Node) -> Node:
 @lowers("addmm", "baddbmm", "addmv")
 def add_matmul(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
     require_same_dtype(bias, a)
-    result = scaled(matmul(call, a, b), promoted(alpha, call.dtype))
+    return _blend(call, bias, matmul(call, a, b), beta, alpha)
+
+
+@lowers("addbmm")
+def add_summed_matmuls(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+    require_same_dtype(bias, a)
+    total = ops.reshape(ops.reduce(product_of(a, b), "sum", [0]), call.shape)
+    return _blend(call, bias, total, beta, alpha)
+
+
+@lowers("addr")
+def add_outer_product(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+    require_same_dtype(bias, a, b)
+    return _blend(call, bias, ops.reshape(widened(a), (*a.shape, 1)) * widened(b), beta, alpha)
+
+
+def _blend(call: Call, bias: Node, product: Node, beta: Any, alpha: Any) -> Node:
+    result = scaled(product, promoted(alpha, call.dtype))
     # With beta 0, eager ignores the bias, even a NaN in it.
     return result if beta == 0 else result + scaled(widened(bias), promoted(beta, call.dtype))
 

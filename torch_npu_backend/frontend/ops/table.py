@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch import fx
 from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
@@ -26,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Call:
     op: OpOverload
+    traced: fx.Node  # for the few ops whose meaning depends on strides
     results: list[TensorType | None]
     sizes: Sizes
 

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+from torch import fx
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.sizes import Size, canonical
+from npu_codegen.ir.loops import Affine
+from npu_codegen.ir.sizes import Shape, Size, canonical, dense_strides, is_static, stride_order
+from torch_npu_backend.frontend.nodes import is_item, is_view, value_of
 from torch_npu_backend.frontend.ops.table import Call, axes_of, axis_of, lowers
 
 
@@ -99,6 +103,37 @@ def diagonal(call: Call, x: Node, offset: int, first: int, second: int) -> Node:
     flat = ops.reshape(x, (*batch, canonical(rows * columns)))
     start = offset if offset >= 0 else -offset * columns
     return ops.slice_axis(flat, len(batch), start, call.shape[-1], canonical(columns + 1))
+
+
+@lowers("unfold", "unfold_copy")
+def unfold(call: Call, x: Node, dim: int, length: Size, step: Size) -> Node:
+    if x.rank == 0:
+        return ops.expand(x, call.shape)
+    return ops.unfold(x, axis_of(dim, x), call.shape[axis_of(dim, x)], length, step)
+
+
+@lowers("as_strided", "as_strided_copy")
+def as_strided(call: Call, x: Node, shape: Shape, strides: Shape, offset: "Size | None") -> Node:
+    source = call.traced.all_input_nodes[0]
+    laid = call.sizes.strides(value_of(source))
+    order = stride_order(laid)
+    # An offset counts from the storage's start, which for a view or an input may be anywhere.
+    unknown_start = offset is not None and (source.op != "call_function" or is_shared(source))
+    if unknown_start or Affine.of(x.shape, laid) != Affine.of(
+        x.shape, dense_strides(x.shape, order)
+    ):
+        raise Unsupported("it may read storage outside its argument")
+    last = sum(((size - 1) * step for size, step in zip(shape, strides, strict=True)), offset or 0)
+    if not is_static((last, x.numel)) or last >= x.numel:
+        raise Unsupported("it may read storage outside its argument")
+    place = ops.full(shape, offset or 0, DType.i64)
+    for axis, step in enumerate(strides):
+        place = place + ops.positions(call.shape, axis) * step
+    return ops.gather(ops.reshape(ops.permute(x, order), (x.numel,)), [place], 0)
+
+
+def is_shared(node: fx.Node) -> bool:
+    return is_view(node) or is_item(node) or bool(value_of(node).storage_offset() != 0)
 
 
 @lowers("flip")
