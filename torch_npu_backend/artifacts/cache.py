@@ -44,7 +44,7 @@ class Cache:
             self._give_up(error)
             return None
         with contextlib.suppress(OSError):  # a read-only cache still serves
-            path.touch()
+            os.utime(path)
         return artifact
 
     def put(self, key: str, artifact: Artifact) -> None:
