@@ -1,5 +1,6 @@
 """Finding and running the C++ compiler."""
 
+import contextlib
 import os
 import platform
 import shlex
@@ -54,9 +55,10 @@ class Compiler:
 
     def identity(self) -> str:
         """By its file and not by its --version, so that a warm start never runs it."""
-        path = Path(self.command[0]).resolve()
-        status = path.stat()
-        return f"{path} {self.command[1:]} {status.st_size} {status.st_mtime_ns}"
+        # In "ccache g++", the compiler is not the first word.
+        paths = [Path(found).resolve() for found in map(shutil.which, self.command) if found]
+        files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return f"{files} {self.command[1:]}"
 
     def run(self, arguments: Sequence[str | Path], folder: Path) -> None:
         command = [*self.command, *map(str, arguments)]
@@ -78,7 +80,9 @@ def find_compiler() -> Compiler | None:
     if sys.platform == "win32":
         return None
     chosen = os.environ.get("CXX", "").strip()
-    candidates = [[chosen], shlex.split(chosen)] if chosen else [["g++"], ["clang++"], ["c++"]]
+    candidates = [[chosen]] if chosen else [["g++"], ["clang++"], ["c++"]]
+    with contextlib.suppress(ValueError):  # a path may hold a lone quote
+        candidates += [shlex.split(chosen)] if chosen else []
     for name, *arguments in candidates:
         if path := shutil.which(name):
             return Compiler((os.path.abspath(path), *arguments))
