@@ -1,5 +1,6 @@
 """What the user is told along the way: warnings, once each, and the progress of long builds."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -20,4 +21,5 @@ def forget_warnings() -> None:
 
 def progress(description: str, total: int) -> "tqdm[Any]":
     """A bar that appears only on a terminal, and only once the work has taken a second."""
-    return tqdm(total=total, desc=f"npu: {description}", disable=None, delay=1, leave=False)
+    hidden = not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())  # it may even be None
+    return tqdm(total=total, desc=f"npu: {description}", disable=hidden, delay=1, leave=False)
