@@ -27,6 +27,10 @@ class DeviceInfo:
 class Fault(Exception):
     """A kernel met data that eager refuses, such as a bad index."""
 
+    def __init__(self, message: str, eager_type: type[Exception] = RuntimeError) -> None:
+        super().__init__(message)
+        self.eager_type = eager_type  # what eager usually raises for it
+
 
 class Executable(Protocol):
     def __call__(

@@ -11,7 +11,7 @@ import torch
 from npu_codegen.errors import Unsupported
 from torch_npu_backend.devices.contract import Executable, Fault
 from torch_npu_backend.errors import DeviceError, UnsupportedError
-from torch_npu_backend.frontend.nodes import origin_of, value_of
+from torch_npu_backend.frontend.nodes import is_random, mutates, origin_of, value_of
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Place, Placement
 from torch_npu_backend.frontend.regions import lower_region, region_symbols, run_eagerly
@@ -67,9 +67,11 @@ class RegionRunner:
             try:
                 return (launches.get(sizes) or self._prepare_timed(sizes))(inputs)
             except Fault as fault:
-                message = str(fault)
+                message, eager_type = str(fault), fault.eager_type
             # Eager meets the same data and raises its own error, of its own type.
             run_eagerly(self._region, self._placement, inputs, self._named(sizes), writes=False)
+            if any(is_random(node) or mutates(node) for node in self._region.nodes):
+                raise eager_type(message)  # the replay met other draws, or inputs already written
             raise DeviceError(f"{message}, where eager raises nothing")
 
         return run_region

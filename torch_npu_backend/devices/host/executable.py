@@ -18,7 +18,11 @@ from torch_npu_backend.devices.host import arenas
 from torch_npu_backend.errors import DeviceError
 
 # As in native/scalar.h and native/runtime.h.
-FAULTS = {1: "an index is out of range", 2: "integer division by zero", 3: "an ATen kernel failed"}
+FAULTS: dict[int, tuple[type[Exception], str]] = {
+    1: (IndexError, "an index is out of range"),
+    2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
+    3: (RuntimeError, "an ATen kernel failed"),
+}
 SCRATCH_BYTES = 4 << 20
 
 _CALL = struct.Struct("PqPP")  # npu::Call
@@ -49,6 +53,8 @@ class HostExecutable:
     def __init__(self, artifact: Artifact) -> None:
         library = _open_library(artifact.files["program.so"])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        # The idle arenas may have grown for this program. The others will map what they need.
+        weakref.finalize(self, arenas.release)
         if hasattr(library, "npu_bind_aten"):
             library.npu_bind_aten.restype = None
             library.npu_bind_aten(ctypes.c_void_p(_torch_library()._handle))
@@ -75,7 +81,13 @@ class HostExecutable:
         scratch = threads * SCRATCH_BYTES
         arena = arenas.take(scratch + self._workspace_bytes(values))
         call = _CALL.pack(self._parallel_for, threads, arena.address, arena.address + scratch)
-        status = self._run(call, table, values)
-        arenas.give_back(arena)
+        try:
+            status = self._run(call, table, values)
+        except SystemError as wrapper:
+            # Under a dispatch mode, as on every first call, ATen's kernels raise through Python.
+            raise (wrapper.__cause__ or wrapper) from None
+        finally:
+            arenas.give_back(arena)
         if status:
-            raise Fault(f"{FAULTS[status & 0xFF]} in task {status >> 8}")
+            eager_type, message = FAULTS[status & 0xFF]
+            raise Fault(f"{message} in task {status >> 8}", eager_type)
