@@ -30,6 +30,7 @@ for name in ("neg", "abs", "maximum", "minimum"):
     primitive(name, name)
 for name in ("mul", "div", "copysign"):
     primitive(name, f"{name}.Tensor", f"{name}.Scalar")
+primitive("div", "true_divide.Tensor")  # a quotient of Python floats that change
 for name in ("and", "or", "xor"):
     primitive(name, *(f"bitwise_{name}.{kind}" for kind in ("Tensor", "Scalar", "Scalar_Tensor")))
 for name, short in (("left", "l"), ("right", "r")):
