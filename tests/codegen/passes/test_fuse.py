@@ -1,0 +1,50 @@
+"""What becomes one task."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_npu_backend as npu
+from support import assert_like_eager
+
+
+def assert_one_task(function, *args):
+    assert_like_eager(function, *args)
+    assert (npu.report().tasks, npu.report().workspace_bytes) == (1, 0), npu.report()
+
+
+def test_a_pointwise_chain():
+    assert_one_task(lambda x, y: (x * x.sigmoid() + y).clamp(-1, 1), *torch.randn(2, 5, 7))
+
+
+def test_pointwise_ops_around_a_reduction():
+    assert_one_task(lambda x, y: (x - y).square().sum(-1).sqrt() + 1, *torch.randn(2, 5, 7))
+
+
+def test_matmul_with_bias_activation_and_residual():
+    layer = nn.Linear(16, 16)
+    assert_one_task(lambda x: F.gelu(layer(x)) + x, torch.randn(2, 5, 16))
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8], ids=["dense", "grouped", "depthwise"])
+def test_convolution_with_bias_batch_norm_residual_and_activation(groups):
+    convolution, norm = nn.Conv2d(8, 8, 3, padding=1, groups=groups), nn.BatchNorm2d(8).eval()
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(tensor, 0.5, 2)
+    assert_like_eager(lambda x: (norm(convolution(x)) + x).relu(), torch.randn(1, 8, 6, 6))
+    # Weights are read in place, so one small task first computes the norm's scale per channel.
+    assert (npu.report().tasks, npu.report().workspace_bytes) == (2, 8 * 4), npu.report()
+
+
+def test_views_cost_no_task():
+    def model(x):
+        first, second = x.view(2, 3, 8).transpose(0, 1).chunk(2, -1)
+        return (first[1:, None] * second[:1].expand(2, 1, 2, 4)).squeeze(1).permute(2, 0, 1)
+
+    assert_one_task(model, torch.randn(6, 8))
+    assert npu.report().ops["aicore"] == 1
+
+
+def test_matmul_reads_views_in_place():
+    assert_one_task(lambda x, y: x.t()[1:] @ y[:, 2:10], *torch.randn(2, 12, 12))

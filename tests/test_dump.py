@@ -1,0 +1,57 @@
+import re
+
+import pytest
+import torch
+
+import torch_npu_backend as npu
+from support import assert_like_eager, compiled
+
+
+def double(x):
+    return x * 2
+
+
+def test_every_stage_is_written_in_order_even_when_the_cache_is_warm(tmp_path):
+    for options in ({}, {"dump_dir": tmp_path}, {"dump_dir": tmp_path}):
+        torch.compiler.reset()
+        assert_like_eager(double, torch.randn(5), options=options)
+    first, second = sorted(tmp_path.iterdir())
+    assert (first.name, second.name) == ("inference0", "inference1")
+    stages = {path.name: path.read_text() for path in sorted(first.rglob("*.*"))}
+    assert all(re.match(r"\d\d_", name) for name in stages)
+    assert [name[3:] for name in stages] == [
+        "aten.txt",
+        "partition.txt",
+        "lowered.txt",
+        "simplified.txt",
+        "program.txt",
+        "kernels.cpp",
+    ]
+    *texts, source = stages.values()
+    assert all("aten.mul.Tensor" in text for text in texts)
+    assert "npu_run" in source
+
+
+def test_an_unwritable_dump_dir_is_a_bad_option(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(npu.OptionError, match="dump_dir"):
+        compiled(double, dump_dir=tmp_path / "file")(torch.randn(5))
+
+
+def test_users_names_never_reach_generated_source(tmp_path):
+    path = tmp_path / "zebra è.py"
+    path.write_text(
+        "def zebra_function(zebra_input, int, zebra_layers):\n"
+        "    zebra_é = zebra_input * int  # zebra */\n"
+        "    return [zebra(zebra_é) for zebra in zebra_layers.values()]\n",
+        encoding="utf-8",
+    )
+    namespace = {}
+    exec(compile(path.read_text(encoding="utf-8"), str(path), "exec"), namespace)
+    layers = torch.nn.ModuleDict({"zebra layer; #error": torch.nn.LayerNorm(4)})
+    arguments = torch.randn(3, 4), torch.randn(4), layers
+    options = {"dump_dir": tmp_path / "dump", "cache_version": "zebra"}
+    assert_like_eager(namespace["zebra_function"], *arguments, options=options)
+    (source,), (program,) = tmp_path.rglob("*.cpp"), tmp_path.rglob("*program.txt")
+    assert "zebra" not in source.read_text().lower()
+    assert "zebra è.py:2" in program.read_text(encoding="utf-8")
