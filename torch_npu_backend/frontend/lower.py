@@ -13,7 +13,7 @@ from npu_codegen.errors import ShapeError, Unsupported
 from npu_codegen.ir import control, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, Output, TensorType, Update, ancestors
-from npu_codegen.ir.sizes import dense_strides
+from npu_codegen.ir.sizes import dense_order, dense_strides
 from torch_npu_backend.errors import CompileError
 from torch_npu_backend.frontend.nodes import (
     DTYPES,
@@ -24,6 +24,7 @@ from torch_npu_backend.frontend.nodes import (
     is_subgraph,
     origin_of,
     subgraphs_of,
+    tensors_of,
     value_of,
 )
 from torch_npu_backend.frontend.ops.library import call_library
@@ -105,15 +106,16 @@ class Lowering:
             return made
 
         rule = RULES.get(rule_name(op))
-        if rule is None:
-            return accept(call_library(op, arguments, types))
+        tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
+        if rule is None or (not rule.moves and any(tensor.is_complex() for tensor in tensors)):
+            return accept(call_library(op, arguments, types, self._orders(node)))
         try:
             if not rule.runtime_scalars and any(map(self._is_scalar, node.all_input_nodes)):
                 raise Unsupported("a number among its arguments changes between calls")
             return accept(rule.lower(call, *arguments[: rule.arguments]))
         except Unsupported as refusal:
             try:
-                return accept(call_library(op, arguments, types))
+                return accept(call_library(op, arguments, types, self._orders(node)))
             except Unsupported:
                 raise refusal from None
 
@@ -173,6 +175,13 @@ class Lowering:
             new.origin = origin
         self._known.update(made)
         return made
+
+    def _orders(self, node: fx.Node) -> dict[Node, tuple[int, ...] | None]:
+        return {
+            self.values[source]: dense_order(self.values[source].shape, self.sizes.strides(tensor))
+            for source in node.all_input_nodes
+            for tensor in tensors_of(source)
+        }
 
     def _is_scalar(self, node: fx.Node) -> bool:
         return type(value_of(node)) in SCALAR_DTYPES and not self.is_size(node)

@@ -23,6 +23,8 @@ DTYPES = {
     torch.bfloat16: DType.bf16,
     torch.float32: DType.f32,
     torch.float64: DType.f64,
+    torch.complex64: DType.c64,
+    torch.complex128: DType.c128,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -31,6 +33,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
 
 
@@ -92,6 +95,13 @@ def op_name(node: fx.Node) -> str:
     )
 
 
+def called_as(node: fx.Node) -> str:
+    """The op that the user called, which tracing may have replaced: aten.linear for aten.addmm."""
+    sources = node.meta.get("from_node")
+    called = _CALLED.match(sources[0].target) if sources else None
+    return f"aten.{called[1]}.default" if called else op_name(node)
+
+
 def origin_of(node: fx.Node) -> Origin:
     """The op, and the innermost line outside PyTorch itself that led to it."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
@@ -108,6 +118,6 @@ def why_not_plain(tensor: torch.Tensor) -> str | None:
         return f"{tensor.dtype} is not supported"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "sparse and nested tensors are not supported"
-    if tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
         return "a tensor's values are not in its memory"
     return None

@@ -57,7 +57,9 @@ def _conformed(tensor: torch.Tensor, node: fx.Node, layout: Layout) -> torch.Ten
             f"{tensor.device}, but was traced as {layout.dtype}{list(layout.shape)} on cpu; "
             "its fake implementation is wrong"
         )
-    if tensor.stride() == layout.strides and not (tensor.is_neg() or tensor._is_zerotensor()):
+    if tensor.stride() == layout.strides and not (
+        tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    ):
         return tensor
     # Where the traced layout repeats one element along an axis, only one can be written.
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in layout.strides)

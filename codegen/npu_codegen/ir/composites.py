@@ -93,14 +93,19 @@ def library_call(
     overload: str,
     arguments: Sequence[Argument],
     inputs: Sequence[Node],
+    orders: Sequence[tuple[int, ...] | None],
     results: Sequence[TensorType | None],
     random: bool,
 ) -> list[Node | None]:
-    """A call of one of ATen's own kernels. `random` calls keep their order and are never merged."""
+    """A call of one of ATen's own kernels. `random` calls keep their order and are never merged.
+
+    Each input is dense in its entry of `orders`, outermost axis first, or else has any strides.
+    """
     attrs = {
         "name": name,
         "overload": overload,
         "arguments": tuple(arguments),
+        "orders": tuple(orders),
         "results": len(results),
         "random": random,
     }

@@ -19,13 +19,17 @@ class DType(StrEnum):
     bf16 = "bf16"
     f32 = "f32"
     f64 = "f64"
+    c64 = "c64"
+    c128 = "c128"
 
 
 FLOATS = frozenset({DType.f16, DType.bf16, DType.f32, DType.f64})
 # Stored, cast and selected, but never computed in: arithmetic on them is done in float32.
 HALVES = frozenset({DType.f16, DType.bf16})
+# Only moved, and passed to library calls.
+COMPLEX = frozenset({DType.c64, DType.c128})
 
-_ITEM_BYTES = {dtype: int(dtype.lstrip("bfiu")) // 8 for dtype in DType}
+_ITEM_BYTES = {dtype: int(dtype.lstrip("bcfiu")) // 8 for dtype in DType}
 
 
 def item_bytes(dtype: DType) -> int:
@@ -50,7 +54,7 @@ def convert(value: Number, dtype: DType) -> Number:
     """`value` as `dtype` holds it: integers wrap around. Halves are rounded where they are used."""
     if dtype is DType.bool:
         return bool(value)
-    if dtype is DType.f64:
+    if dtype is DType.f64 or dtype in COMPLEX:
         return float(value)
     if dtype in FLOATS:
         with np.errstate(over="ignore"):

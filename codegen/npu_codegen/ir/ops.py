@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npu_codegen.errors import InvalidGraph, ShapeError, Unsupported
-from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, Number, convert, limits
+from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, Number, convert, limits
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Shape, Size, canonical, is_static, product
 
@@ -49,6 +49,8 @@ def constant(type: TensorType, data: bytes) -> Node:
 
 
 def full(shape: Sequence[Size], value: "Number | Size", dtype: DType) -> Node:
+    if isinstance(value, complex):
+        raise Unsupported("there are no complex constants")
     if isinstance(value, Number):
         value = convert(value, dtype)
     return Node("full", (), TensorType(dtype, tuple(shape)), {"value": value})
@@ -118,7 +120,11 @@ def broadcast(*nodes: Node) -> list[Node]:
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else Node("cast", (x,), TensorType(dtype, x.shape))
+    if x.dtype is dtype:
+        return x
+    if x.dtype in COMPLEX or dtype in COMPLEX:
+        raise Unsupported(f"there is no cast from {x.dtype} to {dtype}")
+    return Node("cast", (x,), TensorType(dtype, x.shape))
 
 
 def pointwise(op: str, *operands: Any) -> Node:

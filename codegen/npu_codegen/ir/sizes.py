@@ -65,5 +65,12 @@ def stride_order(strides: Shape) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(nominal(strides[axis])))
 
 
+def dense_order(shape: Shape, strides: Shape) -> tuple[int, ...] | None:
+    """`stride_order`, if the strides leave no gap and repeat no element."""
+    order = stride_order(strides)
+    triples = zip(shape, strides, dense_strides(shape, order), strict=True)
+    return tuple(order) if all(size == 1 or a == b for size, a, b in triples) else None
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)

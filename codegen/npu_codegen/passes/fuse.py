@@ -6,7 +6,7 @@ from dataclasses import replace
 from npu_codegen.ir.kernels import CONTROL_TASKS, Kernel, KernelList
 from npu_codegen.ir.loops import Affine, Buffer, Nest, NotAffine, transform
 from npu_codegen.ir.ops import CHECKS
-from npu_codegen.ir.sizes import Shape, Size, dense_strides, inverse, product, stride_order
+from npu_codegen.ir.sizes import Shape, Size, dense_order, inverse, product
 
 MAX_FUSED = 192
 
@@ -82,7 +82,6 @@ def _over_producer(
     )
 
 
-def _dense_order(shape: Shape, address: Affine, numel: Size) -> list[int] | None:
-    order = stride_order(address.strides)
-    covers = product(shape) == numel and address == Affine.of(shape, dense_strides(shape, order))
-    return order if covers else None
+def _dense_order(shape: Shape, address: Affine, numel: Size) -> tuple[int, ...] | None:
+    covers = product(shape) == numel and address.offset == 0
+    return dense_order(shape, address.strides) if covers else None

@@ -48,8 +48,9 @@ def lower(graph: Graph) -> KernelList:
         shape = output.value.shape
         values.write(output.value, View(buffer, shape, Affine.of(shape, output.strides)))
     in_place = _scattered_in_place(graph, users_of(graph))
+    done = {(scatter.inputs[0], scatter) for scatter in in_place}  # others may copy its value
     values.overwrite(
-        [(u.value, targets[u.target]) for u in graph.updates if u.value not in in_place]
+        [(u.value, targets[u.target]) for u in graph.updates if (u.target, u.value) not in done]
     )
     return KernelList(values.kernels, inputs, outputs, values.constants, graph.symbols)
 
@@ -123,7 +124,7 @@ def _inline(values: Values, node: Node) -> Expr:
     try:
         return reshaped()
     except NotAffine:
-        values.view(source, contiguous=True)
+        values.view(source, range(source.rank))
         return reshaped()
 
 
@@ -203,8 +204,10 @@ def _tiled(values: Values, node: Node) -> None:
     first, *rest = node.inputs
     if node.op != "matmul" and product(node.attrs["window"].kernel) != 1:
         # Every tap reads the input again, so one transpose costs less than gathering each time.
-        values.view(first, contiguous=values.view(first).address.strides[-1] not in (0, 1))
-    operands = [values.view(first), *(values.view(x, node.op == "convolution") for x in rest)]
+        adjacent = values.view(first).address.strides[-1] in (0, 1)
+        values.view(first, None if adjacent else range(first.rank))
+    weight_order = range(node.rank) if node.op == "convolution" else None
+    operands = [values.view(first), *(values.view(x, weight_order) for x in rest)]
     attrs = dict(node.attrs)
     if node.op == "matmul":
         shape = (1, *node.shape)[-3:]
@@ -218,7 +221,9 @@ def _tiled(values: Values, node: Node) -> None:
 
 
 def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
-    kernel = Kernel(node.op, operands=[values.view(x) for x in node.inputs], attrs=node.attrs)
+    orders = node.attrs.get("orders", [None] * len(node.inputs))
+    operands = [values.view(x, order) for x, order in zip(node.inputs, orders, strict=True)]
+    kernel = Kernel(node.op, operands=operands, attrs=node.attrs)
     for result in results:
         # Models merge the heads next, which this layout makes a view.
         order = [0, 2, 1, 3][: result.rank] if node.op == "attention" else None

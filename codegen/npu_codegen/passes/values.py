@@ -1,5 +1,6 @@
 """The state of lowering: each node's value as an expression, stored only when it has to be."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from npu_codegen.ir.graph import Node, Origin, TensorType
@@ -60,19 +61,19 @@ class Values:
                 nest = Nest(node.shape, load(target.buffer, target.address), expr)
                 self.emit(Kernel("loops", [nest]), node)
 
-    def view(self, node: Node, contiguous: bool = False) -> View:
-        """`node` in memory, storing it first if need be."""
+    def view(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """`node` in memory, storing it first if need be. With `order`, it is dense in that."""
         expr = self[node]
         if is_plain_load(expr) and expr.buffer and expr.address:
-            row_major = Affine.of(node.shape, dense_strides(node.shape)).strides
-            if not contiguous or expr.address.strides == row_major:
+            dense = Affine.of(node.shape, dense_strides(node.shape, order)).strides
+            if order is None or expr.address.strides == dense:
                 return View(expr.buffer, node.shape, expr.address)
-        target = temporary(node.type, None if contiguous else memory_order(expr, node.shape))
+        target = temporary(node.type, memory_order(expr, node.shape) if order is None else order)
         self.emit(self.copy(node, target), node, target)
         return target
 
 
-def temporary(type: TensorType, order: list[int] | None = None) -> View:
+def temporary(type: TensorType, order: Sequence[int] | None = None) -> View:
     address = Affine.of(type.shape, dense_strides(type.shape, order))
     return View(Buffer(type.dtype, product(type.shape)), type.shape, address)
 

@@ -1,10 +1,11 @@
 """Ops that make a tensor from numbers."""
 
+from dataclasses import replace
 from typing import Any
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Node
+from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Size
 from torch_npu_backend.frontend.ops.arithmetic import as_dtype
 from torch_npu_backend.frontend.ops.table import Call, lowers, promoted, require_floats, widened
@@ -72,3 +73,10 @@ def linspace(call: Call, start: Any, end: Any, steps: Size) -> Node:
     step, taken = (end - start) / (steps - 1), ops.cast(index, start.dtype)
     # From the nearer end, so that both ends are exact.
     return ops.where(index * 2 + 1 < steps, start + step * taken, end - step * (steps - 1 - taken))
+
+
+@lowers("logspace")
+def logspace(call: Call, start: Any, end: Any, steps: Size, base: float) -> Node:
+    require_floats(call.type)
+    exact = replace(call, results=[TensorType(DType.f64, call.shape)])
+    return ops.pointwise("pow", base, linspace(exact, start, end, steps))

@@ -18,6 +18,7 @@ from torch_npu_backend.frontend.ops.table import (
     axes_of,
     axis_of,
     lowers,
+    promoted,
     require_floats,
     widened,
 )
@@ -110,9 +111,20 @@ def variance(call: Call, x: Node, dims: Dims, correction: Any) -> list[Node]:
     return [ops.reshape(value, call.shape) for value in (spread, mean)[: len(call.results)]]
 
 
-@lowers("linalg_vector_norm")
+@lowers("dist")
+def distance(call: Call, a: Node, b: Node, order: Any) -> Node:
+    return vector_norm(call, promoted(a, call.dtype) - promoted(b, call.dtype), order, None)
+
+
+@lowers("norm.Scalar", "norm.ScalarOpt_dtype")
+def norm_of_all(call: Call, x: Node, order: Any) -> Node:
+    return vector_norm(call, x, order, None)
+
+
+@lowers("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def vector_norm(call: Call, x: Node, order: Any, dims: Dims) -> Node:
     require_floats(x)
+    order = 2 if order is None else order
     x, axes = pointwise("abs", widened(ops.cast(x, call.dtype))), axes_of(dims, x)
     if order in limits(DType.f64):
         norm = extreme_over(x, axes, "max" if order > 0 else "min")

@@ -53,6 +53,7 @@ class Rule:
     lower: Callable[..., Any]
     arguments: int | None  # how many it takes; None for all
     runtime_scalars: bool  # whether a number that changes between calls may arrive as a 0-d node
+    moves: bool  # whether it only moves elements, and so takes complex ones too
 
 
 RULES: dict[str, Rule] = {}
@@ -62,16 +63,22 @@ def rule_name(op: OpOverload) -> str:
     return str(op).removeprefix("aten.").removesuffix(".default")
 
 
-def lowers(*names: str, runtime_scalars: bool = False) -> Callable[[Function], Function]:
+def lowers(
+    *names: str, runtime_scalars: bool = False, moves: bool = False
+) -> Callable[[Function], Function]:
     """Register a rule for ATen overloads, named like "add.Tensor" or "relu"."""
 
     def register(function: Function) -> Function:
         code = function.__code__
         count = None if code.co_flags & inspect.CO_VARARGS else code.co_argcount - 1
-        RULES.update(dict.fromkeys(names, Rule(function, count, runtime_scalars)))
+        RULES.update(dict.fromkeys(names, Rule(function, count, runtime_scalars, moves)))
         return function
 
     return register
+
+
+def rearranges(*names: str) -> Callable[[Function], Function]:
+    return lowers(*names, moves=True)
 
 
 def elementwise(*names: str, floats: bool = False) -> Callable[[Function], Function]:
@@ -101,8 +108,6 @@ def promoted(value: Any, dtype: DType) -> Any:
     """`value` ready for arithmetic whose operands are of `dtype`."""
     if value is None or isinstance(value, str):
         return value
-    if isinstance(value, complex):
-        raise Unsupported("complex numbers are not supported")
     if not isinstance(value, Node):
         return ops.full((), value, arithmetic_type(dtype))
     # As in eager, a scalar isn't rounded to a half on its way to float32.

@@ -10,47 +10,47 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.loops import Affine
-from npu_codegen.ir.sizes import Shape, Size, canonical, dense_strides, is_static, stride_order
+from npu_codegen.ir.sizes import Shape, Size, canonical, dense_order, is_static
 from torch_npu_backend.frontend.nodes import is_item, is_view, value_of
-from torch_npu_backend.frontend.ops.table import Call, axes_of, axis_of, lowers
+from torch_npu_backend.frontend.ops.table import Call, axes_of, axis_of, rearranges
 
 
 # Nodes are values, so a copy is its original. Results get their own memory at the boundary.
-@lowers("alias", "detach", "clone", "alias_copy", "detach_copy", "lift_fresh_copy", "_to_copy")
+@rearranges("alias", "detach", "clone", "alias_copy", "detach_copy", "lift_fresh_copy", "_to_copy")
+@rearranges("prims.convert_element_type")  # how Python floats that change reach a graph
 def identity(call: Call, x: Node) -> Node:
     return x
 
 
-@lowers("copy")
+@rearranges("copy")
 def copy(call: Call, target: Node, source: Node) -> Node:
     return ops.expand(source, call.shape)
 
 
-@lowers("view", "_unsafe_view", "view_copy", "unsqueeze", "unsqueeze_copy")
-@lowers("squeeze", "squeeze.dim", "squeeze.dims")
-@lowers("squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims")
+@rearranges("view", "_unsafe_view", "view_copy", "unsqueeze", "unsqueeze_copy")
+@rearranges("squeeze", "squeeze.dim", "squeeze.dims")
+@rearranges("squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims")
 def reshape(call: Call, x: Node) -> Node:
     return ops.reshape(x, call.shape)
 
 
-@lowers("expand", "expand_copy")
+@rearranges("expand", "expand_copy")
 def expand(call: Call, x: Node) -> Node:
     return ops.expand(x, call.shape)
 
 
-@lowers("permute", "permute_copy")
+@rearranges("permute", "permute_copy")
 def permute(call: Call, x: Node, dims: Sequence[int]) -> Node:
     return ops.permute(x, [axis_of(dim, x) for dim in dims])
 
 
-@lowers("transpose.int", "transpose_copy.int")
+@rearranges("transpose.int", "transpose_copy.int")
 def transpose(call: Call, x: Node, first: int, second: int) -> Node:
     swap = {axis_of(first, x): axis_of(second, x), axis_of(second, x): axis_of(first, x)}
     return ops.permute(x, [swap.get(axis, axis) for axis in range(x.rank)])
 
 
-@lowers("t", "t_copy")
+@rearranges("t", "t_copy")
 def t(call: Call, x: Node) -> Node:
     return transpose(call, x, 0, -1)
 
@@ -66,21 +66,21 @@ def from_end(call: Call, index: Size, size: Size) -> Size:
     return call.sizes.derive(position)
 
 
-@lowers("slice.Tensor", "slice_copy.Tensor")
+@rearranges("slice.Tensor", "slice_copy.Tensor")
 def slice_(call: Call, x: Node, dim: int, start: "Size | None", end: Any, step: Size) -> Node:
     axis = axis_of(dim, x)
     first = from_end(call, start or 0, x.shape[axis])
     return ops.slice_axis(x, axis, first, call.shape[axis], step)
 
 
-@lowers("select.int", "select_copy.int")
+@rearranges("select.int", "select_copy.int")
 def select(call: Call, x: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x)
     return ops.reshape(ops.slice_axis(x, axis, from_end(call, index, x.shape[axis]), 1), call.shape)
 
 
-@lowers("split.Tensor", "split_with_sizes", "split_copy.Tensor", "split_with_sizes_copy")
-@lowers("unsafe_split.Tensor", "unsafe_split_with_sizes")
+@rearranges("split.Tensor", "split_with_sizes", "split_copy.Tensor", "split_with_sizes_copy")
+@rearranges("unsafe_split.Tensor", "unsafe_split_with_sizes")
 def split(call: Call, x: Node, lengths: Any, dim: int) -> list[Node]:
     axis, parts = axis_of(dim, x), []
     start: Size = 0
@@ -90,12 +90,12 @@ def split(call: Call, x: Node, lengths: Any, dim: int) -> list[Node]:
     return parts
 
 
-@lowers("unbind.int", "unbind_copy.int")
+@rearranges("unbind.int", "unbind_copy.int")
 def unbind(call: Call, x: Node, dim: int) -> list[Node]:
     return [select(call, x, dim, index) for index in range(len(call.results))]
 
 
-@lowers("diagonal", "diagonal_copy")
+@rearranges("diagonal", "diagonal_copy")
 def diagonal(call: Call, x: Node, offset: int, first: int, second: int) -> Node:
     pair = [axis_of(first, x), axis_of(second, x)]
     x = ops.permute(x, [axis for axis in range(x.rank) if axis not in pair] + pair)
@@ -105,23 +105,20 @@ def diagonal(call: Call, x: Node, offset: int, first: int, second: int) -> Node:
     return ops.slice_axis(flat, len(batch), start, call.shape[-1], canonical(columns + 1))
 
 
-@lowers("unfold", "unfold_copy")
+@rearranges("unfold", "unfold_copy")
 def unfold(call: Call, x: Node, dim: int, length: Size, step: Size) -> Node:
     if x.rank == 0:
         return ops.expand(x, call.shape)
     return ops.unfold(x, axis_of(dim, x), call.shape[axis_of(dim, x)], length, step)
 
 
-@lowers("as_strided", "as_strided_copy")
+@rearranges("as_strided", "as_strided_copy")
 def as_strided(call: Call, x: Node, shape: Shape, strides: Shape, offset: "Size | None") -> Node:
     source = call.traced.all_input_nodes[0]
-    laid = call.sizes.strides(value_of(source))
-    order = stride_order(laid)
+    order = dense_order(x.shape, call.sizes.strides(value_of(source)))
     # An offset counts from the storage's start, which for a view or an input may be anywhere.
     unknown_start = offset is not None and (source.op != "call_function" or is_shared(source))
-    if unknown_start or Affine.of(x.shape, laid) != Affine.of(
-        x.shape, dense_strides(x.shape, order)
-    ):
+    if unknown_start or order is None:
         raise Unsupported("it may read storage outside its argument")
     last = sum(((size - 1) * step for size, step in zip(shape, strides, strict=True)), offset or 0)
     if not is_static((last, x.numel)) or last >= x.numel:
@@ -136,27 +133,27 @@ def is_shared(node: fx.Node) -> bool:
     return is_view(node) or is_item(node) or bool(value_of(node).storage_offset() != 0)
 
 
-@lowers("flip")
+@rearranges("flip")
 def flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
     for axis in axes_of(dims, x) if dims else ():
         x = ops.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
     return x
 
 
-@lowers("cat")
+@rearranges("cat")
 def cat(call: Call, parts: Sequence[Node], dim: int) -> Node:
     # Eager skips empty vectors, whatever the rank of the others.
     kept = [part for part in parts if part.shape != (0,)] or parts
     return ops.concat([ops.cast(part, call.dtype) for part in kept], axis_of(dim, call.type))
 
 
-@lowers("stack")
+@rearranges("stack")
 def stack(call: Call, parts: Sequence[Node], dim: int) -> Node:
     shape = ops.resized(call.shape, axis_of(dim, call.type), 1)
     return cat(call, [ops.reshape(part, shape) for part in parts], dim)
 
 
-@lowers("repeat")
+@rearranges("repeat")
 def repeat(call: Call, x: Node, counts: Sequence[Size]) -> Node:
     shape = (1,) * (len(counts) - x.rank) + x.shape
     spaced = ops.reshape(x, [n for size in shape for n in (1, size)])
@@ -164,7 +161,7 @@ def repeat(call: Call, x: Node, counts: Sequence[Size]) -> Node:
     return ops.reshape(repeated, call.shape)
 
 
-@lowers("constant_pad_nd")
+@rearranges("constant_pad_nd")
 def pad(call: Call, x: Node, widths: Sequence[Size], value: Any) -> Node:
     def positive_part(width: Size) -> Size:
         return max(width, 0) if isinstance(width, int) else call.sizes.derive(sympy.Max(width, 0))
@@ -180,7 +177,7 @@ def pad(call: Call, x: Node, widths: Sequence[Size], value: Any) -> Node:
     return x
 
 
-@lowers("tril", "triu")
+@rearranges("tril", "triu")
 def triangle(call: Call, x: Node, diagonal: Size) -> Node:
     if x.rank < 2:
         raise Unsupported("it needs a matrix")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, Number, arithmetic_type, convert
+from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, Number, arithmetic_type, convert
 from npu_codegen.ir.loops import Affine, Buffer, Expr
 from npu_codegen.ir.ops import CHECKS
 from npu_codegen.ir.sizes import Size
@@ -31,6 +31,8 @@ def size_list(sizes: Iterable[Size]) -> str:
 
 
 def literal(value: "Number | Size", dtype: DType) -> str:
+    if dtype in COMPLEX:
+        return f"{dtype}{{{literal(value, DType.f32 if dtype is DType.c64 else DType.f64)}, 0}}"
     if dtype in HALVES:
         return f"cast<{dtype}>({literal(value, arithmetic_type(dtype))})"
     if not isinstance(value, Number):

@@ -9,7 +9,12 @@ from npu_codegen.render.cpp.tiled import Pointers, start_of
 ATEN_DTYPES = {
     **{DType.bool: "bool", DType.u8: "uint8", DType.i8: "int8", DType.i16: "int16"},
     **{DType.i32: "int32", DType.i64: "int64", DType.f16: "float16", DType.bf16: "bfloat16"},
-    **{DType.f32: "float32", DType.f64: "float64"},
+    **{
+        DType.f32: "float32",
+        DType.f64: "float64",
+        DType.c64: "complex64",
+        DType.c128: "complex128",
+    },
 }
 
 

@@ -10,6 +10,12 @@ namespace npu {
 using b8 = u8;  // 0 or 1: compilers vectorise bytes far better than bool
 using f32 = float;
 using f64 = double;
+struct c64 {
+  f32 real, imaginary;
+};
+struct c128 {
+  f64 real, imaginary;
+};
 
 constexpr f64 kInfinity = __builtin_inf(), kNan = __builtin_nan("");
 
