@@ -10,6 +10,7 @@ from torch_npu_backend.errors import (
     UnsupportedError,
 )
 from torch_npu_backend.report import report
+from torch_npu_backend.runtime.specialize import refresh_weights
 
 __all__ = [
     "CompileError",
@@ -19,5 +20,6 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "devices",
+    "refresh_weights",
     "report",
 ]

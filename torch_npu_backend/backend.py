@@ -1,19 +1,22 @@
 """The pipeline: capture, place, partition, build, stitch."""
 
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
 from torch_npu_backend import notices
-from torch_npu_backend.devices import choose_device
-from torch_npu_backend.devices.contract import DeviceInfo
+from torch_npu_backend.devices import DEFAULT, choose_device, open_device
+from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.dump import Dump
-from torch_npu_backend.errors import UnsupportedError
+from torch_npu_backend.errors import CompileError, UnsupportedError
+from torch_npu_backend.frontend import offload
 from torch_npu_backend.frontend.capture import AtenGraph, capture
 from torch_npu_backend.frontend.nodes import origin_of
 from torch_npu_backend.frontend.partition import Region, format_partition, partition
@@ -21,61 +24,133 @@ from torch_npu_backend.frontend.placement import Placement, place
 from torch_npu_backend.frontend.stitch import stitch
 from torch_npu_backend.options import Options, read_options
 from torch_npu_backend.report import Fallback, GraphRecord, records
-from torch_npu_backend.runtime.programs import Programs
+from torch_npu_backend.runtime.culprits import find_culprits
+from torch_npu_backend.runtime.programs import Programs, Unbuildable
 from torch_npu_backend.runtime.region import RegionRunner
+from torch_npu_backend.runtime.specialize import Compiled, Specializer, refresh_weights
 
-Compiled = Callable[[list[Any]], Any]
+NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all compilations of one ATen graph share."""
+
+    device: Device
+    options: Options
+    record: GraphRecord
+    dump: Dump
+    guarded_inputs: bool
 
 
 def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
-    start = time.perf_counter()
     device = choose_device(options)
-    dump = Dump(options.dump_dir).part(graph.role)
+    info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
     dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
+    job = Job(device, options, GraphRecord(info.name, info.mode), dump, graph.role != "backward")
+    if not device.specializes:
+        return compile_module(job, graph.module, info.reason)
+    if graph.role != "inference":
+        return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
+    overflow = _on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
+    return Specializer(graph, options, functools.partial(compile_module, job), overflow)
 
-    placement = place(graph.module, device, options, refusal=device.info().reason)
-    steps = partition(placement, options.min_region_size or device.min_region_size)
-    dump.write("partition.txt", lambda: format_partition(placement, steps))
-    regions = {at: step for at, step in enumerate(steps) if isinstance(step, Region)}
-    record = _record(placement, len(regions), device.info(), options)
 
-    programs = Programs(device, options, record, dump)
-    runners = {
-        at: RegionRunner(region, placement, programs, guarded_inputs=graph.role != "backward")
-        for at, region in regions.items()
-    }
-    _build_now([runner for runner in runners.values() if runner.is_static])
-    compiled = stitch(placement, steps, {at: runner.function() for at, runner in runners.items()})
+def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None) -> Compiled:
+    """`refusal` is a reason that keeps the whole graph off the device."""
+    start = time.perf_counter()
+    device, options, record = job.device, job.options, job.record
+    programs = Programs(device, options, record, job.dump)
+    divide = offload.partition_for_offload if device.specializes else partition
+    refused: dict[fx.Node, str] = {}
+    while True:  # again for as long as building blames some ops
+        placement = place(module, device, options, refusal, refused=refused)
+        steps = divide(placement, options.min_region_size or device.min_region_size)
+        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
+        fallbacks = _fallbacks(placement, job)
+        regions = [step for step in steps if isinstance(step, Region)]
+        runners, blamed = _build(regions, placement, programs, job)
+        if not blamed:
+            break
+        refused |= blamed
+    if device.specializes and fallbacks:
+        steps, helpers = _build_leftovers(steps, placement, job)
+        runners |= helpers
+    functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
+    compiled = stitch(placement, steps, functions)
 
-    record.compile_seconds = time.perf_counter() - start
-    records.append(record)
+    if record not in records:
+        record.regions, record.ops = len(regions), placement.counts()
+        records.append(record)
+    record.add_fallbacks(fallbacks)
+    record.compile_seconds += time.perf_counter() - start
     return compiled
 
 
-def _record(
-    placement: Placement, regions: int, device: DeviceInfo, options: Options
-) -> GraphRecord:
-    """The account of where each op runs. Raises if one leaves the device and may not."""
+def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:
+    compiled = compile_module(job, module, reason)
+    notices.warn_once(reason, f"a model runs on the CPU, not on {job.record.device}: {reason}")
+    return compiled
+
+
+def _fallbacks(placement: Placement, job: Job) -> list[Fallback]:
+    """The ops that leave the device. Raises if they may not."""
+    device = job.device.info()
     origins = {node: origin_of(node) for node in placement.reasons}
     fallbacks = [Fallback(o.op, placement.reasons[node], o.source) for node, o in origins.items()]
-    if fallbacks and not options.fallback:
+    if fallbacks and not job.options.fallback:
         listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in fallbacks[:10])
         raise UnsupportedError(
             f"fallback=False, but {len(fallbacks)} op(s) can't run on {device.name}:{listed}"
         )
     if fallbacks and not device.available:
         notices.warn_once(device.name, f"PyTorch will run everything, because {device.reason}")
-    return GraphRecord(device.name, device.mode, regions, placement.counts(), fallbacks)
+    return fallbacks
 
 
-def _build_now(runners: Sequence[RegionRunner]) -> None:
-    if len(runners) == 1:
-        runners[0].prepare(())
-    elif runners:
-        bar = notices.progress("building regions", len(runners))
-        with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
-            for _ in pool.map(lambda runner: runner.prepare(()), runners):
-                bar.update()
+def _build(
+    regions: Sequence[Region], placement: Placement, programs: Programs, job: Job
+) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
+    """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
+    runners = {r: RegionRunner(r, placement, programs, job.guarded_inputs) for r in regions}
+
+    def build(region: Region) -> dict[fx.Node, str]:
+        try:
+            runners[region].prepare(())
+        except Unbuildable as error:
+            if error.objections is None:
+                culprits = find_culprits(region, placement, programs, error.key)
+                return dict.fromkeys(culprits, str(error))
+            named = error.objections
+            if blamed := {node: named[node.name] for node in region.nodes if node.name in named}:
+                return blamed
+            raise CompileError(f"a region can't be built: {error}") from error
+        return {}
+
+    static = [region for region in regions if runners[region].is_static]
+    if len(static) <= 1:
+        return runners, build(static[0]) if static else {}
+    blamed: dict[fx.Node, str] = {}
+    bar = notices.progress("building regions", len(static))
+    with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
+        for more in pool.map(build, static):
+            blamed |= more
+            bar.update()
+    return runners, blamed
+
+
+def _build_leftovers(
+    steps: Sequence[Region | fx.Node], placement: Placement, job: Job
+) -> tuple[list[Region | fx.Node], dict[Region, RegionRunner]]:
+    """Compile what an NPU leaves for the default device, so far as that can take it."""
+    helper = open_device(DEFAULT, job.options)
+    leftovers = offload.place_leftovers(placement, helper, job.options)
+    grouped = offload.group_leftovers(steps, leftovers)
+    regions = [step for step in grouped if isinstance(step, Region) and step not in steps]
+    record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+    runners, _ = _build(regions, leftovers, Programs(helper, job.options, record, job.dump), job)
+    return grouped, runners
 
 
 def _on_first_call(make: Callable[[], Compiled]) -> Compiled:
@@ -115,6 +190,7 @@ class Backend:
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         records.clear()
+        refresh_weights()  # lets go of their programs
         notices.forget_warnings()
 
 

@@ -80,9 +80,9 @@ def _device(value: Any) -> str:
 
 def _ops(value: Any) -> tuple[str, ...]:
     items = value.replace(",", " ").split() if isinstance(value, str) else value or ()
-    return tuple(
-        sorted({_op(str(item)) for item in (items if isinstance(items, Iterable) else [items])})
-    )
+    # An op such as torch.ops.aten.add can be iterated too: it gives the names of its overloads.
+    one = isinstance(items, torch._ops.OpOverloadPacket) or not isinstance(items, Iterable)
+    return tuple(sorted({_op(str(item)) for item in ([items] if one else items)}))
 
 
 def _op(text: str) -> str:
@@ -99,6 +99,21 @@ def _op(text: str) -> str:
     raise ValueError(f"there is no op {text!r}; did you mean {nearest(word, known)!r}?")
 
 
+def _name(value: Any) -> str | None:
+    return None if value is None else str(value).strip() or None
+
+
+def _level(value: Any) -> str:
+    return one_of(value, ("default", "low", "normal", "high"))
+
+
+def _packages(value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value or ()
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        raise ValueError("it must be a string, or a list of them")
+    return tuple(item.strip() for item in items if item.strip())
+
+
 def _option(default: Any, parse: Callable[[Any], Any], in_key: bool = True) -> Any:
     """An option is part of the cache key unless it says here that it can't change a program."""
     return field(default=default, metadata={"parse": parse, "in_key": in_key})
@@ -108,11 +123,19 @@ def _option(default: Any, parse: Callable[[Any], Any], in_key: bool = True) -> A
 class Options:
     # The device's own identity is in the key, and so is the graph that placement leaves it.
     device: str = _option("auto", _device, in_key=False)
+    soc: str | None = _option(None, _name, in_key=False)
     fallback: bool = _option(True, _flag, in_key=False)
     cpu_ops: tuple[str, ...] = _option((), _ops, in_key=False)
     min_region_size: int | None = _option(None, lambda v: v and _count(v), in_key=False)
+    freeze: bool | None = _option(None, lambda v: v if v is None else _flag(v), in_key=False)
+    precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))
     shapes: str = _option("adaptive", lambda v: one_of(v, ("strict", "adaptive", "full")), False)
     max_programs: int = _option(32, _positive, in_key=False)
+    power: str = _option("default", _level, in_key=False)  # applies when a program is loaded
+    priority: str = _option("default", _level)
+    bandwidth: str = _option("default", _level, in_key=False)
+    op_packages: tuple[str, ...] = _option((), _packages)
+    tune: bool = _option(False, _flag)
     cache_dir: Path | None = _option(None, _folder, in_key=False)
     cache_version: str = _option("", str)
     cache_max_bytes: int = _option(10 * 2**30, _bytes, in_key=False)
@@ -120,6 +143,10 @@ class Options:
 
     def keeps_on_cpu(self, overload: str) -> bool:
         return overload in self.cpu_ops or overload.rpartition(".")[0] in self.cpu_ops
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` that don't have their default."""
+        return [name for name in names if getattr(self, name) != getattr(Options, name)]
 
     def key(self) -> str:
         return repr([(f.name, getattr(self, f.name)) for f in fields(self) if f.metadata["in_key"]])
@@ -146,7 +173,10 @@ def read_options(
         if name not in parsers:
             raise OptionError(f"unknown {label}; did you mean {nearest(name, parsers)!r}?")
         values[name] = _parsed(parsers[name], label, value)
-    if _parsed(lambda v: one_of(v, MODES), "mode", mode or "default") != "default":
+    chosen_mode = _parsed(lambda v: one_of(v, MODES), "mode", mode or "default")
+    if chosen_mode.startswith("max-autotune"):
+        values.setdefault("tune", True)
+    elif chosen_mode != "default":
         warn_once("mode", f"mode={mode!r} has no effect")
     return Options(**values)
 

@@ -26,15 +26,22 @@ class ProgramRecord:
     peak_live_bytes: int
 
 
-@dataclass
+@dataclass(eq=False)
 class GraphRecord:
     device: str
     mode: str
-    regions: int
-    ops: Counter[str]
-    fallbacks: list[Fallback]
+    regions: int = 0
+    ops: Counter[str] = field(default_factory=Counter)
+    fallbacks: list[Fallback] = field(default_factory=list)
     programs: list[ProgramRecord] = field(default_factory=list)
+    # The default device's programs for what an NPU leaves. Their kernels are listed as `cpu`.
+    helper_programs: list[ProgramRecord] = field(default_factory=list)
     compile_seconds: float = 0.0
+
+    def add_fallbacks(self, fallbacks: list[Fallback]) -> None:
+        """Other sizes or weights mostly repeat what is known."""
+        known = set(self.fallbacks)
+        self.fallbacks += [fallback for fallback in fallbacks if fallback not in known]
 
 
 records: list[GraphRecord] = []
@@ -89,6 +96,8 @@ def report() -> Report:
     launches: Counter[tuple[str, str]] = Counter()
     for kernel in (kernel for program in programs for kernel in program.kernels):
         launches[kernel["name"], kernel["kind"]] += kernel["launches"]
+    for kernel in (k for graph in graphs for p in graph.helper_programs for k in p.kernels):
+        launches[kernel["name"], "cpu"] += kernel["launches"]
     return Report(
         device=", ".join(dict.fromkeys(graph.device for graph in graphs)) or None,
         mode=", ".join(dict.fromkeys(graph.mode for graph in graphs)) or None,

@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 from torch_npu_backend.errors import DeviceError
+from torch_npu_backend.notices import warn_once
 
 if TYPE_CHECKING:
     from torch_npu_backend.devices.contract import Device
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
 
 GROUP = "torch_npu_backend.devices"
 DEFAULT = "host"
-BUILT_IN = {DEFAULT: "torch_npu_backend.devices.host.device:HostDevice"}
+BUILT_IN = {
+    DEFAULT: "torch_npu_backend.devices.host.device:HostDevice",
+    "hexagon": "torch_npu_backend.devices.hexagon.device:HexagonDevice",
+}
 
 
 @functools.cache
@@ -32,6 +36,14 @@ def open_device(name: str, options: Options) -> Device:
 
 
 def choose_device(options: Options) -> Device:
+    device = _find_device(options)
+    name = device.info().name
+    for option in device.check_options():
+        warn_once(f"{name} {option}", f"the {name} device ignores the option {option!r}")
+    return device
+
+
+def _find_device(options: Options) -> Device:
     """`auto` takes working NPU hardware, else the default, and never an emulator."""
     name, _, index = options.device.partition(":")
     if name == "auto":

@@ -32,6 +32,14 @@ class Fault(Exception):
         self.eager_type = eager_type  # what eager usually raises for it
 
 
+class Declined(Exception):
+    """The device can't hold this call's values. It has written nothing, and the CPU takes over."""
+
+
+class Rejected(Exception):
+    """The vendor's compiler refused a Graph, crashed on it, or ran out of time."""
+
+
 class Executable(Protocol):
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
@@ -48,14 +56,23 @@ class Device(Protocol):
     """Made from the `Options`, cheaply: vendor libraries load when they are first needed."""
 
     min_region_size: int
+    # Whether its programs are for inference with fixed sizes and weights. Such a device gets few,
+    # large regions, and the default device runs what it leaves.
+    specializes: bool
 
     def info(self) -> DeviceInfo: ...
+
+    def check_options(self) -> list[str]:
+        """The names of the options that are set and that it ignores. Raises for a bad value."""
 
     def identity(self) -> str:
         """All about the device and its tools that a built program depends on."""
 
     def refusal(self, node: Node) -> str | None:
         """Why the device can't run `node`, or None if it can."""
+
+    def objections(self, graph: Graph) -> dict[Node, str]:
+        """The refusals that need a whole Graph, such as those of its constants' values."""
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
         """`cache` is for parts that programs share. The program itself is cached by the caller."""

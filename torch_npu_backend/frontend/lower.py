@@ -61,7 +61,7 @@ class Lowering:
     def add_constant(self, node: fx.Node, tensor: torch.Tensor) -> None:
         if is_subgraph(node):
             return
-        data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
         type = TensorType(DTYPES[tensor.dtype], tuple(tensor.shape))
         self.values[node] = ops.constant(type, data)
 

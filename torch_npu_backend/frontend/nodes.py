@@ -52,6 +52,11 @@ def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def copy_of_constant(tensor: torch.Tensor) -> torch.Tensor:
+    """The target of a node that hands the caller a result which was computed once."""
+    return tensor.clone()
+
+
 def is_view(node: fx.Node) -> bool:
     target = node.target
     # Functional graphs spell the view of a fresh copy as _unsafe_view.
@@ -107,7 +112,7 @@ def origin_of(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
-    return Origin(op_name(node), source)
+    return Origin(op_name(node), source, node.name)
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:

@@ -13,7 +13,7 @@ from torch_npu_backend.frontend.nodes import is_item, is_random, mutates, op_nam
 from torch_npu_backend.frontend.placement import ON_DEVICE, Place, Placement
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     nodes: list[fx.Node]  # in order, with the views and constants that they need
     inputs: list[fx.Node]
@@ -31,11 +31,10 @@ def partition(placement: Placement, min_region_size: int) -> list[Region | fx.No
     ]
     for node in small:
         placement.move_to_cpu(node, f"its region is below min_region_size={min_region_size}")
-    order = {node: position for position, node in enumerate(placement.module.graph.nodes)}
     steps: list[Region | fx.Node] = []
     for _, members in sorted(stages.items()):
         if placement.places[members[0]] in ON_DEVICE:
-            steps.append(_region(members, placement, order))
+            steps.append(region_of(members, placement))
         else:
             steps += members
     return steps
@@ -67,7 +66,7 @@ def _stages(placement: Placement) -> dict[int, list[fx.Node]]:
     return stages
 
 
-def _region(members: list[fx.Node], placement: Placement, order: dict[fx.Node, int]) -> Region:
+def region_of(members: list[fx.Node], placement: Placement) -> Region:
     own = set(members)
     inside, inputs = set(members), set()
     pending = [source for node in members for source in node.all_input_nodes]
@@ -93,9 +92,7 @@ def _region(members: list[fx.Node], placement: Placement, order: dict[fx.Node, i
         return False
 
     outputs = [node for node in members if not mutates(node) and escapes(node)]
-    return Region(
-        sorted(inside, key=order.__getitem__), sorted(inputs, key=order.__getitem__), outputs
-    )
+    return Region(sorted(inside), sorted(inputs), outputs)  # nodes compare by their position
 
 
 def format_partition(placement: Placement, steps: list[Region | fx.Node]) -> str:

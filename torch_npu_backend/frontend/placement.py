@@ -1,6 +1,7 @@
 """Decides where each ATen node runs, by trying to lower it alone."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -11,6 +12,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npu_codegen.errors import Unsupported
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.ops import graph_input
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
@@ -19,6 +22,7 @@ from torch_npu_backend.frontend.symbols import Sizes, Source, find_sources, symb
 from torch_npu_backend.options import Options
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
+LISTED = "it is listed in cpu_ops"
 
 
 class Place(StrEnum):
@@ -41,6 +45,7 @@ class Placement:
     places: dict[fx.Node, Place] = field(default_factory=dict)
     reasons: dict[fx.Node, str] = field(default_factory=dict)
     subgraphs: dict[fx.Node, list["Placement"]] = field(default_factory=dict)  # of control flow
+    heavy: set[fx.Node] = field(default_factory=set)  # the ops that an NPU is there for
 
     def counts(self) -> Counter[str]:
         """Ops by place. Control flow on the device counts as the ops inside it."""
@@ -73,9 +78,10 @@ def place(
     options: Options,
     refusal: str | None,
     sources: dict[sympy.Symbol, Source] | None = None,
+    refused: Mapping[fx.Node, str] | None = None,
 ) -> Placement:
-    """`refusal` is a reason that keeps the whole graph off the device. A subgraph takes its
-    parent's `sources`."""
+    """`refusal` is a reason that keeps the whole graph off the device, and `refused` has reasons
+    for single ops. A subgraph takes its parent's `sources`."""
     placement = Placement(module, find_sources(module.graph) if sources is None else sources)
     places = placement.places
     examples = {symbol: source.example for symbol, source in placement.sources.items()}
@@ -83,11 +89,13 @@ def place(
     reads_storage = any("as_strided" in nodes.op_name(node) for node in module.graph.nodes)
 
     def place_op(node: fx.Node) -> Place:
+        if refused and node in refused:
+            raise Unsupported(refused[node])
         reason = _why_not(node, placement, reads_storage)
         if not is_view(node):
             reason = refusal or reason
-            if options.keeps_on_cpu(nodes.op_name(node)):
-                reason = "it is listed in cpu_ops"
+            if any(map(options.keeps_on_cpu, (nodes.op_name(node), nodes.called_as(node)))):
+                reason = LISTED
         if reason:
             raise Unsupported(reason)
         if nodes.is_control(node):
@@ -100,6 +108,9 @@ def place(
             if not placement.is_size(source):
                 trial.add_input(source)
         made = trial.add(node)
+        _require_tensors(trial, node, device)
+        if any(map(_is_heavy, made)):
+            placement.heavy.add(node)
         if is_view(node):
             return Place.free
         return Place.aicpu if any(new.op == "library" for new in made) else Place.aicore
@@ -127,6 +138,20 @@ def place(
     return placement
 
 
+def _require_tensors(trial: Lowering, node: fx.Node, device: Device) -> None:
+    """Any operand or result of an op may come to be a region's input."""
+    value = trial.values[node]
+    for tensor in (*trial.inputs.values(), *(value if isinstance(value, list) else [value])):
+        if tensor and (reason := device.refusal(graph_input(tensor.type, ()))):
+            raise Unsupported(reason)
+
+
+def _is_heavy(node: Node) -> bool:
+    # A product over one element is how models spell the outer product of their rotary tables.
+    is_product = node.op == "matmul" and node.inputs[0].shape[-1] != 1
+    return is_product or node.op in ("convolution", "attention")
+
+
 def _require_whole(subgraphs: list[Placement]) -> None:
     for inner in subgraphs:
         for node, place in inner.places.items():
@@ -142,6 +167,8 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
         nodes.tensors_of(source) for source in node.all_input_nodes
     )
+    if node.target is nodes.copy_of_constant:
+        return True
     return arithmetic or name.startswith((*SIZE_ASSERTIONS, "aten.sym_"))
 
 
@@ -172,11 +199,10 @@ def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | 
 
 
 def _has_view_in_python(node: fx.Node, placement: Placement) -> bool:
-    return any(
-        placement.places.get(user) is Place.python or _has_view_in_python(user, placement)
-        for user in node.users
-        if is_view(user) or is_item(user)
-    )
+    family = [node]
+    for member in family:  # it grows as it is walked
+        family += [user for user in member.users if is_view(user) or is_item(user)]
+    return any(placement.places.get(view) is Place.python for view in family[1:])
 
 
 def _fills_storage(node: fx.Node) -> bool:

@@ -14,12 +14,10 @@ from torch_npu_backend.frontend.nodes import TORCH_DTYPES, value_of
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Placement
 from torch_npu_backend.frontend.regions import region_symbols
-from torch_npu_backend.frontend.symbols import evaluate
+from torch_npu_backend.frontend.symbols import PYTHON_TYPES, evaluate
 
 # Takes the values of the region's symbols and its inputs, and returns its outputs.
 RegionFunction = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
-
-PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def stitch(
@@ -56,7 +54,7 @@ def stitch(
 
     def region_input(node: fx.Node) -> fx.Node:
         if dtype := SCALAR_DTYPES.get(type(value_of(node))):
-            options = {"dtype": TORCH_DTYPES[dtype], "device": "cpu"}
+            options: dict[str, Any] = {"dtype": TORCH_DTYPES[dtype], "device": "cpu"}
             return graph.call_function(torch.scalar_tensor, (outside(node),), options)
         return outside(node)
 

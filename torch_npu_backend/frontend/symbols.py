@@ -12,6 +12,8 @@ from npu_codegen.ir.graph import TensorType
 from npu_codegen.ir.sizes import Shape, Size, canonical, size_symbol
 from torch_npu_backend.frontend.nodes import DTYPES, SYMBOLIC, tensors_of, value_of
 
+PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
 
 @dataclass(frozen=True)
 class Source:

@@ -13,13 +13,22 @@ from npu_codegen.passes.simplify import simplify
 from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.artifacts.keys import cache_key
-from torch_npu_backend.devices.contract import Device, Executable
+from torch_npu_backend.devices.contract import Device, Executable, Rejected
 from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import CompileError, NpuError
 from torch_npu_backend.options import Options
 from torch_npu_backend.report import GraphRecord, ProgramRecord
 
 log = logging.getLogger(__name__)
+
+
+class Unbuildable(Exception):
+    """The device won't have the region as it is. Some of its ops must be placed elsewhere."""
+
+    def __init__(self, message: str, key: str, objections: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+        self.objections = objections  # by the name of the ATen node, if the device can tell
 
 
 @dataclass
@@ -33,6 +42,10 @@ class Programs:
     _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
     _shared: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
 
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.options.cache_dir, self.options.cache_max_bytes)
+
     def obtain(self, graph: Graph, sizes: Sequence[int]) -> Executable:
         """`sizes` are those of the first call, for the report."""
         key = cache_key(self.device.identity(), self.options.key(), format_graph(graph))
@@ -41,6 +54,8 @@ class Programs:
                 origin, (executable, manifest) = "shared", self._shared[key]
             else:
                 origin, artifact = self._artifact(graph, key)
+                if "rejected" in artifact.manifest:
+                    raise Unbuildable(artifact.manifest["rejected"], key)
                 executable, manifest = self.device.load(artifact), artifact.manifest
                 self._shared[key] = executable, manifest
         workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
@@ -55,7 +70,7 @@ class Programs:
         self._shared = {k: entry for k, entry in self._shared.items() if entry[0] is not executable}
 
     def _artifact(self, graph: Graph, key: str) -> tuple[str, Artifact]:
-        cache = Cache(self.options.cache_dir, self.options.cache_max_bytes)
+        cache = self.cache
         # A cached program has no stages to show, so a dump always builds.
         if not self.dump.folder and (artifact := cache.get(key)):
             return "cache", artifact
@@ -64,7 +79,14 @@ class Programs:
         try:
             simplified = simplify(graph)
             dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
+            if objections := self.device.objections(simplified):
+                named = {node.origin.name: why for node, why in objections.items() if node.origin}
+                raise Unbuildable(next(iter(objections.values())), key, named)
             artifact = self.device.build(simplified, cache, dump)
+        except Rejected as rejected:
+            artifact = Artifact({"rejected": str(rejected)}, {})  # cached, so it is not tried again
+        except Unbuildable:
+            raise
         except Exception as error:
             if isinstance(error, NpuError) and not isinstance(error, CompileError):
                 raise

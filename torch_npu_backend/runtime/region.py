@@ -9,13 +9,14 @@ import sympy
 import torch
 
 from npu_codegen.errors import Unsupported
-from torch_npu_backend.devices.contract import Executable, Fault
+from torch_npu_backend.devices.contract import Declined, Executable, Fault
 from torch_npu_backend.errors import DeviceError, UnsupportedError
 from torch_npu_backend.frontend.nodes import is_random, mutates, origin_of, value_of
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Place, Placement
 from torch_npu_backend.frontend.regions import lower_region, region_symbols, run_eagerly
 from torch_npu_backend.frontend.symbols import Sizes, evaluate
+from torch_npu_backend.notices import warn_once
 from torch_npu_backend.report import Fallback
 from torch_npu_backend.runtime.binding import Launch, Layout
 from torch_npu_backend.runtime.programs import Programs
@@ -66,6 +67,8 @@ class RegionRunner:
         ) -> list[torch.Tensor]:
             try:
                 return (launches.get(sizes) or self._prepare_timed(sizes))(inputs)
+            except Declined as declined:
+                return self._take_over(self._named(sizes), inputs, str(declined))
             except Fault as fault:
                 message, eager_type = str(fault), fault.eager_type
             # Eager meets the same data and raises its own error, of its own type.
@@ -137,14 +140,27 @@ class RegionRunner:
 
     def _fall_back(self, symbols: Symbols, reason: str) -> Runner:
         """Placement tried the first call's sizes; these ones an op refuses."""
+        self._note_fallback(f"its region can't run with the sizes {[*symbols.values()]}: {reason}")
+        return lambda inputs: run_eagerly(
+            self._region, self._placement, inputs, symbols, writes=True
+        )
+
+    def _take_over(
+        self, symbols: Symbols, inputs: Sequence[torch.Tensor], reason: str
+    ) -> list[torch.Tensor]:
+        """PyTorch runs a call whose values the device can't hold."""
+        # A huge index is eager's error, and comes before ours.
+        writes = self._programs.options.fallback
+        outputs = run_eagerly(self._region, self._placement, inputs, symbols, writes)
+        self._note_fallback(f"its region ran on the CPU in a call where {reason}")
+        warn_once(reason, f"PyTorch runs a region in the calls where {reason}")
+        return outputs
+
+    def _note_fallback(self, reason: str) -> None:
         first = next(n for n in self._region.nodes if self._placement.places[n] is not Place.free)
         origin = origin_of(first)
-        reason = f"its region can't run with the sizes {list(symbols.values())}: {reason}"
         if not self._programs.options.fallback:
             raise UnsupportedError(
                 f"{origin.op} at {origin.source} can't run on the device: {reason}"
             )
-        self._programs.record.fallbacks.append(Fallback(origin.op, reason, origin.source))
-        return lambda inputs: run_eagerly(
-            self._region, self._placement, inputs, symbols, writes=True
-        )
+        self._programs.record.add_fallbacks([Fallback(origin.op, reason, origin.source)])

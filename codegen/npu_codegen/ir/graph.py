@@ -31,6 +31,7 @@ class Origin:
 
     op: str
     source: str
+    name: str = field(default="", compare=False)  # of the front end's node, for blaming it
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Any], Node]:

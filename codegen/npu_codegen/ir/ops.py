@@ -35,14 +35,14 @@ class Blob:
     """The bytes of a constant, compared and printed by their dtype and hash."""
 
     digest: str
-    data: bytes = field(compare=False, repr=False)
+    data: bytes | memoryview = field(compare=False, repr=False)
 
 
 def graph_input(type: TensorType, strides: Shape) -> Node:
     return Node("input", (), type, {"strides": strides})
 
 
-def constant(type: TensorType, data: bytes) -> Node:
+def constant(type: TensorType, data: bytes | memoryview) -> Node:
     """A tensor from its row-major bytes."""
     digest = f"{type.dtype}-{hashlib.sha256(data).hexdigest()}"
     return Node("constant", (), type, {"blob": Blob(digest, data)})

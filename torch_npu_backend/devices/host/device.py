@@ -24,13 +24,20 @@ FLOAT32_ONLY = ("convolution", "pool", "attention")
 
 class HostDevice:
     min_region_size = 1
+    specializes = False
 
     def __init__(self, options: Options) -> None:
-        self._compiler = find_compiler()
+        self._options, self._compiler = options, find_compiler()
 
     def info(self) -> DeviceInfo:
         reason = None if self._compiler else why_no_compiler()
         return DeviceInfo("host", reason is None, "cpu", reason)
+
+    def check_options(self) -> list[str]:
+        options = self._options
+        ignored = options.changed("soc", "power", "priority", "bandwidth", "op_packages", "tune")
+        unmet = {"freeze": options.freeze, "precision": options.precision == "fp16"}
+        return ignored + [name for name, asked in unmet.items() if asked]
 
     def identity(self) -> str:
         return f"host {_cpu_features()} {self._compiler and self._compiler.identity()}"
@@ -39,6 +46,9 @@ class HostDevice:
         if node.op in FLOAT32_ONLY and node.inputs[0].dtype is not DType.f32:
             return f"{node.op} kernels work in float32, not {node.inputs[0].dtype}"
         return None
+
+    def objections(self, graph: Graph) -> dict[Node, str]:
+        return {}
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
         if self._compiler is None:
@@ -56,7 +66,7 @@ class HostDevice:
             raise CompileError(
                 f"can't run the C++ compiler in a temporary folder: {error}"
             ) from error
-        constants = {f"constants/{blob.digest}": blob.data for blob in program.constants}
+        constants = {f"constants/{blob.digest}": bytes(blob.data) for blob in program.constants}
         return Artifact(_manifest(program, list(constants)), {"program.so": code, **constants})
 
     def load(self, artifact: Artifact) -> HostExecutable:

@@ -1,0 +1,103 @@
+"""Collects ONNX nodes and weights. Reshapes and constants are written only when they are read."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from npu_codegen.ir.dtypes import FLOATS, DType
+
+Dims = tuple[int, ...]
+
+MAX_RANK = 5
+INLINE_BYTES = 1024
+
+
+def carrier(dtype: DType) -> np.dtype:
+    """The type that holds values of `dtype` on the NPU."""
+    return np.dtype(np.float16 if dtype in FLOATS else bool if dtype is DType.bool else np.int32)
+
+
+def storable(shape: Dims) -> Dims:
+    return shape if 1 <= len(shape) <= MAX_RANK else (math.prod(shape),)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor that ONNX holds under a name with the shape `stored`, or an array to be written."""
+
+    source: str | np.ndarray
+    stored: Dims
+    shape: Dims
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        return replace(self, shape=tuple(shape))
+
+
+def constant(array: Any, dtype: Any) -> Value:
+    with np.errstate(over="ignore"):
+        array = np.asarray(array).astype(dtype, copy=False)
+    return Value(array, array.shape, array.shape)
+
+
+def integers(values: Sequence[int]) -> Value:
+    return constant(values, np.int64)
+
+
+class Builder:
+    def __init__(self, weights: BinaryIO) -> None:
+        """Large weights go to the file `weights`, since a protobuf ends at 2 GB."""
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self._weights = weights
+        self._names: dict[Hashable, str] = {}
+        self._written: list[np.ndarray] = []  # kept, so that their ids stay theirs
+
+    def add(self, op: str, inputs: Sequence[Value], shape: Sequence[int], **attrs: Any) -> Value:
+        name = self._node(op, [self.name(value) for value in inputs], attrs)
+        return Value(name, storable(tuple(shape)), tuple(shape))
+
+    def name(self, value: Value) -> str:
+        shape = storable(value.shape)
+        if isinstance(value.source, np.ndarray):
+            return self._initializer(value.source, shape)
+        if shape == value.stored:
+            return value.source
+        return self._node("Reshape", [value.source, self.name(integers(shape))], {})
+
+    def _node(self, op: str, inputs: list[str], attrs: dict[str, Any]) -> str:
+        key = (op, *inputs, repr(attrs))
+        if key not in self._names:
+            name = self._names[key] = f"{op}_{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
+        return self._names[key]
+
+    def _initializer(self, array: np.ndarray, shape: Dims) -> str:
+        small = array.nbytes <= INLINE_BYTES
+        key = (array.dtype, shape, array.tobytes() if small else id(array))
+        if key not in self._names:
+            name = self._names[key] = f"constant_{len(self.initializers)}"
+            dense = np.ascontiguousarray(array).reshape(shape)
+            tensor = numpy_helper.from_array(dense, name) if small else self._external(dense, name)
+            self.initializers.append(tensor)
+            self._written.append(array)
+        return self._names[key]
+
+    def _external(self, array: np.ndarray, name: str) -> onnx.TensorProto:
+        tensor = onnx.TensorProto(
+            name=name,
+            dims=array.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        self._weights.write(bytes(-self._weights.tell() % 64))
+        place = {"location": Path(self._weights.name).name, "offset": self._weights.tell()}
+        for key, entry in (place | {"length": array.nbytes}).items():
+            tensor.external_data.add(key=key, value=str(entry))
+        self._weights.write(array.data)
+        return tensor

@@ -1,0 +1,100 @@
+"""A legalized Graph as an ONNX file, and how to call it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.passes.constants import compact, value_of
+from npu_codegen.render.onnx import operators
+from npu_codegen.render.onnx.builder import Builder, Dims, Value, carrier, constant, storable
+from npu_codegen.render.onnx.ranges import clamp_mask, find_constants, find_masks
+
+OPSET = 23  # the first with RMSNormalization
+IR_VERSION = 10
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: Dims
+
+
+@dataclass(frozen=True)
+class Rendered:
+    model: onnx.ModelProto
+    inputs: list[Port | None]  # for each of the Graph's; None if nothing reads it
+    results: list[Port]  # the Graph's outputs, then its updates
+    checks: list[Port]  # one of these is not zero if an index was out of range
+
+
+def render(graph: Graph, path: Path) -> Rendered:
+    """Write the model to `path`, and its weights to a file beside it."""
+    inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
+    results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
+    with path.with_suffix(".weights").open("wb") as weights:
+        builder = Builder(weights)
+        values, excesses = _emit(builder, graph, inputs)
+        checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
+        for port, value in zip(results + checks, values + excesses, strict=True):
+            builder.nodes.append(helper.make_node("Identity", [builder.name(value)], [port.name]))
+
+    read = {name for node in builder.nodes for name in node.input}
+    body = helper.make_graph(
+        builder.nodes,
+        "region",
+        [_declaration(port) for port in inputs if port.name in read],
+        [_declaration(port) for port in results + checks],
+        builder.initializers,
+    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
+    path.write_bytes(model.SerializeToString())
+    return Rendered(
+        model, [port if port.name in read else None for port in inputs], results, checks
+    )
+
+
+def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Value], list[Value]]:
+    constants, masks = find_constants(graph), find_masks(graph)
+    values = {
+        node: Value(port.name, port.shape, node.shape)
+        for node, port in zip(graph.inputs, inputs, strict=True)
+    }
+    excesses = []
+
+    def read(node: Node) -> Value:
+        if node not in values:
+            array = compact(value_of(node))
+            values[node] = constant(
+                clamp_mask(array) if node in masks else array, carrier(node.dtype)
+            )
+        return values[node]
+
+    def read_dense(node: Node) -> Value:
+        return operators.dense(builder, read(node), node.shape)
+
+    for node in graph.nodes:
+        if node in constants or node.op == "input":
+            continue
+        if node.op == "check_index":
+            values[node], excess = operators.check_index(builder, node, read(node.inputs[0]))
+            excesses.append(excess)
+        elif node.op in operators.BROADCASTING:
+            values[node] = operators.BROADCASTING[node.op](builder, node, *map(read, node.inputs))
+        else:
+            values[node] = operators.DENSE[node.op](builder, node, *map(read_dense, node.inputs))
+    return [read_dense(node) for node in graph.results], excesses
+
+
+def _port(name: str, node: Node) -> Port:
+    return Port(name, carrier(node.dtype).name, storable(node.shape))
+
+
+def _declaration(port: Port) -> onnx.ValueInfoProto:
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return helper.make_tensor_value_info(port.name, dtype, port.shape)

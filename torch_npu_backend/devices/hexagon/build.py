@@ -1,0 +1,94 @@
+"""Runs Qualcomm's compiler in a child process, where a crash or a hang can't hurt the caller."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Graph, Output, TensorType
+from npu_codegen.ir.printer import format_graph
+from npu_codegen.render.onnx.legalize import legalize
+from npu_codegen.render.onnx.model import render
+from npu_codegen.render.onnx.ranges import input_limits
+from torch_npu_backend.artifacts.format import Artifact
+from torch_npu_backend.devices.contract import Rejected
+from torch_npu_backend.devices.hexagon import vendor
+from torch_npu_backend.devices.hexagon.target import Target
+from torch_npu_backend.dump import Dump
+from torch_npu_backend.errors import DeviceError
+
+TIME_LIMIT_SECONDS = 900
+# -P keeps the script's folder, with its common module names, off the child's path.
+COMMAND = [sys.executable, "-P", vendor.__file__]
+
+
+def build(graph: Graph, target: Target, dump: Dump) -> Artifact:
+    try:
+        return _build(graph, target, dump)
+    except Rejected:
+        _require_working_compiler(target)
+        raise
+
+
+def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
+    graph = legalize(graph)
+    dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
+    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
+        model, context = Path(folder, "model.onnx"), Path(folder, "context.onnx")
+        rendered = render(graph, model)
+        dump.write("model.onnx.txt", lambda: onnx.printer.to_text(rendered.model))
+        _compile(model, context, target)
+        binary = context.read_bytes()
+    manifest = {
+        "inputs": [
+            port and asdict(port) | {"limits": asdict(limits)}
+            for port, limits in zip(rendered.inputs, input_limits(graph), strict=True)
+        ],
+        "results": [port.name for port in rendered.results],
+        "checks": [port.name for port in rendered.checks],
+        "updates": [graph.inputs.index(update.target) for update in graph.updates],
+        "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
+        "peak_live_bytes": None,
+    }
+    return Artifact(manifest, {"context.onnx": binary})
+
+
+def _compile(model: Path, context: Path, target: Target) -> None:
+    paths = {"path": list(map(str, sys.path)), "model": str(model), "context": str(context)}
+    try:
+        child = subprocess.run(
+            COMMAND,
+            input=json.dumps(paths | asdict(target)),
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=TIME_LIMIT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Rejected(f"Qualcomm's compiler took over {TIME_LIMIT_SECONDS} s") from None
+    if child.returncode == 1:  # a Python exception
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        message = last_line.rpartition(" : ")[2]
+        if "fallback to CPU EP" in message:
+            raise Rejected("Qualcomm's compiler doesn't support it")
+        raise Rejected(f"Qualcomm's compiler failed: {message[:300]}")
+    if child.returncode:
+        raise Rejected(f"Qualcomm's compiler crashed with status {child.returncode}")
+
+
+def _require_working_compiler(target: Target) -> None:
+    """No op is to blame, and nothing should be remembered, if the simplest graph fails too."""
+    x = ops.graph_input(TensorType(DType.f32, (8,)), (1,))
+    try:
+        _build(Graph([x], [Output(x + x, (1,))]), target, Dump(None))
+    except Rejected as rejected:
+        raise DeviceError(
+            f"nothing can be built for hexagon. {rejected}. "
+            "Check the options soc and op_packages, or reinstall onnxruntime-qnn"
+        ) from None

@@ -1,0 +1,62 @@
+"""The `hexagon` device's side of the contract."""
+
+import functools
+import hashlib
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.render.onnx.legalize import legalize
+from npu_codegen.render.onnx.ranges import objections
+from npu_codegen.render.onnx.support import why_not
+from torch_npu_backend.artifacts.cache import Cache
+from torch_npu_backend.artifacts.format import Artifact
+from torch_npu_backend.devices.contract import DeviceInfo
+from torch_npu_backend.devices.hexagon import target
+from torch_npu_backend.devices.hexagon.executable import HexagonExecutable
+from torch_npu_backend.dump import Dump
+from torch_npu_backend.options import Options
+
+
+class HexagonDevice:
+    min_region_size = 1
+    specializes = True
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._info = options, target.discover()
+
+    @functools.cached_property
+    def _target(self) -> target.Target:
+        return target.choose_target(self._options, self._info.mode)
+
+    def info(self) -> DeviceInfo:
+        return self._info
+
+    def check_options(self) -> list[str]:
+        target.choose_target(self._options, self._info.mode)
+        ignored = self._options.changed("bandwidth")
+        return [*ignored, "shapes"] if self._options.shapes == "full" else ignored
+
+    def identity(self) -> str:
+        # A binary loads without complaint on a chip that it was not built for.
+        chip = self._target.settings.get("soc_model") or target.detected_chip()
+        libraries = map(target.package_library, self._options.op_packages)
+        packages = [hashlib.sha256(library.read_bytes()).hexdigest() for library in libraries]
+        return f"hexagon {self._info.mode} {chip} {target.vendor_versions()} {packages}"
+
+    def refusal(self, node: Node) -> str | None:
+        # Arithmetic on float16 tensors is float32 in the Graph too, so only tensors tell.
+        wide = node.op == "input" and node.dtype in (DType.f32, DType.bf16)
+        if wide and self._options.precision == "exact":
+            return f'precision is "exact", and the NPU would narrow {node.dtype} to f16'
+        return why_not(node)
+
+    def objections(self, graph: Graph) -> dict[Node, str]:
+        return objections(legalize(graph))
+
+    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+        from torch_npu_backend.devices.hexagon.build import build  # it imports onnx
+
+        return build(graph, self._target, dump)
+
+    def load(self, artifact: Artifact) -> HexagonExecutable:
+        return HexagonExecutable(artifact, self._target)
