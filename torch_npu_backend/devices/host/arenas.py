@@ -5,6 +5,8 @@ import ctypes
 import mmap
 from dataclasses import dataclass
 
+from torch_npu_backend.errors import DeviceError
+
 HUGE_PAGE = 2 << 20
 
 
@@ -24,7 +26,10 @@ def take(nbytes: int) -> Arena:
         if arena.nbytes >= nbytes:
             return arena
     nbytes += -nbytes % HUGE_PAGE
-    memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise DeviceError(f"can't allocate a workspace of {nbytes:,} bytes: {error}") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

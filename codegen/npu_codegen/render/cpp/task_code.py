@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from npu_codegen.program.program import Program, RegistryEntry
+from npu_codegen.program.program import Program, RegistryEntry, Task
 from npu_codegen.render.cpp.expressions import size_code, size_list
 from npu_codegen.render.cpp.kernels import declare_sizes, indent
 
@@ -25,7 +25,7 @@ MIN_UNIT_CHARACTERS = 12_000
 
 
 def native_units(program: Program) -> list[Path]:
-    names = {"parallel"}
+    names = {"program", "parallel"}
     for entry in program.registry:
         for call, units in NATIVE_UNITS.items():
             if f"{call}context" in entry.code:
@@ -49,10 +49,14 @@ def _signature(entry: RegistryEntry) -> str:
     return f"void {entry.name}(Context& context, void* const* arguments)"
 
 
+def _kind(task: Task) -> str:
+    return "Library" if task.kernel and task.kernel.kind == "aicpu" else task.kind.title()
+
+
 def _task_code(program: Program) -> str:
     starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
     tasks = [
-        f"{{Task::k{task.kind.title()}, {task.kernel.name if task.kernel else 'nullptr'}, "
+        f"{{Task::k{_kind(task)}, {task.kernel.name if task.kernel else 'nullptr'}, "
         f"{start}, {len(task.arguments)}, {task.target}}},"
         for task, start in zip(program.tasks, starts, strict=False)
     ]

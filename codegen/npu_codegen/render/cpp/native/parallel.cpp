@@ -1,6 +1,8 @@
 // Shares a kernel's items between the threads of PyTorch's pool.
 #include "runtime.h"
 
+extern "C" int sched_yield();
+
 namespace npu {
 namespace {
 
@@ -10,6 +12,7 @@ constexpr i64 kCyclesPerThread = 6000;
 // Cheap items are claimed several at a time, so that the atomic add stays a small part of the work.
 constexpr i64 kCyclesPerClaim = 2000;
 constexpr i64 kMaxThreads = 256;
+constexpr i64 kSpinsBeforeYield = 2000;
 
 // Two cache lines each, because processors fetch lines in pairs.
 struct alignas(128) Run {
@@ -37,7 +40,75 @@ void work(i64 thread, i64, void* closure) {
   }
 }
 
+template <class T>
+T load(const T& place) {
+  return __atomic_load_n(&place, __ATOMIC_SEQ_CST);
+}
+
+template <class T>
+void store(T& place, T value) {
+  __atomic_store_n(&place, value, __ATOMIC_SEQ_CST);
+}
+
+// Spins, then offers the core to others, since the awaited thread may be waiting for it.
+template <class Condition>
+void wait_until(Condition condition) {
+  for (i64 spins = 0; !condition(); spins++) {
+    if (spins > kSpinsBeforeYield) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+}
+
 }  // namespace
+
+struct Team {
+  alignas(128) Job* job;  // on the leader's stack; null once no thread may join it
+  i64 announcements;
+  bool dismissed;
+  alignas(128) i64 joined;  // threads that may be reading `job`
+};
+
+static void stand_by(Team& team, i64 thread) {
+  for (i64 seen = 0;;) {
+    wait_until([&] { return load(team.announcements) != seen; });
+    seen = load(team.announcements);
+    if (load(team.dismissed)) return;
+    __atomic_add_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
+    Job* job = load(team.job);
+    if (job && thread < job->threads) work(thread, 0, job);
+    __atomic_sub_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
+  }
+}
+
+static void share(Team& team, Job& job) {
+  store(team.job, &job);
+  store(team.announcements, team.announcements + 1);
+  work(0, 0, &job);
+  store<Job*>(team.job, nullptr);
+  wait_until([&] { return load(team.joined) == 0; });
+}
+
+void with_team(Context& context, void (*lead)(void*), void* closure) {
+  struct Meeting {
+    Team team;
+    void (*lead)(void*);
+    void* closure;
+  } meeting{{}, lead, closure};
+  const auto attend = [](i64 thread, i64, void* closure) {
+    Meeting& meeting = *static_cast<Meeting*>(closure);
+    if (thread != 0) return stand_by(meeting.team, thread);
+    meeting.lead(meeting.closure);
+    store(meeting.team.dismissed, true);
+    store(meeting.team.announcements, meeting.team.announcements + 1);
+  };
+  context.team = &meeting.team;
+  context.parallel_for(0, lesser(context.threads, kMaxThreads), 1, attend, &meeting);
+  context.team = nullptr;
+}
 
 void parallel(Context& context, i64 items, i64 cycles, Body body, const void* closure) {
   i64 threads =
@@ -53,6 +124,8 @@ void parallel(Context& context, i64 items, i64 cycles, Body body, const void* cl
   job.claim = greater<i64>(1, items / (cycles / kCyclesPerClaim));
   for (i64 thread = 0; thread < threads; thread++)
     job.runs[thread] = {items * thread / threads, items * (thread + 1) / threads};
+  context.used_threads = true;
+  if (context.team) return share(*context.team, job);
   context.parallel_for(0, threads, 1, work, &job);
 }
 

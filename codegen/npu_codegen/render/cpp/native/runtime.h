@@ -19,14 +19,18 @@ using u64 = __UINT64_TYPE__;
 // touches are never backed by memory.
 constexpr i64 kScratchBytes = 4 << 20;
 
+struct Team;
+
 // The state of one call. Concurrent calls each have their own.
 struct Context {
   // PyTorch's `torch_parallel_for`, so that kernels run on its thread pool.
   int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void*), void* closure);
   i64 threads;
-  char* scratch;     // `threads` blocks of kScratchBytes
-  const i64* sizes;  // the values of the program's size symbols
-  i32 fault;         // set by a kernel that meets bad data; the program stops after it
+  char* scratch;      // `threads` blocks of kScratchBytes
+  const i64* sizes;   // the values of the program's size symbols
+  i32 fault;          // set by a kernel that meets bad data; the program stops after it
+  Team* team;         // null outside `with_team`
+  bool used_threads;  // set by a job that was shared between threads
 };
 
 // Calls `body` once for each item in [0, items), and returns when all are done. `thread` is below
@@ -35,6 +39,11 @@ struct Context {
 // core: a job too small to repay waking the pool runs on the caller's thread.
 using Body = void (*)(const void* closure, i64 item, i64 thread);
 void parallel(Context& context, i64 items, i64 cycles, Body body, const void* closure);
+
+// Calls `lead` on this thread while the pool's other threads stand by for its jobs. That spares
+// each job a fork and a join, and a job doesn't wait for a thread that the system has not let
+// start.
+void with_team(Context& context, void (*lead)(void* closure), void* closure);
 
 template <class T>
 NPU_INLINE T lesser(T a, T b) {
