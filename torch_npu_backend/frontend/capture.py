@@ -9,7 +9,11 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_npu_backend.frontend.faithful import faithful_tracing
+from torch_npu_backend.frontend.nodes import is_item, is_random
+from torch_npu_backend.frontend.ops import foreach
 from torch_npu_backend.frontend.overlap import guard_overlap
 
 
@@ -46,15 +50,26 @@ def capture(
 
         return compile_aten
 
-    # No decompositions: tracing them is slow, and some accept what eager refuses.
+    # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
     trace = aot_autograd(
+        decompositions=foreach.decompositions(),
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_split_joint_graph,
         keep_inference_input_mutations=True,
     )
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
-    with aot_config.patch(donated_buffer=False):
+    with aot_config.patch(donated_buffer=False), faithful_tracing():
         traced = trace(module, example_inputs)
     return guard_overlap(traced, module, example_inputs, written) if written else traced
+
+
+def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Under activation checkpointing, keep what was drawn at random. Drawing it again would mean
+    saving and restoring the generator, in Python, in the middle of both graphs."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and is_random(node):
+            for drawn in (node, *filter(is_item, node.users)):
+                drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)

@@ -133,7 +133,9 @@ class RegionRunner:
     def _build(self, fixed: Symbols, symbols: Symbols) -> Variant:
         sizes = Sizes(fixed)
         graph = lower_region(self._region, self._placement, self._programs.device, sizes)
-        if all(0 in result.shape for result in graph.results):
+        if all(0 in result.shape for result in graph.results) and not any(
+            node.op == "library" for node in graph.nodes
+        ):
             return Variant(None, [])
         values = [int(evaluate(expr, symbols)) for expr in sizes.symbols]
         return Variant(self._programs.obtain(graph, values), list(sizes.symbols))

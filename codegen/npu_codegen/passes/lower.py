@@ -41,12 +41,13 @@ def lower(graph: Graph) -> KernelList:
     for node, buffer in zip(graph.inputs, inputs, strict=True):
         values.define(node, load(buffer, Affine.of(node.shape, node.attrs["strides"])))
     targets = {update.target: values.view(update.target) for update in graph.updates}
-    _lower_nodes(values, graph)
-
     outputs = [Buffer(output.value.dtype) for output in graph.outputs]
     for output, buffer in zip(graph.outputs, outputs, strict=True):
         shape = output.value.shape
-        values.write(output.value, View(buffer, shape, Affine.of(shape, output.strides)))
+        view = View(buffer, shape, Affine.of(shape, output.strides))
+        values.outputs.setdefault(output.value, []).append(view)
+    _lower_nodes(values, graph)
+
     in_place = _scattered_in_place(graph, users_of(graph))
     done = {(scatter.inputs[0], scatter) for scatter in in_place}  # others may copy its value
     values.overwrite(
@@ -85,6 +86,9 @@ def _lower_nodes(values: Values, graph: Graph) -> None:
             values.define(node, _inline(values, node))
             if _worth_storing(values[node], node in shared):
                 values.view(node)
+        # At once, while its operands are in cache, and so that they need not outlive it.
+        for view in values.outputs.get(node, ()):
+            values.write(node, view)
 
 
 def _worth_storing(expr: Expr, shared: bool) -> bool:
@@ -227,7 +231,9 @@ def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
     for result in results:
         # Models merge the heads next, which this layout makes a view.
         order = [0, 2, 1, 3][: result.rank] if node.op == "attention" else None
-        target = kernel.results[result.attrs["index"]] = temporary(result.type, order)
+        target = temporary(result.type, order)
+        if 0 not in result.shape:
+            kernel.results[result.attrs["index"]] = target
         values.define(result, load(target.buffer, target.address))
     values.emit(kernel, node)
 

@@ -34,6 +34,8 @@ def simplify_subgraphs(node: Node) -> Node | None:
 
 def drop_empty(node: Node) -> Node | None:
     """No device is asked to compute, or to reduce, a tensor without elements."""
+    if node.op == "result" and node.inputs[0].op == "library":
+        return None  # ATen checks its arguments even then
     if 0 in node.shape and node.op not in ("input", "full"):
         return ops.full(node.shape, 0, node.dtype)
     if node.op == "reduce" and 0 in node.inputs[0].shape:

@@ -17,6 +17,7 @@ class Values:
     # The users' ops that went into each expression and have no kernel yet.
     origins: dict[Node, list[Origin]] = field(default_factory=dict)
     constants: dict[Blob, Buffer] = field(default_factory=dict)
+    outputs: dict[Node, list[View]] = field(default_factory=dict)
 
     def __getitem__(self, node: Node) -> Expr:
         return self.expressions[node]

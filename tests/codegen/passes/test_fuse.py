@@ -32,9 +32,7 @@ def test_convolution_with_bias_batch_norm_residual_and_activation(groups):
     convolution, norm = nn.Conv2d(8, 8, 3, padding=1, groups=groups), nn.BatchNorm2d(8).eval()
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         nn.init.uniform_(tensor, 0.5, 2)
-    assert_like_eager(lambda x: (norm(convolution(x)) + x).relu(), torch.randn(1, 8, 6, 6))
-    # Weights are read in place, so one small task first computes the norm's scale per channel.
-    assert (npu.report().tasks, npu.report().workspace_bytes) == (2, 8 * 4), npu.report()
+    assert_one_task(lambda x: (norm(convolution(x)) + x).relu(), torch.randn(1, 8, 6, 6))
 
 
 def test_views_cost_no_task():

@@ -3,19 +3,29 @@
 import math
 from typing import Any
 
+import torch
+
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.ops import cast, pointwise, where
+from npu_codegen.ir.ops import cast, full, permute, pointwise, where
+from npu_codegen.ir.sizes import inverse, stride_order
 from npu_codegen.passes.simplify import number_in
+from torch_npu_backend.frontend.nodes import tensors_of
 from torch_npu_backend.frontend.ops.arithmetic import clamp
-from torch_npu_backend.frontend.ops.table import Call, elementwise, lowers, promoted, widened
+from torch_npu_backend.frontend.ops.library import call_library
+from torch_npu_backend.frontend.ops.table import (
+    Call,
+    elementwise,
+    lowers,
+    promoted,
+    require_floats,
+    widened,
+)
 
 
 @elementwise("relu")
 def relu(x: Node) -> Node:
-    if x.dtype is DType.bool:
-        raise Unsupported("there is no relu of booleans")
     return pointwise("maximum", x, 0)
 
 
@@ -145,7 +155,23 @@ def mish(x: Node) -> Node:
     return x * pointwise("tanh", pointwise("log1p", pointwise("exp", x)))
 
 
+@lowers("native_dropout")
+def dropout(call: Call, x: Node, probability: float, training: bool | None) -> list[Node]:
+    """ATen draws the mask, so that a seed gives eager's. Applying it is fused."""
+    if training is False or not 0 <= probability < 1 or 0 in x.shape:
+        raise Unsupported("it drops nothing or everything")
+    require_floats(x)
+    # Eager draws in the order of the input's memory.
+    order = stride_order(call.sizes.strides(tensors_of(call.traced)[0]))
+    like = full([x.shape[axis] for axis in order], False, DType.bool)
+    (mask,) = call_library(torch.ops.aten.bernoulli.p, [like, 1 - probability, None], [like.type])
+    assert mask
+    mask = permute(mask, inverse(order))
+    return [dropout_backward(call, x, mask, 1 / (1 - probability)), mask]
+
+
 @lowers("native_dropout_backward")
 def dropout_backward(call: Call, grad: Node, mask: Node, scale: float) -> Node:
+    require_floats(grad)
     grad = widened(grad)
     return grad * cast(mask, grad.dtype) * promoted(scale, grad.dtype)

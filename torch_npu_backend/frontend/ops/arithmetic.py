@@ -52,7 +52,7 @@ def scaled(x: Node, factor: Node) -> Node:
     return x if number_in(factor) == 1 else x * factor
 
 
-@elementwise("add.Tensor", "add.Scalar")
+@elementwise("add.Tensor", "add.Scalar", bools=True)
 def add(a: Node, b: Node, alpha: Node) -> Node:
     return a + scaled(b, alpha)
 
@@ -99,7 +99,7 @@ def frac(x: Node) -> Node:
     return x - pointwise("trunc", x)
 
 
-@elementwise("sign", "sgn")
+@elementwise("sign", "sgn", bools=True)
 def sign(x: Node) -> Node:
     return x if x.dtype is DType.bool else ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
 
@@ -246,7 +246,7 @@ def logical_not(call: Call, x: Node) -> Node:
     return ops.cast(x, DType.bool) ^ True
 
 
-@elementwise("bitwise_not")
+@elementwise("bitwise_not", bools=True)
 def bitwise_not(x: Node) -> Node:
     return x ^ -1
 

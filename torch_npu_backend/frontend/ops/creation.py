@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node, TensorType
@@ -44,6 +45,8 @@ def scalar_tensor(call: Call, value: Any) -> Node:
 
 @lowers("arange.start_step")
 def arange_by(call: Call, start: Any, end: Any, step: Any) -> Node:
+    if call.dtype is DType.bool:
+        raise Unsupported("booleans have no range")
     steps = ops.cast(ops.iota(call.shape[0]), DType.f64 if call.dtype in FLOATS else DType.i64)
     return steps * step + start
 
@@ -55,7 +58,7 @@ def arange_from(call: Call, start: Any) -> Node:
 
 @lowers("arange")
 def arange(call: Call) -> Node:
-    return ops.iota(call.shape[0])
+    return ops.iota(call.shape[0]) if call.dtype is DType.i64 else arange_from(call, 0)
 
 
 @lowers("eye", "eye.m")

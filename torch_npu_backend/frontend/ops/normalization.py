@@ -134,4 +134,4 @@ def batch_norm(
     scale = weight * rsqrt(variance + eps)
     # Outside training, the saved statistics are empty.
     saved = [ops.full((0,), 0, x.dtype) if call.shape_of(i) == (0,) else None for i in (1, 2)]
-    return [x * scale + (bias - mean * scale), *saved]
+    return [(x - mean) * scale + bias, *saved]

@@ -81,16 +81,21 @@ def rearranges(*names: str) -> Callable[[Function], Function]:
     return lowers(*names, moves=True)
 
 
-def elementwise(*names: str, floats: bool = False) -> Callable[[Function], Function]:
+def elementwise(
+    *names: str, floats: bool = False, bools: bool = False
+) -> Callable[[Function], Function]:
     """Register a function of operands that have been promoted as eager promotes them.
 
     Each tensor and number arrives as a node of the result's type, or of float32 for halves.
+    With `floats` it takes no other type. Few ops take booleans; those that do say `bools`.
     """
 
     def register(function: Function) -> Function:
         def lower(call: Call, *arguments: Any) -> Node:
             if floats:
                 require_floats(call.type)
+            if call.dtype is DType.bool and not bools:
+                raise Unsupported("it doesn't take booleans")
             return function(*(promoted(argument, call.dtype) for argument in arguments))
 
         lowers(*names, runtime_scalars=True)(lower)
@@ -101,7 +106,7 @@ def elementwise(*names: str, floats: bool = False) -> Callable[[Function], Funct
 
 def primitive(op: str, *names: str) -> None:
     """Register overloads that are the pointwise primitive `op`."""
-    elementwise(*names)(functools.partial(ops.pointwise, op))
+    elementwise(*names, bools=True)(functools.partial(ops.pointwise, op))
 
 
 def promoted(value: Any, dtype: DType) -> Any:
