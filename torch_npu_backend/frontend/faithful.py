@@ -53,14 +53,14 @@ def _traced_as(op: OpOverload, kernel: Kernel | None) -> Iterator[None]:
 
 def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
     """Eager ignores a fractional scale on an axis that it leaves the same size or doubles, in some
-    of its kernels and not in others. So such scales are left to eager's own kernel."""
+    of its kernels and not in others. So such scales are left to eager's own kernel, and so are
+    integers, which it rounds in its own way or refuses."""
 
     def resize(x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> torch.Tensor:
         *align_corners, scales = rest
-        if not scales or all(scale % 1 == 0 for scale in scales):
+        if x.is_floating_point() and all(scale % 1 == 0 for scale in scales or ()):
             return decomposed(x, size, *rest)
-        return whole(
-            x, upsample_compute_output_size(x.size(), size, scales), *align_corners, *scales
-        )
+        output = upsample_compute_output_size(x.size(), size, scales)
+        return whole(x, output, *align_corners, *(scales or ()))
 
     return resize

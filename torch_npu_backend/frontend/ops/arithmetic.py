@@ -126,7 +126,11 @@ def power_by_number(call: Call, x: Node, exponent: Any) -> Node:
     return pointwise("pow", x, promoted(exponent, call.dtype))
 
 
-primitive("pow", "pow.Tensor_Tensor", "pow.Scalar")
+@lowers("pow.Tensor_Tensor", "pow.Scalar", runtime_scalars=True)
+def power(call: Call, base: Any, exponent: Node) -> Node:
+    if common_dtype(base, exponent) is DType.bool:
+        raise Unsupported("it doesn't take booleans")
+    return pointwise("pow", promoted(base, call.dtype), promoted(exponent, call.dtype))
 
 
 def divisor(x: Node) -> Node:

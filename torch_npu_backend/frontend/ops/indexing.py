@@ -106,16 +106,23 @@ def index_put(call: Call, x: Node, given: Sequence[Node | None], values: Node, a
     return ops.permute(_scatter(x, indices, axis, values, add), inverse(order))
 
 
+def _scatter_slices(x: Node, dim: int, index: Node, values: Node, add: bool) -> Node:
+    target, indices, axis = _along(x, dim, index)
+    if at_least_1d(values).shape != ops.indexed_shape(target, indices, axis):
+        raise Unsupported("the source's shape doesn't match")  # eager doesn't broadcast it
+    return ops.reshape(_scatter(target, indices, axis, values, add), x.shape)
+
+
 @lowers("index_copy")
 def index_copy(call: Call, x: Node, dim: int, index: Node, values: Node) -> Node:
-    return ops.reshape(_scatter(*_along(x, dim, index), values, add=False), call.shape)
+    return _scatter_slices(x, dim, index, values, add=False)
 
 
 @lowers("index_add")
 def index_add(call: Call, x: Node, dim: int, index: Node, values: Node, alpha: Any) -> Node:
     require_same_dtype(x, values)
     values = scaled(widened(values), promoted(alpha, x.dtype))
-    return ops.reshape(_scatter(*_along(widened(x), dim, index), values, add=True), call.shape)
+    return _scatter_slices(widened(x), dim, index, values, add=True)
 
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")

@@ -93,7 +93,7 @@ def elementwise(
     def register(function: Function) -> Function:
         def lower(call: Call, *arguments: Any) -> Node:
             if floats:
-                require_floats(call.type)
+                require_floats(call.type, *(x for x in arguments if isinstance(x, Node)))
             if call.dtype is DType.bool and not bools:
                 raise Unsupported("it doesn't take booleans")
             return function(*(promoted(argument, call.dtype) for argument in arguments))
