@@ -71,7 +71,9 @@ def as_function(
         f"op({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
         for args, kwargs in tree_unflatten(list(map(Name, names)), structure)
     ]
-    scope = {"op": op, "__name__": __name__} | {k: v for k, v in names.items() if k[0] == "c"}
+    scope: dict[str, Any] = {"op": op, "__name__": __name__} | {
+        k: v for k, v in names.items() if k[0] == "c"
+    }
     exec(f"def run({', '.join(f'x{i}' for i in places)}): return [{', '.join(calls)}]", scope)
     return scope["run"], [leaves[index] for index in places]
 
@@ -217,10 +219,11 @@ def in_children(
             child.start()
             sender.close()
             running[receiver] = child, job
-        for ready in wait(list(running)):
+        finished: list[Any] = wait(list(running))
+        for ready in finished:
             child, job = running.pop(ready)
             try:
-                yield ready.recv()  # type: ignore[union-attr]
+                yield ready.recv()
             except EOFError:
                 child.join()
                 yield Outcome(*job, failures=[f"the process ended with status {child.exitcode}"])

@@ -94,7 +94,8 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 def random_program(rng: random.Random, steps: int) -> Program:
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
     inputs = [random_input(rng, shape) for _ in range(3)]
-    names, lines = ["v0", "v1", "v2"], []
+    names = ["v0", "v1", "v2"]
+    lines: list[str] = []
 
     def with_lines(lines: list[str], results: list[str]) -> Program:
         body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"])

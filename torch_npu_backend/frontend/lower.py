@@ -95,7 +95,9 @@ class Lowering:
             self.sizes.type(item) if isinstance(item, torch.Tensor) else None
             for item in (value if several else [value])
         ]
-        wanted = {user.args[1] for user in node.users if is_item(user)} if several else {0}
+        wanted: set[Any] = (
+            {user.args[1] for user in node.users if is_item(user)} if several else {0}
+        )
         call = Call(op, node, types, self.sizes)
 
         def accept(lowered: Any) -> list[Node]:

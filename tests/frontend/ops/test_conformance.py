@@ -1,5 +1,8 @@
 """A fixed, quick part of scripts/conformance.py."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -69,3 +72,11 @@ def test_every_rule_names_a_real_overload():
         for name in torch._C._dispatch_get_all_op_names()
     }
     assert set(RULES) <= names
+
+
+def test_the_documented_table_is_current_and_covers_the_core_ops():
+    text = (Path(__file__).parents[3] / "docs" / "ops.md").read_text()
+    on_host = dict(re.findall(r"^\| `(\S+)`[ *]*\| ([^|]*?) *\|", text, re.MULTILINE))
+    assert {name for name in RULES if not name.startswith("prims.")} <= set(on_host)
+    # The size or the value of their result is not known until they have run.
+    assert {op for op, at in on_host.items() if at == "cpu"} == {"nonzero", "_local_scalar_dense"}

@@ -112,7 +112,7 @@ def unfold(call: Call, x: Node, dim: int, length: Size, step: Size) -> Node:
     return ops.unfold(x, axis_of(dim, x), call.shape[axis_of(dim, x)], length, step)
 
 
-@rearranges("as_strided", "as_strided_copy")
+@rearranges("as_strided")
 def as_strided(call: Call, x: Node, shape: Shape, strides: Shape, offset: "Size | None") -> Node:
     source = call.traced.all_input_nodes[0]
     order = dense_order(x.shape, call.sizes.strides(value_of(source)))
