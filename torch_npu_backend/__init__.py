@@ -9,6 +9,7 @@ from torch_npu_backend.errors import (
     OptionError,
     UnsupportedError,
 )
+from torch_npu_backend.frontend.ops.custom import custom_kernel
 from torch_npu_backend.report import report
 from torch_npu_backend.runtime.specialize import refresh_weights
 
@@ -19,6 +20,7 @@ __all__ = [
     "OptionError",
     "UnsupportedError",
     "backend",
+    "custom_kernel",
     "devices",
     "refresh_weights",
     "report",

@@ -17,6 +17,7 @@ from torch_npu_backend.notices import warn_once
 
 ENVIRONMENT_PREFIX = "TORCH_NPU_BACKEND_"
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MAX_STREAMS = 16  # as in native/runtime.h
 FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -54,6 +55,12 @@ def _count(value: Any) -> int:
 def _positive(value: Any) -> int:
     if _count(value) == 0:
         raise ValueError("it must be 1 or more")
+    return int(value)
+
+
+def _streams(value: Any) -> int:
+    if _positive(value) > MAX_STREAMS:
+        raise ValueError(f"it must be at most {MAX_STREAMS}")
     return int(value)
 
 
@@ -131,6 +138,8 @@ class Options:
     precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))
     shapes: str = _option("adaptive", lambda v: one_of(v, ("strict", "adaptive", "full")), False)
     max_programs: int = _option(32, _positive, in_key=False)
+    streams: int = _option(1, _streams)
+    check_overflow: bool = _option(False, _flag, in_key=False)  # it changes the graph
     power: str = _option("default", _level, in_key=False)  # applies when a program is loaded
     priority: str = _option("default", _level)
     bandwidth: str = _option("default", _level, in_key=False)

@@ -24,6 +24,7 @@ class ProgramRecord:
     kernels: list[dict[str, Any]]
     workspace_bytes: int
     peak_live_bytes: int
+    memory: list[list[int]]  # each temporary's offset, bytes, first task and end
 
 
 @dataclass(eq=False)

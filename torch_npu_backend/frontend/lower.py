@@ -27,6 +27,7 @@ from torch_npu_backend.frontend.nodes import (
     tensors_of,
     value_of,
 )
+from torch_npu_backend.frontend.ops import custom
 from torch_npu_backend.frontend.ops.library import call_library
 from torch_npu_backend.frontend.ops.table import RULES, Call, rule_name
 from torch_npu_backend.frontend.symbols import Sizes
@@ -107,6 +108,8 @@ class Lowering:
             self.values[node] = [kept.get(i) for i in range(len(types))] if several else kept[0]
             return made
 
+        if op in custom.KERNELS:
+            return accept(custom.call_custom(call, arguments))
         rule = RULES.get(rule_name(op))
         tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
         if rule is None or (not rule.moves and any(tensor.is_complex() for tensor in tensors)):

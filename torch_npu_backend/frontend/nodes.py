@@ -32,6 +32,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
 
+# Dynamo spells a module as the way to it from a local variable: L['self'].encoder.layer.0
+_MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
@@ -112,7 +114,10 @@ def origin_of(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
-    return Origin(op_name(node), source, node.name)
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return Origin(
+        op_name(node), source, node.name, _MODULE_NOISE.sub("", paths[-1]) if paths else ""
+    )
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:

@@ -28,6 +28,7 @@ LISTED = "it is listed in cpu_ops"
 class Place(StrEnum):
     aicore = "aicore"
     aicpu = "aicpu"
+    custom = "custom"
     cpu = "cpu"
     # The rest compute nothing, and are not counted.
     free = "free"  # a view or a constant: repeated wherever it is needed, in or out of regions
@@ -35,7 +36,7 @@ class Place(StrEnum):
     python = "python"  # other bookkeeping, which runs between regions
 
 
-ON_DEVICE = (Place.aicore, Place.aicpu)
+ON_DEVICE = (Place.aicore, Place.aicpu, Place.custom)
 
 
 @dataclass
@@ -113,7 +114,10 @@ def place(
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
-        return Place.aicpu if any(new.op == "library" for new in made) else Place.aicore
+        kinds = {new.op for new in made}
+        if "custom" in kinds and not nodes.is_control(node):
+            return Place.custom
+        return Place.aicpu if "library" in kinds else Place.aicore
 
     for node in module.graph.nodes:
         value = value_of(node)

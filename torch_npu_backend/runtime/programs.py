@@ -4,10 +4,10 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from npu_codegen.ir.graph import Graph
+from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend.artifacts.cache import Cache
@@ -48,7 +48,10 @@ class Programs:
 
     def obtain(self, graph: Graph, sizes: Sequence[int]) -> Executable:
         """`sizes` are those of the first call, for the report."""
-        key = cache_key(self.device.identity(), self.options.key(), format_graph(graph))
+        origins = {origin: number for number, origin in enumerate(origins_of(graph))}
+        # A program knows the user's ops by number, so graphs with other names can share it.
+        numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
+        key = cache_key(self.device.identity(), self.options.key(), format_graph(graph), numbers)
         with self._locks[key]:
             if key in self._shared:
                 origin, (executable, manifest) = "shared", self._shared[key]
@@ -56,11 +59,14 @@ class Programs:
                 origin, artifact = self._artifact(graph, key)
                 if "rejected" in artifact.manifest:
                     raise Unbuildable(artifact.manifest["rejected"], key)
+                artifact.manifest["origins"] = [asdict(origin) for origin in origins]
                 executable, manifest = self.device.load(artifact), artifact.manifest
                 self._shared[key] = executable, manifest
         workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
         self.record.programs.append(
-            ProgramRecord(key, origin, manifest["kernels"], workspace, peak)
+            ProgramRecord(
+                key, origin, manifest["kernels"], workspace, peak, manifest.get("memory", [])
+            )
         )
         log.debug("program %s: %s", key, origin)
         return executable
@@ -83,6 +89,7 @@ class Programs:
                 named = {node.origin.name: why for node, why in objections.items() if node.origin}
                 raise Unbuildable(next(iter(objections.values())), key, named)
             artifact = self.device.build(simplified, cache, dump)
+            _number_origins(artifact, origins_of(graph))
         except Rejected as rejected:
             artifact = Artifact({"rejected": str(rejected)}, {})  # cached, so it is not tried again
         except Unbuildable:
@@ -95,3 +102,10 @@ class Programs:
             raise CompileError(f"building the region{start} failed: {error}") from error
         cache.put(key, artifact)
         return "built", artifact
+
+
+def _number_origins(artifact: Artifact, origins: list[Origin]) -> None:
+    """A device's tasks hold their `Origin`s, which become positions in the manifest's list."""
+    numbers = {origin: number for number, origin in enumerate(origins)}
+    for task in artifact.manifest.get("tasks", ()):
+        task["origins"] = [numbers[origin] for origin in task["origins"]]

@@ -13,7 +13,7 @@ from torch_npu_backend.devices.contract import Declined, Executable, Fault
 from torch_npu_backend.errors import DeviceError, UnsupportedError
 from torch_npu_backend.frontend.nodes import is_random, mutates, origin_of, value_of
 from torch_npu_backend.frontend.partition import Region
-from torch_npu_backend.frontend.placement import Place, Placement
+from torch_npu_backend.frontend.placement import ON_DEVICE, Place, Placement
 from torch_npu_backend.frontend.regions import lower_region, region_symbols, run_eagerly
 from torch_npu_backend.frontend.symbols import Sizes, evaluate
 from torch_npu_backend.notices import warn_once
@@ -46,7 +46,7 @@ class RegionRunner:
             for position, node in enumerate(region.inputs)
             if isinstance(value_of(node), torch.Tensor)
             and not (node.op == "placeholder" and guarded_inputs)
-            and placement.places.get(node) not in (Place.aicore, Place.aicpu)
+            and placement.places.get(node) not in ON_DEVICE
         ]
         self._lock = threading.Lock()
         self._launches: dict[tuple[int, ...], Runner] = {}

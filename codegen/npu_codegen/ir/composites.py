@@ -111,3 +111,17 @@ def library_call(
     }
     node = Node("library", tuple(inputs), SEVERAL, attrs)
     return [ops.result(node, index, type) if type else None for index, type in enumerate(results)]
+
+
+def custom_call(
+    function: ops.Function, inputs: Sequence[Node], results: Sequence[TensorType]
+) -> list[Node]:
+    """A call of a user's kernel, on contiguous tensors."""
+    orders = tuple(tuple(range(source.rank)) for source in inputs)
+    node = Node(
+        "custom",
+        tuple(inputs),
+        SEVERAL,
+        {"function": function, "orders": orders, "results": tuple(results)},
+    )
+    return [ops.result(node, index, type) for index, type in enumerate(results)]

@@ -31,7 +31,8 @@ class Origin:
 
     op: str
     source: str
-    name: str = field(default="", compare=False)  # of the front end's node, for blaming it
+    name: str = ""  # of the front end's node, unique in its graph
+    module: str = ""
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Any], Node]:
@@ -131,6 +132,15 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
             found.add(node)
             pending.extend(node.inputs)
     return sorted(found, key=lambda node: node.serial)
+
+
+def origins_of(graph: Graph) -> list[Origin]:
+    """In order of first use, subgraphs included."""
+    found = []
+    for node in graph.nodes:
+        found += [o for subgraph in node.attrs.get("graphs", ()) for o in origins_of(subgraph)]
+        found += [node.origin] if node.origin else []
+    return list(dict.fromkeys(found))
 
 
 def users_of(graph: Graph) -> dict[Node, list[Node]]:

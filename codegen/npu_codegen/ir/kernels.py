@@ -27,6 +27,7 @@ class Kernel:
 
     A matmul, convolution or pool has one nest, its epilogue, over [batch, rows, columns].
     Attention and library calls write `results`, by position, and skip those that nothing reads.
+    A custom call writes them all, and its last operand is its function.
     """
 
     op: str
@@ -38,7 +39,7 @@ class Kernel:
 
     @property
     def kind(self) -> str:
-        return "aicpu" if self.op == "library" else "aicore"
+        return {"library": "aicpu", "custom": "custom"}.get(self.op, "aicore")
 
     def reads(self) -> list[Buffer]:
         roots = [root for nest in self.nests for root in (*nest.target.args, nest.value)]

@@ -38,6 +38,14 @@ class Blob:
     data: bytes | memoryview = field(compare=False, repr=False)
 
 
+@dataclass(frozen=True)
+class Function(Blob):
+    """A user's kernel: C++ source or a shared library. Its slot holds the address of `symbol`."""
+
+    symbol: str
+    is_source: bool
+
+
 def graph_input(type: TensorType, strides: Shape) -> Node:
     return Node("input", (), type, {"strides": strides})
 

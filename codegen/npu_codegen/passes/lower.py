@@ -76,7 +76,7 @@ def _lower_nodes(values: Values, graph: Graph) -> None:
             values.define(node, load(buffer, Affine.of(node.shape, dense_strides(node.shape))))
         elif node.op == "scatter":
             _scatter(values, node, node in in_place)
-        elif node.op in ("attention", "library"):
+        elif node.op in ("attention", "library", "custom"):
             _whole_op(values, node, users[node])
         elif node.op in CONTROL:
             lower_control(values, node, users[node], _lower_nodes)
@@ -235,6 +235,11 @@ def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
         if 0 not in result.shape:
             kernel.results[result.attrs["index"]] = target
         values.define(result, load(target.buffer, target.address))
+    if node.op == "custom":
+        function = values.constants.setdefault(node.attrs["function"], Buffer(DType.u8))
+        kernel.operands.append(View(function, (), Affine(())))
+        for index, type in enumerate(node.attrs["results"]):
+            kernel.results.setdefault(index, temporary(type))
     values.emit(kernel, node)
 
 

@@ -20,6 +20,7 @@ class MemoryPlan:
     offsets: dict[Buffer, Size]
     nbytes: Size
     peak_live_bytes: Size  # no plan could use less
+    lifetimes: Lifetimes
 
 
 def plan_memory(lifetimes: Lifetimes) -> MemoryPlan:
@@ -34,7 +35,7 @@ def plan_memory(lifetimes: Lifetimes) -> MemoryPlan:
         offsets, nbytes = min(plans, key=lambda plan: plan[1])
     else:
         offsets, nbytes = _share_equal_sizes(lifetimes)
-    return MemoryPlan(offsets, nbytes, _peak(lifetimes))
+    return MemoryPlan(offsets, nbytes, _peak(lifetimes), lifetimes)
 
 
 def _first_fit(buffers: list[Buffer], lifetimes: Lifetimes) -> tuple[dict[Buffer, Size], Size]:

@@ -10,11 +10,14 @@ from npu_codegen.ir.graph import Graph, Origin
 from npu_codegen.ir.kernels import CONTROL_TASKS, Kernel, KernelList
 from npu_codegen.ir.loops import Buffer
 from npu_codegen.ir.ops import Blob
+from npu_codegen.ir.sizes import Size
 from npu_codegen.passes.forward import forward_outputs
 from npu_codegen.passes.fuse import fuse
 from npu_codegen.passes.lower import lower
 from npu_codegen.passes.split import split_reductions
+from npu_codegen.program.cost import bytes_moved, flops
 from npu_codegen.program.memory import Lifetimes, MemoryPlan, plan_memory
+from npu_codegen.program.streams import Streams, assign_streams
 
 
 @dataclass
@@ -30,11 +33,14 @@ class RegistryEntry:
 
 @dataclass(frozen=True)
 class Task:
-    kind: str  # "launch", or a control task
-    kernel: RegistryEntry | None
-    arguments: tuple[int, ...]  # slots of the argument table
-    origins: tuple[Origin, ...]
-    target: int = 0  # the position of a control task's label
+    kind: str  # "launch", "record" or "wait" of an event, or a control task
+    kernel: RegistryEntry | None = None
+    arguments: tuple[int, ...] = ()  # slots of the argument table
+    origins: tuple[Origin, ...] = ()
+    target: int = 0  # an event, or the position of a control task's label
+    stream: int = 0
+    flops: Size = 0
+    bytes_moved: Size = 0
 
 
 @dataclass(frozen=True)
@@ -49,19 +55,25 @@ class Program:
     memory: MemoryPlan
     symbols: list[sympy.Symbol]
 
+    @property
+    def streams(self) -> int:
+        return 1 + max((task.stream for task in self.tasks), default=0)
+
 
 def schedule(graph: Graph) -> KernelList:
     return forward_outputs(fuse(lower(split_reductions(graph))))
 
 
-def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
+def assemble(lowered: KernelList, render: Callable[[Kernel], str], streams: int = 1) -> Program:
     """`render` gives a kernel's code in the device's language, which is also its signature."""
-    memory = plan_memory(lifetimes(lowered))
+    plan = assign_streams(lowered.kernels, streams)
+    memory = plan_memory(lifetimes(lowered, plan))
     slots = {buffer: slot for slot, buffer in enumerate([*lowered.external(), *memory.offsets])}
+    events = {k: event for event, k in enumerate(sorted({k for ks in plan.waits for k in ks}))}
+    labels = _labels(lowered)  # with control flow there are no events, so positions hold
     registry: dict[str, RegistryEntry] = {}
     tasks = []
-    labels = _labels(lowered)
-    for kernel in lowered.kernels:
+    for index, (kernel, stream) in enumerate(zip(lowered.kernels, plan.stream, strict=True)):
         arguments, origins = tuple(slots[b] for b in kernel.buffers()), tuple(kernel.origins)
         if kernel.op in CONTROL_TASKS:
             tasks.append(Task(kernel.op, None, arguments, origins, labels[kernel.attrs["label"]]))
@@ -71,7 +83,10 @@ def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
             name = f"{kernel.op}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
             registry[code] = RegistryEntry(name, kernel.kind, kernel.op, code)
         registry[code].launches += 1
-        tasks.append(Task("launch", registry[code], arguments, origins))
+        cost = flops(kernel), bytes_moved(kernel)
+        tasks += [Task("wait", target=events[k], stream=stream) for k in plan.waits[index]]
+        tasks.append(Task("launch", registry[code], arguments, origins, 0, stream, *cost))
+        tasks += [Task("record", target=events[index], stream=stream)] if index in events else []
     return Program(
         tasks,
         list(registry.values()),
@@ -83,13 +98,15 @@ def assemble(lowered: KernelList, render: Callable[[Kernel], str]) -> Program:
     )
 
 
-def lifetimes(lowered: KernelList) -> Lifetimes:
+def lifetimes(lowered: KernelList, streams: Streams) -> Lifetimes:
+    """A buffer lives until every later kernel is sure to start after all that use it."""
     external = set(lowered.external())
     spans: dict[Buffer, range] = {}
     for task, kernel in enumerate(lowered.kernels):
         for buffer in kernel.buffers():
             if buffer not in external:
-                spans[buffer] = range(spans[buffer].start if buffer in spans else task, task + 1)
+                span = spans.get(buffer, range(task, task))
+                spans[buffer] = range(span.start, max(span.stop, streams.settled[task]))
     labels = _labels(lowered)
     for task, kernel in enumerate(lowered.kernels):
         if kernel.op == "jump" and (top := labels[kernel.attrs["label"]]) < task:
@@ -117,5 +134,5 @@ def format_program(program: Program) -> str:
     for index, task in enumerate(program.tasks):
         origins = ", ".join(f"{origin.op} at {origin.source}" for origin in task.origins)
         name = task.kernel.name if task.kernel else f"{task.kind} {task.target} "
-        lines.append(f"  {index}: {name}{task.arguments}  # {origins}")
+        lines.append(f"  {index}: stream {task.stream} {name}{task.arguments}  # {origins}")
     return "\n".join(lines) + "\n"

@@ -1,22 +1,27 @@
 """The `host` device's side of the contract."""
 
 import functools
+import hashlib
+import platform
+import sys
 
 import torch
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.program.program import Program, assemble, format_program, schedule
+from npu_codegen.program.program import assemble, format_program, schedule
 from npu_codegen.render.cpp.kernels import render_kernel
-from npu_codegen.render.cpp.task_code import native_units, render_units
+from npu_codegen.render.cpp.task_code import render_units
 from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.artifacts.format import Artifact
+from torch_npu_backend.artifacts.keys import cache_key
 from torch_npu_backend.devices.contract import DeviceInfo
-from torch_npu_backend.devices.host.build import build_library
+from torch_npu_backend.devices.host.build import build_custom_kernel, build_library, sources_of
 from torch_npu_backend.devices.host.executable import HostExecutable
+from torch_npu_backend.devices.host.manifest import LIBRARY, SOURCES, describe
 from torch_npu_backend.devices.host.toolchain import CORES, find_compiler, why_no_compiler
 from torch_npu_backend.dump import Dump
-from torch_npu_backend.errors import CompileError
+from torch_npu_backend.errors import CompileError, DeviceError
 from torch_npu_backend.options import Options
 
 FLOAT32_ONLY = ("convolution", "pool", "attention")
@@ -40,7 +45,7 @@ class HostDevice:
         return ignored + [name for name, asked in unmet.items() if asked]
 
     def identity(self) -> str:
-        return f"host {_cpu_features()} {self._compiler and self._compiler.identity()}"
+        return f"host {_machine()} {self._compiler and self._compiler.identity()}"
 
     def refusal(self, node: Node) -> str | None:
         if node.op in FLOAT32_ONLY and node.inputs[0].dtype is not DType.f32:
@@ -51,44 +56,53 @@ class HostDevice:
         return {}
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
-        if self._compiler is None:
-            raise CompileError(why_no_compiler())
-        program = assemble(schedule(graph), lambda kernel: render_kernel(kernel, graph.symbols))
+        render = functools.partial(render_kernel, symbols=graph.symbols)
+        program = assemble(schedule(graph), render, self._options.streams)
         dump.write("program.txt", lambda: format_program(program))
         units = render_units(program, most=CORES)
         for unit in units:
             dump.write("kernels.cpp", unit.__str__)
-        try:
-            code = build_library(
-                self._compiler, self.identity(), units, native_units(program), cache
-            )
-        except OSError as error:
-            raise CompileError(
-                f"can't run the C++ compiler in a temporary folder: {error}"
-            ) from error
-        constants = {f"constants/{blob.digest}": bytes(blob.data) for blob in program.constants}
-        return Artifact(_manifest(program, list(constants)), {"program.so": code, **constants})
+        return self._compiled(describe(program, sources_of(units)), cache)
 
     def load(self, artifact: Artifact) -> HostExecutable:
+        if artifact.manifest["machine"] != _machine():
+            artifact = self._rebuilt(artifact)
         return HostExecutable(artifact)
 
+    def _rebuilt(self, artifact: Artifact) -> Artifact:
+        """A package's program for this machine: its own may hold instructions that ours lacks."""
+        if self._compiler is None:
+            raise DeviceError(
+                f"the program was built for another kind of machine, and {why_no_compiler()}"
+            )
+        cache = Cache(self._options.cache_dir, self._options.cache_max_bytes)
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
+        key = cache_key(self.identity(), repr(digests))
+        if (rebuilt := cache.get(key)) is None:
+            rebuilt = Artifact({}, self._compiled(artifact, cache).files)
+            cache.put(key, rebuilt)
+        return Artifact(artifact.manifest, rebuilt.files)
 
-def _manifest(program: Program, constants: list[str]) -> dict[str, object]:
-    peak = program.memory.peak_live_bytes
-    return {
-        "arguments": program.inputs + program.outputs,
-        "symbols": len(program.symbols),
-        "constants": constants,
-        "kernels": [
-            {"name": entry.name, "kind": entry.kind, "launches": entry.launches}
-            for entry in program.registry
-        ],
-        "peak_live_bytes": peak if isinstance(peak, int) else None,
-    }
+    def _compiled(self, artifact: Artifact, cache: Cache) -> Artifact:
+        if self._compiler is None:
+            raise CompileError(why_no_compiler())
+        files = dict(artifact.files)
+        sources = {
+            n.removeprefix(SOURCES): data for n, data in files.items() if n.startswith(SOURCES)
+        }
+        files[LIBRARY] = build_library(self._compiler, self.identity(), sources, cache)
+        for constant in artifact.manifest["constants"]:
+            if "source" in constant:
+                files[constant["file"]] = build_custom_kernel(
+                    self._compiler, files[constant["source"]]
+                )
+        return Artifact(artifact.manifest | {"machine": _machine()}, files)
 
 
 @functools.cache
-def _cpu_features() -> str:
-    """What -march=native depends on: the model and its instructions, not how many cores it has."""
+def _machine() -> str:
+    """What built code depends on: the system, and the CPU's instructions, but not its size."""
     capabilities = torch.cpu.get_capabilities()
-    return repr(sorted(item for item in capabilities.items() if not item[0].startswith("num_")))
+    features = sorted(name for name, present in capabilities.items() if present is True)
+    system = [sys.platform, platform.machine(), *platform.libc_ver()]
+    return " ".join([*system, str(capabilities.get("cpu_name")), *features])

@@ -4,71 +4,64 @@ import _ctypes
 import ctypes
 import functools
 import struct
-import sys
-import tempfile
+import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from torch.autograd import _profiler_enabled
 
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import Fault
 from torch_npu_backend.devices.host import arenas
+from torch_npu_backend.devices.host.loading import address_of, open_library, torch_library
+from torch_npu_backend.devices.host.manifest import LIBRARY
 from torch_npu_backend.errors import DeviceError
+from torch_npu_backend.runtime import tracing
 
-# As in native/scalar.h and native/runtime.h.
+# As in native/scalar.h, native/runtime.h and native/program.h.
 FAULTS: dict[int, tuple[type[Exception], str]] = {
     1: (IndexError, "an index is out of range"),
     2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
     3: (RuntimeError, "an ATen kernel failed"),
 }
+CUSTOM_FAULT = 4
 SCRATCH_BYTES = 4 << 20
+Call = ctypes.c_int64 * 7
+Trace = ctypes.c_int64 * 5
 
-_CALL = struct.Struct("PqPP")  # npu::Call
-_address_of = torch.Tensor.data_ptr
-
-
-@functools.cache
-def _torch_library() -> ctypes.CDLL:
-    name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
-    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
-
-
-def _open_library(code: bytes) -> ctypes.CDLL:
-    """Loads a private copy, so what runs is what was checksummed, whatever befalls the cache."""
-    try:
-        with tempfile.NamedTemporaryFile(prefix="npu-", suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            return ctypes.CDLL(file.name)
-    except OSError as error:
-        raise DeviceError(
-            f"can't load a program from {tempfile.gettempdir()}: {error}. "
-            "Set TMPDIR to a folder with free space, on a file system that allows execution"
-        ) from error
+_data_ptr = torch.Tensor.data_ptr
 
 
 class HostExecutable:
     def __init__(self, artifact: Artifact) -> None:
-        library = _open_library(artifact.files["program.so"])
+        library = open_library(artifact.files[LIBRARY])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         # The idle arenas may have grown for this program. The others will map what they need.
         weakref.finalize(self, arenas.release)
         if hasattr(library, "npu_bind_aten"):
             library.npu_bind_aten.restype = None
-            library.npu_bind_aten(ctypes.c_void_p(_torch_library()._handle))
-        self._run, self._workspace_bytes = library.npu_run, library.npu_workspace_bytes
-        self._run.restype = self._workspace_bytes.restype = ctypes.c_int64
-        self._parallel_for = ctypes.cast(_torch_library().torch_parallel_for, ctypes.c_void_p).value
+            library.npu_bind_aten(ctypes.c_void_p(torch_library()._handle))
+        self._run, self._costs = library.npu_run, library.npu_costs
+        self._workspace_bytes = library.npu_workspace_bytes
+        self._workspace_bytes.restype = ctypes.c_int64
+        self._parallel_for = address_of(torch_library(), "torch_parallel_for")
 
-        manifest = artifact.manifest
-        self._constants = [
-            torch.frombuffer(bytearray(artifact.files[name]), dtype=torch.uint8).clone()
-            for name in manifest["constants"]
-        ]
+        self._manifest = manifest = artifact.manifest
+        self._tensors: list[torch.Tensor] = []
+        self._constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
         self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")
         self._sizes = struct.Struct(f"{manifest['symbols']}q")
+        self._scratch = manifest["streams"] * SCRATCH_BYTES
+
+    def _constant(self, entry: dict[str, str], artifact: Artifact) -> int:
+        data = artifact.files[entry["file"]]
+        if "symbol" in entry:  # never unloaded: a user's code may have left threads behind
+            return address_of(_custom_library(data), entry["symbol"])
+        self._tensors.append(torch.frombuffer(bytearray(data), dtype=torch.uint8).clone())
+        return self._tensors[-1].data_ptr()
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self._workspace_bytes(self._sizes.pack(*sizes))
@@ -76,18 +69,68 @@ class HostExecutable:
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        table = self._table.pack(*map(_address_of, (*inputs, *outputs, *self._constants)))
-        values, threads = self._sizes.pack(*sizes), torch.get_num_threads()
-        scratch = threads * SCRATCH_BYTES
+        table = self._table.pack(*map(_data_ptr, (*inputs, *outputs)), *self._constants)
+        values = self._sizes.pack(*sizes)
+        if not (tracing.recordings or _profiler_enabled()):
+            return self._launch(table, values, 0)
+        timings = np.zeros((len(self._manifest["tasks"]), 3), np.int64)
+        trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
+        if _profiler_enabled():
+            hooks = (
+                address_of(torch_library(), f"aoti_record_function_{at}") for at in ("start", "end")
+            )
+            trace[2:] = [ctypes.addressof(self._names), *hooks]
+        before = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        self._launch(table, values, ctypes.addressof(trace))
+        tracing.record(functools.partial(self._spans, timings, values, before))
+
+    def _launch(self, table: bytes, values: bytes, trace: int) -> None:
+        threads = torch.get_num_threads()
+        scratch = threads * self._scratch
         arena = arenas.take(scratch + self._workspace_bytes(values))
-        call = _CALL.pack(self._parallel_for, threads, arena.address, arena.address + scratch)
+        call = Call(self._parallel_for, threads, arena.address, arena.address + scratch, trace)
         try:
-            status = self._run(call, table, values)
+            fault = self._run(call, table, values)
         except SystemError as wrapper:
             # Under a dispatch mode, as on every first call, ATen's kernels raise through Python.
             raise (wrapper.__cause__ or wrapper) from None
         finally:
             arenas.give_back(arena)
-        if status:
-            eager_type, message = FAULTS[status & 0xFF]
-            raise Fault(f"{message} in task {status >> 8}", eager_type)
+        if fault:
+            task, detail = call[5:]
+            origins = self._origins(self._manifest["tasks"][task])
+            where = "{op} at {source}".format(**origins[-1]) if origins else f"task {task}"
+            if fault == CUSTOM_FAULT:
+                raise DeviceError(f"the custom kernel of {where} returned {detail}")
+            eager_type, message = FAULTS[fault]
+            raise Fault(f"{message} in {where}", eager_type)
+
+    def _origins(self, task: dict[str, Any]) -> list[dict[str, str]]:
+        return [self._manifest["origins"][number] for number in task["origins"]]
+
+    @functools.cached_property
+    def _names(self) -> Any:
+        names = [f"npu::{task['name']}".encode() for task in self._manifest["tasks"]]
+        return (ctypes.c_char_p * len(names))(*names)
+
+    def _spans(self, timings: np.ndarray, values: bytes, shift: int) -> list[tracing.Span]:
+        costs = np.zeros((len(timings), 2), np.int64)
+        self._costs(values, ctypes.c_void_p(costs.ctypes.data))
+        rows = zip(self._manifest["tasks"], timings.tolist(), costs.tolist(), strict=True)
+        return [
+            tracing.Span(
+                task["kind"],
+                task["name"],
+                start + shift,
+                duration,
+                self._origins(task),
+                task["stream"],
+                launches * flops,
+                launches * moved,
+            )
+            for task, (start, duration, launches), (flops, moved) in rows
+            if launches
+        ]
+
+
+_custom_library = functools.cache(open_library)

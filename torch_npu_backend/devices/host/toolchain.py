@@ -38,6 +38,7 @@ FLAGS = (
 # Generated code rounds after each op as eager does, so that a * b - a * b is 0.
 GENERATED_FLAGS = (*FLAGS, "-ffp-contract=off")
 NATIVE_FLAGS = (*FLAGS, "-ffp-contract=fast")
+CUSTOM_FLAGS = (*FLAGS[:4], "-shared")
 # Neither the C++ library nor OpenMP's is needed, and leaving them out halves the time to link.
 LINK_FLAGS = (
     ("-shared",)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import sympy
 
 from npu_codegen.ir.kernels import Kernel
+from npu_codegen.render.cpp.custom import render_custom_call
 from npu_codegen.render.cpp.library import render_library_call
 from npu_codegen.render.cpp.nests import render_nest
 from npu_codegen.render.cpp.tiled import render_attention, render_tiled
@@ -27,6 +28,8 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         return indent(prelude[len(pointers) :] + body)
     if kernel.op == "library":
         body = render_library_call(kernel, pointers)
+    elif kernel.op == "custom":
+        body = render_custom_call(kernel, pointers)
     elif kernel.op == "attention":
         body = render_attention(kernel, pointers)
     else:

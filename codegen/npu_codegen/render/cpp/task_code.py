@@ -1,6 +1,7 @@
 """A Program as translation units: the kernels, and the task code that launches them."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 from npu_codegen.program.program import Program, RegistryEntry, Task
@@ -24,13 +25,12 @@ NATIVE_UNITS = {
 MIN_UNIT_CHARACTERS = 12_000
 
 
-def native_units(program: Program) -> list[Path]:
+def native_units(generated: Sequence[str]) -> list[str]:
     names = {"program", "parallel"}
-    for entry in program.registry:
-        for call, units in NATIVE_UNITS.items():
-            if f"{call}context" in entry.code:
-                names.update(units)
-    return [NATIVE / f"{name}.cpp" for name in sorted(names)]
+    for call, units in NATIVE_UNITS.items():
+        if any(f"{call}context" in code for code in generated):
+            names.update(units)
+    return [f"{name}.cpp" for name in sorted(names)]
 
 
 def render_units(program: Program, most: int) -> list[str]:
@@ -50,20 +50,21 @@ def _signature(entry: RegistryEntry) -> str:
 
 
 def _kind(task: Task) -> str:
-    return "Library" if task.kernel and task.kernel.kind == "aicpu" else task.kind.title()
+    return "Library" if task.kernel and task.kernel.kind != "aicore" else task.kind.title()
 
 
 def _task_code(program: Program) -> str:
     starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
     tasks = [
         f"{{Task::k{_kind(task)}, {task.kernel.name if task.kernel else 'nullptr'}, "
-        f"{start}, {len(task.arguments)}, {task.target}}},"
+        f"{start}, {len(task.arguments)}, {task.target}, {task.stream}}},"
         for task, start in zip(program.tasks, starts, strict=False)
     ]
     slots = [f"{', '.join(map(str, task.arguments))}," for task in program.tasks if task.arguments]
     offsets = list(program.memory.offsets.values())
     given = program.inputs + program.outputs + len(program.constants)
     widest = max((len(task.arguments) for task in program.tasks), default=1)
+    events = sum(task.kind == "record" for task in program.tasks)
     sizes = declare_sizes(program.symbols, "sizes")
     run = [
         *sizes,
@@ -74,9 +75,14 @@ def _task_code(program: Program) -> str:
         *slots,
         "};",
         f"const i64 offsets[] = {size_list([*offsets, 0])};",
-        f"void* arguments[{widest}];",
-        f"return run({{tasks, slots, {given}, offsets}}, call, table, sizes, arguments);",
+        f"void* arguments[{program.streams} * {widest}];",
+        f"bool events[{events} + 1] = {{}};",
+        f"const Program program{{tasks, slots, {given}, offsets, {program.streams}, {widest}}};",
+        "return run(program, call, table, sizes, arguments, events);",
     ]
+    costs = (f"{size_code(task.flops)}, {size_code(task.bytes_moved)}," for task in program.tasks)
+    copy = "__builtin_memcpy(costs, known, sizeof known);"
+    cost = [*sizes, "const i64 known[] = {", *costs, "};", copy]
     workspace = [*sizes, f"return {size_code(program.memory.nbytes)};"]
     return "\n".join(
         [
@@ -84,7 +90,10 @@ def _task_code(program: Program) -> str:
             "",
             f"NPU_EXPORT i64 npu_workspace_bytes(const i64* sizes) {{\n{indent(workspace)}\n}}",
             "",
-            "NPU_EXPORT i64 npu_run(const Call& call, void* const* table, const i64* sizes) {",
+            "// Each task's floating-point operations and bytes moved.",
+            f"NPU_EXPORT void npu_costs(const i64* sizes, i64* costs) {{\n{indent(cost)}\n}}",
+            "",
+            "NPU_EXPORT i32 npu_run(Call& call, void* const* table, const i64* sizes) {",
             indent(run),
             "}",
         ]

@@ -68,19 +68,28 @@ void wait_until(Condition condition) {
 struct Team {
   alignas(128) Job* job;  // on the leader's stack; null once no thread may join it
   i64 announcements;
-  bool dismissed;
+  i64 leader;
+  bool dismissed, taken;
   alignas(128) i64 joined;  // threads that may be reading `job`
 };
+
+static void join(Team& team, i64 thread) {
+  __atomic_add_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
+  Job* job = load(team.job);
+  if (job) {
+    // Within a job the leader is thread 0, whichever of the pool's it is.
+    const i64 index = thread == 0 ? team.leader : thread;
+    if (index < job->threads) work(index, 0, job);
+  }
+  __atomic_sub_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
+}
 
 static void stand_by(Team& team, i64 thread) {
   for (i64 seen = 0;;) {
     wait_until([&] { return load(team.announcements) != seen; });
     seen = load(team.announcements);
     if (load(team.dismissed)) return;
-    __atomic_add_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
-    Job* job = load(team.job);
-    if (job && thread < job->threads) work(thread, 0, job);
-    __atomic_sub_fetch(&team.joined, 1, __ATOMIC_SEQ_CST);
+    join(team, thread);
   }
 }
 
@@ -108,6 +117,42 @@ void with_team(Context& context, void (*lead)(void*), void* closure) {
   context.team = &meeting.team;
   context.parallel_for(0, lesser(context.threads, kMaxThreads), 1, attend, &meeting);
   context.team = nullptr;
+}
+
+void run_streams(const Streams& streams) {
+  struct Crew {
+    const Streams& streams;
+    Team teams[kMaxStreams];
+  } crew{streams, {}};
+  const auto attend = [](i64 thread, i64, void* closure) {
+    auto& [streams, teams] = *static_cast<Crew*>(closure);
+    i64 seen[kMaxStreams] = {};
+    const auto find_work = [&, &streams = streams, &teams = teams] {
+      bool found = false;
+      for (i64 offset = 0; offset < streams.count; offset++) {
+        const i64 stream = (thread + offset) % streams.count;
+        Team& team = teams[stream];
+        if (!load(team.taken) && !__atomic_exchange_n(&team.taken, true, __ATOMIC_SEQ_CST)) {
+          team.leader = thread;
+          found |= streams.advance(streams.closure, stream, thread);
+          store(team.taken, false);
+        }
+      }
+      for (i64 stream = 0; stream < streams.count && !found; stream++) {
+        const i64 announcements = load(teams[stream].announcements);
+        if (announcements == seen[stream]) continue;
+        seen[stream] = announcements;
+        join(teams[stream], thread);
+        found = true;
+      }
+      return found || streams.is_over(streams.closure);
+    };
+    while (!streams.is_over(streams.closure)) wait_until(find_work);
+  };
+  for (i64 stream = 0; stream < streams.count; stream++)
+    streams.context(streams.closure, stream)->team = &crew.teams[stream];
+  const Context& first = *streams.context(streams.closure, 0);
+  first.parallel_for(0, lesser(first.threads, kMaxThreads), 1, attend, &crew);
 }
 
 void parallel(Context& context, i64 items, i64 cycles, Body body, const void* closure) {

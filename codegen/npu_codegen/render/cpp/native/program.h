@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bridge.h"
+#include "custom.h"
 #include "runtime.h"
 #include "scalar.h"
 #include "tiled.h"
@@ -21,20 +22,37 @@ using Units = void (*)(Context& context, void* const* arguments, i64 first, i64 
 // Runs units [0, count), in order and on this thread when `cycles` is 0.
 void for_units(Context& context, void* const* arguments, i64 count, i64 cycles, Units units);
 
-// The resources of one call, filled in by the caller.
+// Nanoseconds. A task in a loop has its first start, and the sum of its durations.
+struct Timing {
+  i64 start, duration, launches;
+};
+
+// Asks for each task to be timed, or shown to PyTorch's profiler, or both.
+struct Trace {
+  Timing* timings;  // one per task, zeroed; or null
+  i64 clock;
+  const char* const* names;  // one per task; or null
+  int (*begin_range)(const char* name, void* keywords, const void* inputs, u64 count, void** range);
+  int (*end_range)(void* range);
+};
+
+// The resources of one call, filled in by the caller, and what went wrong.
 struct Call {
   decltype(Context::parallel_for) parallel_for;
   i64 threads;
-  char* scratch;
+  char* scratch;  // for each stream, a block per thread
   char* workspace;
+  const Trace* trace;  // or null
+  i64 faulty_task, detail;
 };
 
 struct Task {
-  // A library task runs on the pool by itself, so no team may hold that.
-  enum { kLaunch, kLibrary, kLabel, kJump, kSwitch, kEnd } kind;
+  // A library task, ATen's or the user's, runs on the calling thread and may use the pool itself.
+  enum { kLaunch, kLibrary, kRecord, kWait, kLabel, kJump, kSwitch, kEnd } kind;
   void (*kernel)(Context& context, void* const* arguments);
   i32 first_slot, slot_count;
-  i32 target;  // where a jump goes, and a switch whose argument is false
+  i32 target;  // an event; or where a jump goes, and a switch whose argument is false
+  i32 stream;
 };
 
 struct Program {
@@ -42,10 +60,12 @@ struct Program {
   const i32* slots;
   i64 given;           // slots below this are in the caller's table
   const i64* offsets;  // the others are in the workspace
+  i64 streams;
+  i64 widest;  // the most arguments of any task
 };
 
-// Returns 0, or the fault in the low byte and its task above. `arguments` has room for any task's.
-i64 run(const Program& program, const Call& call, void* const* table, const i64* sizes,
-        void** arguments);
+// Returns 0 or a fault. `arguments` has room for the widest task on each stream.
+i32 run(const Program& program, Call& call, void* const* table, const i64* sizes, void** arguments,
+        bool* events);
 
 }  // namespace npu

@@ -29,6 +29,7 @@ struct Context {
   char* scratch;      // `threads` blocks of kScratchBytes
   const i64* sizes;   // the values of the program's size symbols
   i32 fault;          // set by a kernel that meets bad data; the program stops after it
+  i32 detail;         // a custom kernel's own status
   Team* team;         // null outside `with_team`
   bool used_threads;  // set by a job that was shared between threads
 };
@@ -44,6 +45,18 @@ void parallel(Context& context, i64 items, i64 cycles, Body body, const void* cl
 // each job a fork and a join, and a job doesn't wait for a thread that the system has not let
 // start.
 void with_team(Context& context, void (*lead)(void* closure), void* closure);
+
+// Runs `count` streams on the pool, each with its own context, until `is_over`. Any thread may call
+// `advance`, which returns whether it ran anything; threads with nothing to run join others' jobs.
+struct Streams {
+  i64 count;
+  Context* (*context)(void* closure, i64 stream);
+  bool (*advance)(void* closure, i64 stream, i64 thread);
+  bool (*is_over)(void* closure);
+  void* closure;
+};
+constexpr i64 kMaxStreams = 16;
+void run_streams(const Streams& streams);
 
 template <class T>
 NPU_INLINE T lesser(T a, T b) {

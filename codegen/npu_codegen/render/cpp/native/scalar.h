@@ -19,7 +19,7 @@ struct c128 {
 
 constexpr f64 kInfinity = __builtin_inf(), kNan = __builtin_nan("");
 
-enum Fault : i32 { kBadIndex = 1, kZeroDivision = 2, kLibraryError = 3 };
+enum Fault : i32 { kBadIndex = 1, kZeroDivision = 2, kLibraryError = 3, kCustomError = 4 };
 
 template <class T>
 constexpr bool kIsFloat = __is_same(T, f32) || __is_same(T, f64);

@@ -1,0 +1,50 @@
+"""Where the time of a call goes, while a profile is being taken."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Span:
+    # A task's place ("aicore", "aicpu", "custom"), a fallback ("cpu"), a boundary "copy", or a
+    # whole "call" of a graph.
+    kind: str
+    name: str
+    start: int  # nanoseconds, by time.perf_counter_ns
+    duration: int
+    origins: Sequence[dict[str, str]] = ()
+    stream: int = 0
+    flops: int = 0
+    bytes_moved: int = 0
+    mode: str = "cpu"  # what ran it: "cpu", "emulator" or "hardware"
+
+
+# The thread, and its spans. They are made when the profile is read, to keep that out of the calls.
+Recording = list[tuple[int, Callable[[], Sequence[Span]]]]
+
+recordings: list[Recording] = []  # one for each open profile
+
+
+def record(spans: Callable[[], Sequence[Span]]) -> None:
+    for recording in recordings:
+        recording.append((threading.get_ident(), spans))
+
+
+@contextlib.contextmanager
+def span(
+    kind: str,
+    name: str,
+    origins: Sequence[dict[str, str]] = (),
+    bytes_moved: int = 0,
+    mode: str = "cpu",
+) -> Iterator[None]:
+    start = time.perf_counter_ns()
+    yield
+    if recordings:
+        made = Span(
+            kind, name, start, time.perf_counter_ns() - start, origins, 0, 0, bytes_moved, mode
+        )
+        record(lambda: [made])
