@@ -1,19 +1,29 @@
 """Compare compiled models with eager, and show where their ops ran.
 
-Exits with status 1 if a model misses a target: one graph and one region, no cpu op, at least 90%
-of ops aicore, an error within the tolerance, a workspace at most 1.15x the peak of live bytes.
+Exits with status 1 if a model misses a target: one graph and one region, at least 90% of ops
+aicore, an error within the tolerance, and eager's top class or next token. On host, also no cpu op
+and a workspace at most 1.15x the peak of live bytes. On an NPU, also no matmul, convolution or
+attention on the CPU and a cosine of at least 0.999; its tolerance is 5% unless one is given.
 """
 
+import argparse
+import time
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
+import export_route
 import harness
 import torch_npu_backend as npu
 import zoo
 
 MIN_AICORE_SHARE = 0.9
 MAX_WORKSPACE_RATIO = 1.15
+NPU_MAX_ERROR = 0.05
+NPU_MIN_COSINE = 0.999
+HEAVY_OPS = ("mm.", "convolution", "attention")
 
 COLUMNS = {
     "model": ("model", ""),
@@ -26,6 +36,13 @@ COLUMNS = {
     "error": ("error", ".1e"),
     "cosine": ("cosine", ".8f"),
     "workspace_ratio": ("workspace\n/ peak", ".3f"),
+    "same_choice": ("same\nchoice", ""),
+    "seconds": ("first\nresult s", ".1f"),
+    "export_partitions": ("export\npartitions", "d"),
+    "export_error": ("export\nerror", ".1e"),
+    "export_cosine": ("export\ncosine", ".6f"),
+    "export_seconds": ("export first\nresult s", ".1f"),
+    "over_export": ("ours\n/ export", ".2f"),
 }
 
 
@@ -44,14 +61,19 @@ class Accuracy:
     workspace_bytes: int
     peak_live_bytes: int
     workspace_ratio: float
+    same_choice: bool | None  # of class or next token; None if the model has no logits
+    seconds: float  # to the first result, which on an emulator says nothing of an NPU's speed
 
 
 @torch.no_grad()
 def measure(model: zoo.Model, options: harness.Options | None = None) -> Accuracy:
     torch.compiler.reset()  # the report covers all that was compiled since the last reset
     expected = harness.eager_result(model)
+    start = time.perf_counter()
     _, actual = harness.first_call(model, "npu", options or {})
-    error, cosine = harness.compare(actual, expected)
+    seconds = time.perf_counter() - start
+    error, cosine = harness.compare(model.meaningful(actual), model.meaningful(expected))
+    choice = top_choice(model, expected)
     report = npu.report().to_dict()
     return Accuracy(
         model=model.name,
@@ -67,20 +89,41 @@ def measure(model: zoo.Model, options: harness.Options | None = None) -> Accurac
         workspace_bytes=report["workspace_bytes"],
         peak_live_bytes=report["peak_live_bytes"],
         workspace_ratio=report["workspace_bytes"] / max(report["peak_live_bytes"], 1),
+        same_choice=choice and top_choice(model, actual) == choice,
+        seconds=seconds,
     )
 
 
-def missed_targets(result: Accuracy, tolerance: float = harness.MAX_ERROR) -> list[str]:
-    fallen = ", ".join(sorted({fallback["op"] for fallback in result.fallbacks}))
+def top_choice(model: zoo.Model, result: Any) -> list[int] | None:
+    """For each row of the batch: its class, or the token after its last real one."""
+    if (logits := getattr(result, "logits", None)) is None:
+        return None
+    if logits.ndim == 3:
+        mask = model.kwargs.get("attention_mask", torch.ones(logits.shape[:2]))
+        logits = logits[torch.arange(len(logits)), mask.cumsum(1).argmax(1)]
+    return logits.argmax(-1).tolist()
+
+
+def missed_targets(result: Accuracy, tolerance: float | None = None) -> list[str]:
+    on_npu = result.mode != "cpu"
+    if tolerance is None:
+        tolerance = NPU_MAX_ERROR if on_npu else harness.MAX_ERROR
+    ops = {fallback["op"] for fallback in result.fallbacks}
+    fallen = sorted(op for op in ops if not on_npu or any(name in op for name in HEAVY_OPS))
     targets = [
         (result.graphs == 1, f"{result.graphs} graphs, not 1"),
         (result.regions == 1, f"{result.regions} regions, not 1"),
-        (result.ops["cpu"] == 0, f"ops fell back to the CPU: {fallen}"),
+        (not fallen, f"ops fell back to the CPU: {', '.join(fallen)}"),
         (
             result.aicore_share >= MIN_AICORE_SHARE,
             f"{result.aicore_share:.1%} of ops are aicore, under {MIN_AICORE_SHARE:.0%}",
         ),
         (result.error <= tolerance, f"the error is {result.error:.1e}, over {tolerance:g}"),
+        (
+            not on_npu or result.cosine >= NPU_MIN_COSINE,
+            f"the cosine is {result.cosine:.5f}, under {NPU_MIN_COSINE}",
+        ),
+        (result.same_choice is not False, "the top class or next token is not eager's"),
         (
             result.workspace_ratio <= MAX_WORKSPACE_RATIO,
             f"the workspace is {result.workspace_ratio:.3f}x the peak of live bytes, "
@@ -90,20 +133,74 @@ def missed_targets(result: Accuracy, tolerance: float = harness.MAX_ERROR) -> li
     return [message for met, message in targets if not met]
 
 
+def measure_row(name: str, options: harness.Options, arguments: argparse.Namespace) -> harness.Row:
+    result = measure(zoo.load(name, arguments.left_padded), options)
+    return asdict(result) | {"missed": missed_targets(result, arguments.tolerance)}
+
+
+def beside_export(
+    name: str, options: harness.Options, arguments: argparse.Namespace
+) -> harness.Row:
+    """Both routes, each in a fresh process with empty caches."""
+    with harness.empty_caches() as environment:
+        row = harness.in_fresh_process(environment, measure_row, name, options, arguments)
+        harness.progress(f"{name}: exporting")
+        try:
+            row |= harness.in_fresh_process(
+                environment, export_route.measure, name, options, arguments.left_padded
+            )
+        except BrokenProcessPool:
+            row["export_failure"] = "its process crashed"
+    if "export_seconds" in row:
+        row["over_export"] = row["seconds"] / row["export_seconds"]
+    return row
+
+
+def print_rows(rows: list[harness.Row], means: harness.Row) -> None:
+    def shown(row: harness.Row) -> harness.Row:
+        unknown = [key for key, value in row.items() if value is None]
+        unknown += [] if row["peak_live_bytes"] else ["workspace_ratio"]
+        unknown += [] if means or "export_failure" in row else ["seconds"]
+        return {key: value for key, value in (row | row["ops"]).items() if key not in unknown}
+
+    harness.print_table(list(map(shown, rows)), COLUMNS, means)
+    print("\nError: the largest over eager's largest value, in the worst output.")
+    if any(row["mode"] == "emulator" for row in rows):
+        print("This ran on an emulator: no time here is an NPU's.")
+    for row in rows:
+        if "export_failure" in row:
+            print(f"{row['model']}: the export route failed: {row['export_failure']}")
+
+
 def main() -> int:
-    arguments = harness.argument_parser(__doc__).parse_args()
-    options = harness.backend_options(arguments)
+    parser = harness.argument_parser(__doc__)
+    parser.set_defaults(tolerance=None)
+    parser.add_argument(
+        "--beside-export",
+        action="store_true",
+        help="with --device hexagon: also measure torch.onnx.export followed by the QNN provider",
+    )
+    parser.add_argument(
+        "--left-padded",
+        action="store_true",
+        help="run text models on a left-padded batch, and compare their real tokens",
+    )
+    arguments = parser.parse_args()
+    if arguments.beside_export and arguments.device != "hexagon":
+        parser.error("--beside-export needs --device hexagon")
+    options = harness.backend_options(arguments, own_cache=arguments.beside_export)
     rows: list[harness.Row] = []
     for name in arguments.models:
         harness.progress(f"{name}: compiling")
-        result = measure(zoo.load(name), options)
-        rows.append(asdict(result) | {"missed": missed_targets(result, arguments.tolerance)})
+        run = beside_export if arguments.beside_export else measure_row
+        rows.append(run(name, options, arguments))
     missed = [f"{row['model']}: {message}" for row in rows for message in row["missed"]]
+    compared = [row for row in rows if "over_export" in row]
+    means = harness.geometric_means(compared, ["over_export"]) if compared else {}
     if arguments.json:
-        harness.print_json(options=options, models=rows)
+        harness.print_json(options=options, models=rows, geometric_mean=means)
     else:
-        harness.print_table([row | row["ops"] for row in rows], COLUMNS)
-        print("\nError: the largest over eager's largest value, in the worst output.")
+        print_rows(rows, means)
         print("\n  ".join(["Targets missed:", *missed]) if missed else "All targets are met.")
     return 1 if missed else 0
 

@@ -67,7 +67,7 @@ def argument_parser(description: str | None, *, models: bool = True) -> argparse
         "--tolerance",
         type=float,
         default=MAX_ERROR,
-        help="largest error allowed, over eager's largest value (default: %(default)s)",
+        help=f"largest error allowed, over eager's largest value (default: {MAX_ERROR})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
@@ -122,7 +122,7 @@ def run_script(main: Callable[[], int | None]) -> None:
     """Exit with main's status. A mistake of the user's gets a message, a bug its traceback."""
     try:
         sys.exit(main())
-    except (zoo.ModelError, MeasurementError, npu.OptionError) as error:
+    except (zoo.ModelError, MeasurementError, npu.OptionError, npu.DeviceError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SPEC_FORMS = "path/to/file.py:function or package.module:function"
@@ -40,10 +41,17 @@ class Model:
     module: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Inputs = field(default_factory=dict)
+    real_tokens: torch.Tensor | None = None  # if set, results count at these positions alone
 
     def run(self, function: Callable[..., Any]) -> Any:
         """Call `function`, the module or a compiled form of it, on this model's inputs."""
         return function(*self.args, **self.kwargs)
+
+    def meaningful(self, result: Any) -> Any:
+        if (real := self.real_tokens) is None:
+            return result
+        tensors = filter(torch.is_tensor, tree_leaves(result))
+        return [tensor[real] for tensor in tensors if tensor.shape[:2] == real.shape]
 
 
 def hugging_face() -> ModuleType:
@@ -146,8 +154,24 @@ def resolve(spec: str) -> str:
     return name
 
 
-def load(spec: str) -> Model:
+def pad_on_the_left(model: Model) -> Model:
+    """A text model on a batch of two, whose first quarter and first half are padding."""
+    if (mask := model.kwargs.get("attention_mask")) is None:
+        raise ModelError(f"{model.name} takes no attention_mask, so it can't be padded")
+    tokens = mask.shape[1]
+    kwargs = {
+        name: torch.cat([value.roll(tokens // 4, 1), value.roll(tokens // 2, 1)])
+        for name, value in model.kwargs.items()
+        if torch.is_tensor(value)
+    }
+    kwargs["attention_mask"][1, : tokens // 2] = 0
+    return replace(model, kwargs=model.kwargs | kwargs, real_tokens=kwargs["attention_mask"].bool())
+
+
+def load(spec: str, left_padded: bool = False) -> Model:
     """A zoo model by name, or the one that a function returns as (model, args[, kwargs])."""
+    if left_padded:
+        return pad_on_the_left(load(spec))
     name = resolve(spec)
     if name in ZOO:
         module, kwargs = ZOO[name]()

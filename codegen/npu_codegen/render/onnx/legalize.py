@@ -10,8 +10,8 @@ from npu_codegen.ir.ops import cast, pointwise, where
 from npu_codegen.ir.sizes import Shape, inverse, product
 from npu_codegen.passes.constants import is_constant, scalar_of, value_of
 from npu_codegen.render.onnx.patterns import find_patterns, unexpanded
-from npu_codegen.render.onnx.ranges import MASKED, MASKED_INFINITELY
-from npu_codegen.render.onnx.support import finds_masked_rows
+from npu_codegen.render.onnx.ranges import LARGEST_HALF, MASKED, MASKED_INFINITELY
+from npu_codegen.render.onnx.support import LOWEST_EXPONENT, finds_masked_rows
 
 
 def legalize(graph: Graph) -> Graph:
@@ -23,19 +23,58 @@ def legalize(graph: Graph) -> Graph:
     return rewrite(find_patterns(graph), replace)
 
 
+def _clamp(x: Node, low: float, high: float) -> Node:
+    return pointwise("minimum", pointwise("maximum", x, low), high)
+
+
+def _exp(x: Node) -> Node:
+    """The NPU's gives NaN for -100, and 0 for 100. exp(12) overflows, and so gets noticed."""
+    return pointwise("exp", _clamp(x, LOWEST_EXPONENT, 12))
+
+
+def _log(x: Node, base: int | None = None) -> Node:
+    """The NPU's gives about -8 for 0 and below."""
+    natural = pointwise("log", x)
+    return where(x > 0, natural * (1 / math.log(base)) if base else natural, -LARGEST_HALF)
+
+
+def _gelu(x: Node) -> Node:
+    """relu(x) - |x| * Phi(-|x|), with a cubic fitted to log(2 * Phi): within 3e-4 below zero.
+
+    The NPU's Gelu is a table that is five times further off there, and more after a matmul, always
+    to the same side. Deep models add that up. The tanh form differs from GELU by less than it does.
+    """
+    size = pointwise("minimum", pointwise("abs", x), 6)
+    tail = pointwise("exp", size * (size * (size * -0.01866 - 0.34001) - 0.78971))
+    return pointwise("maximum", x, 0) - tail * size * 0.5
+
+
+def _unfused(op: str) -> Callable[[Node], Node]:
+    """The vendor's compiler merges an activation into the matmul before it, as a coarse table.
+    A clamp that changes no result keeps them apart."""
+    return lambda x: pointwise(op, pointwise("maximum", x, LOWEST_EXPONENT))
+
+
 def _erf(x: Node) -> Node:
     """Within 4e-4, which is float16's own spacing near 1."""
-    x = pointwise("minimum", pointwise("maximum", x, -4), 4)
+    x = _clamp(x, -4, 4)
     return pointwise("tanh", x * (x * x * 0.10278 + 1.12838))
 
 
 FORMULAS: dict[str, Callable[[Node], Node]] = {
-    "exp2": lambda x: pointwise("exp", x * math.log(2)),
-    "expm1": lambda x: pointwise("exp", x) - 1,
-    "log2": lambda x: pointwise("log", x) * (1 / math.log(2)),
-    "log10": lambda x: pointwise("log", x) * (1 / math.log(10)),
-    "log1p": lambda x: pointwise("log", x + 1),
+    "exp": _exp,
+    "exp2": lambda x: _exp(x * math.log(2)),
+    "expm1": lambda x: _exp(x) - 1,
+    "log": _log,
+    "log2": lambda x: _log(x, 2),
+    "log10": lambda x: _log(x, 10),
+    "log1p": lambda x: _log(x + 1),
+    "atan": lambda x: pointwise("atan", _clamp(x, -1e4, 1e4)),  # NaN from 32800
     "trunc": lambda x: where(x < 0, pointwise("ceil", x), pointwise("floor", x)),
+    "tanh": _unfused("tanh"),
+    "sigmoid": _unfused("sigmoid"),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu,
     "erf": _erf,
     "erfc": lambda x: 1 - _erf(x),
 }

@@ -24,14 +24,14 @@ from npu_codegen.render.onnx.builder import (
     constant,
     integers,
 )
+from npu_codegen.render.onnx.support import LOWEST_EXPONENT
 
 Operator = Callable[..., Value]
 
 POINTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt")},
-    **{name: name.title() for name in ("exp", "log", "tanh", "atan", "sigmoid", "gelu")},
+    **{name: name.title() for name in ("exp", "log", "tanh", "atan", "sigmoid")},
     **{name: name.title() for name in ("floor", "ceil", "round", "and", "or", "xor", "not")},
-    "gelu_tanh": "Gelu",
     "maximum": "Max",
     "minimum": "Min",
     "where": "Where",
@@ -67,8 +67,7 @@ def dense(onnx: Builder, value: Value, shape: Dims) -> Value:
 def pointwise(onnx: Builder, node: Node, *operands: Value) -> Value:
     if node.op == "maximum" and node.dtype in FLOATS and scalar_of(node.inputs[1]) == 0:
         return _broadcasting(onnx, "Relu", operands[:1])
-    attrs = {"approximate": "tanh"} if node.op == "gelu_tanh" else {}
-    return _broadcasting(onnx, POINTWISE[node.op], operands, **attrs)
+    return _broadcasting(onnx, POINTWISE[node.op], operands)
 
 
 def cast(onnx: Builder, node: Node, x: Value) -> Value:
@@ -208,7 +207,18 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def softmax(onnx: Builder, node: Node, x: Value) -> Value:
-    return onnx.add("Softmax" if node.op == "softmax" else "LogSoftmax", [x], node.shape, axis=-1)
+    """The NPU's Softmax loses digits in proportion to a row's maximum, so that is taken off first.
+
+    The clamp keeps the vendor's compiler from dropping the subtraction as redundant. Its
+    LogSoftmax is simply wrong on some long rows.
+    """
+    last, rows = integers([node.rank - 1]), (*node.shape[:-1], 1)
+    shifted = onnx.add("Sub", [x, onnx.add("ReduceMax", [x, last], rows)], node.shape)
+    exponent = onnx.add("Max", [shifted, constant([LOWEST_EXPONENT], np.float16)], node.shape)
+    if node.op == "softmax":
+        return onnx.add("Softmax", [exponent], node.shape, axis=-1)
+    total = onnx.add("ReduceSum", [onnx.add("Exp", [exponent], node.shape), last], rows)
+    return onnx.add("Sub", [shifted, onnx.add("Log", [total], rows)], node.shape)
 
 
 def norm(onnx: Builder, node: Node, x: Value, *parameters: Value) -> Value:

@@ -123,13 +123,16 @@ def _fold_weights(graph: Graph) -> Graph:
 
 def _fold(node: Node, read_once: Container[Node]) -> Node | None:
     """Batch norm is a scale and a shift per channel, so it folds into its convolution here."""
+    if node.op == "sub" and node.dtype in FLOATS and is_constant(node.inputs[1]):
+        node = node.inputs[0] + ops.pointwise("neg", node.inputs[1])
     if node.op not in ("add", "mul"):
         return None
     for y, other in (node.inputs, node.inputs[::-1]):
         if y.op not in ("convolution", "matmul", "rms_norm") or y not in read_once:
             continue
         vector = _vector_along(other, 1 if y.op == "convolution" else y.rank - 1)
-        if vector is None:
+        # A huge addend may be a mask, which must stay where `ranges` can see it.
+        if vector is None or (node.op == "add" and not np.abs(value_of(vector)).max() < 1e4):
             continue
         inputs: tuple[Node, ...]
         match y.op, node.op, y.inputs:
@@ -149,12 +152,11 @@ def _fold(node: Node, read_once: Container[Node]) -> Node | None:
 
 
 def _vector_along(node: Node, axis: int) -> Node | None:
-    """`node` as a vector, if it is a constant of modest values that varies along `axis` alone."""
+    """`node` as a vector, if it is a constant that varies along `axis` alone."""
     if not is_constant(node):
         return None
     values = compact(value_of(node))
-    # Anything larger may be a mask, which must stay where `ranges` can see it.
-    if values.size != values.shape[axis] or not np.abs(values).max() < 1e4:
+    if values.size != values.shape[axis]:
         return None
     for other in set(range(node.rank)) - {axis}:
         node = ops.slice_axis(node, other, 0, 1)

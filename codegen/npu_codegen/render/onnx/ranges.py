@@ -50,7 +50,7 @@ def find_masks(graph: Graph) -> set[Node]:
     masks: set[Node] = set()
 
     def absorbs(user: Node, node: Node) -> bool:
-        if user.op == "softmax" or "of_mask" in user.attrs:
+        if user.op == "softmax" or ("of_mask" in user.attrs and node is user.inputs[0]):
             return True
         if user not in masks:
             return False

@@ -9,6 +9,7 @@ from npu_codegen.ir.ops import COMPARISONS
 from npu_codegen.passes.constants import is_constant, scalar_of
 
 SMALLEST_NORMAL = 2.0**-14  # of float16
+LOWEST_EXPONENT = -20  # its exponential is zero in float16
 
 MOVES = frozenset(
     {"input", "reshape", "permute", "slice", "expand", "concat", "gather", "where", "check_index"}

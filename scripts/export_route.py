@@ -1,0 +1,77 @@
+"""The usual way onto the Hexagon NPU, for comparison: torch.onnx.export, then the QNN provider."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import harness
+import zoo
+
+
+class Flattened(torch.nn.Module):
+    """The exporter wants tensors in and tensors out."""
+
+    def __init__(self, model: zoo.Model) -> None:
+        super().__init__()
+        self.inner, self.positional, self.keywords = model.module, len(model.args), model.kwargs
+        self.names = [name for name, value in model.kwargs.items() if torch.is_tensor(value)]
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        named = dict(zip(self.names, inputs[self.positional :], strict=True))
+        return tuple(
+            harness.tensors(self.inner(*inputs[: self.positional], **self.keywords | named))
+        )
+
+
+def first_result(model: zoo.Model, options: harness.Options) -> tuple[list[torch.Tensor], int]:
+    """The model's outputs, and how many partitions ran on the NPU. ONNX Runtime is left as it is,
+    with its own rewrites and its CPU fallback."""
+    import onnxruntime as ort
+    import onnxruntime_qnn as qnn
+
+    from torch_npu_backend.devices.hexagon import target, vendor
+    from torch_npu_backend.options import read_options
+
+    chosen = target.choose_target(read_options(options), target.discover().mode)
+    settings = {"backend_path": qnn.get_qnn_htp_path(), **chosen.settings}
+    session_options = ort.SessionOptions()
+    session_options.log_severity_level = 3
+    session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session_options.add_provider_for_devices(vendor.provider_devices(chosen.kind), settings)
+
+    flattened = Flattened(model).eval()
+    inputs = (*model.args, *(model.kwargs[name] for name in flattened.names))
+    names = [f"input_{index}" for index in range(len(inputs))]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        torch.onnx.export(flattened, inputs, path, input_names=names, verbose=False)
+        session = ort.InferenceSession(str(path), session_options, enable_fallback=False)
+        feeds = {port.name: inputs[names.index(port.name)].numpy() for port in session.get_inputs()}
+        outputs = [torch.from_numpy(array) for array in session.run(None, feeds)]
+    parts = session.get_provider_graph_assignment_info()
+    return outputs, sum(part.ep_name == qnn.get_ep_name() for part in parts)
+
+
+@torch.no_grad()
+def measure(name: str, options: harness.Options, left_padded: bool) -> dict[str, Any]:
+    """To be run in a process of its own, whose stdout it gives up to the vendor's noise."""
+    os.dup2(2, 1)
+    model = zoo.load(name, left_padded)
+    expected = harness.eager_result(model)
+    start = time.perf_counter()
+    try:
+        actual, partitions = first_result(model, options)
+    except Exception as failure:  # failing is one of this route's results
+        return {"export_failure": " ".join(str(failure).split())[:200]}
+    seconds = time.perf_counter() - start
+    error, cosine = harness.compare(model.meaningful(actual), model.meaningful(expected))
+    return {
+        "export_partitions": partitions,
+        "export_error": error,
+        "export_cosine": cosine,
+        "export_seconds": seconds,
+    }

@@ -1,0 +1,106 @@
+"""The child process, bisection and the cache."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import torch_npu_backend as npu
+from hexagon_support import V75, V81, assert_near, assert_on_npu, fallen, on_npu, reasons
+from npu_codegen.render.onnx import operators
+from support import placed
+from torch_npu_backend.devices.hexagon import build, vendor
+
+X = torch.linspace(-2, 2, 16).view(4, 4)
+
+# The real compiler, in a child that first misbehaves if the model holds a Tanh.
+SABOTAGED = """
+import io, json, os, runpy, sys, time
+request = sys.stdin.read()
+if b"Tanh" in open(json.loads(request)["model"], "rb").read():
+    {action}
+sys.stdin = io.StringIO(request)
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+def sabotage(monkeypatch, action):
+    program = SABOTAGED.format(action=action, script=vendor.__file__)
+    monkeypatch.setattr(build, "COMMAND", [sys.executable, "-c", program])
+
+
+def forbid_compiling(monkeypatch):
+    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("the vendor's compiler ran"))
+
+
+def layers(x):
+    return ((x @ x).tanh() @ x).tanh() @ x
+
+
+def test_a_crash_is_bisected_reported_and_remembered(monkeypatch, tmp_path):
+    sabotage(monkeypatch, "os.abort()")
+    assert_near(on_npu(layers, cache_dir=tmp_path)(X), layers(X))
+    assert fallen() == ["aten.tanh.default"] * 2
+    assert all("crashed" in reason for reason in reasons())
+    assert placed() == {"aicore": 3, "cpu": 2}
+
+    torch.compiler.reset()
+    forbid_compiling(monkeypatch)
+    assert_near(on_npu(layers, cache_dir=tmp_path)(X), layers(X))
+    assert placed() == {"aicore": 3, "cpu": 2}
+    with pytest.raises(npu.UnsupportedError, match=r"tanh.*test_build\.py.*crashed"):
+        torch.compiler.reset()
+        on_npu(layers, cache_dir=tmp_path, fallback=False)(X)
+
+
+def test_a_hang_is_cut_short(monkeypatch, tmp_path):
+    sabotage(monkeypatch, "time.sleep(600)")
+    monkeypatch.setattr(build, "TIME_LIMIT_SECONDS", 8)
+    assert_near(on_npu(torch.tanh, cache_dir=tmp_path)(X), X.tanh())
+    assert reasons() == ["Qualcomm's compiler took over 8 s"]
+
+
+def test_an_op_that_the_vendor_refuses_does_not_fall_back_silently(monkeypatch, tmp_path):
+    # ONNX Runtime has a Sinh for the CPU, and the NPU has none.
+    monkeypatch.setitem(operators.POINTWISE, "tanh", "Sinh")
+    function = lambda x: (x @ x).tanh()  # noqa: E731
+    assert_near(on_npu(function, cache_dir=tmp_path)(X), function(X))
+    assert fallen() == ["aten.tanh.default"]
+    assert reasons() == ["Qualcomm's compiler doesn't support it"]
+
+
+def test_a_broken_compiler_blames_no_op_and_is_not_remembered(monkeypatch, tmp_path):
+    monkeypatch.setattr(build, "COMMAND", [sys.executable, "-c", "raise OSError('no library')"])
+    with pytest.raises(npu.DeviceError, match=r"no library.*reinstall"):
+        on_npu(layers, cache_dir=tmp_path)(X)
+    assert not list(tmp_path.rglob("*.npu"))
+
+
+def test_the_cache_is_keyed_by_chip_and_survives_damage(monkeypatch, tmp_path, capfd):
+    model = nn.Linear(4, 4)
+
+    def start(**options):
+        torch.compiler.reset()
+        assert_on_npu(model, X, cache_dir=tmp_path, **options)
+        return npu.report().builds, npu.report().cache_hits
+
+    assert start(soc=V75) == (1, 0)
+    (entry,) = tmp_path.rglob("*.npu")
+    with monkeypatch.context() as patch:
+        forbid_compiling(patch)
+        assert start(soc="8 Gen 3", power="low") == (0, 1)
+
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    entry.write_bytes(damaged)
+    assert start(soc=V75) == (1, 0)
+    assert start(soc=V81) == (1, 0)
+    assert start(soc=V81, priority="high", tune=True) == (1, 0)
+    assert capfd.readouterr().out == ""
+
+
+def test_the_stages_are_dumped(tmp_path):
+    assert_on_npu(nn.Linear(4, 4), X, dump_dir=tmp_path)
+    (model,) = tmp_path.rglob("*model.onnx.txt")
+    assert "Gemm" in model.read_text()

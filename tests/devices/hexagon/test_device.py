@@ -1,0 +1,165 @@
+"""Discovery, options, and where the ops that the NPU leaves run."""
+
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import torch_npu_backend as npu
+from hexagon_support import assert_falls_back, assert_near, assert_on_npu, fallen, on_npu
+from support import compiled, placed
+from torch_npu_backend.devices import choose_device
+from torch_npu_backend.devices.hexagon import target, vendor
+from torch_npu_backend.options import read_options
+
+X = torch.linspace(-2, 2, 16).view(4, 4)
+
+WITHOUT_A_COMPILER = """
+import sys, torch
+import torch_npu_backend as npu
+
+x = torch.linspace(-2, 2, 16).view(4, 4)
+npu.devices()
+torch.compile(torch.relu, backend="npu")(x)
+assert npu.report().device == "host"
+assert not {"onnx", "onnxruntime"} & sys.modules.keys()
+
+torch.compiler.reset()
+function = lambda x: (x @ x).cumsum(0)
+fast = torch.compile(function, backend="npu", options={"device": "hexagon"})
+torch.testing.assert_close(fast(x), function(x), atol=0.02, rtol=0)
+print(npu.report().ops, [kernel["kind"] for kernel in npu.report().kernels])
+"""
+
+
+def hexagon():
+    return next(device for device in npu.devices() if device.name == "hexagon")
+
+
+def settings(mode=None, **options):
+    return target.choose_target(read_options(options, mode), "emulator").settings
+
+
+def test_the_emulator_is_listed_but_never_chosen():
+    assert (hexagon().available, hexagon().mode) == (True, "emulator")
+    assert choose_device(read_options()).info().name == "host"
+
+
+def test_a_fresh_process_needs_no_compiler_and_prints_no_noise():
+    child = subprocess.run(
+        [sys.executable, "-c", WITHOUT_A_COMPILER],
+        env=os.environ | {"CXX": "no-such-compiler"},
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stderr
+    assert child.stdout == "{'aicore': 1, 'aicpu': 0, 'custom': 0, 'cpu': 1} ['aicore']\n"
+
+
+def test_auto_takes_hardware_only_if_the_provider_finds_it(monkeypatch):
+    monkeypatch.setattr(target.platform, "machine", lambda: "ARM64")
+    assert "no Hexagon NPU was found" in hexagon().reason
+    assert choose_device(read_options()).info().name == "host"
+
+    found = types.SimpleNamespace(device=types.SimpleNamespace(vendor_id=1, device_id=2))
+    monkeypatch.setattr(vendor, "provider_devices", lambda kind: [found] * (kind == "NPU"))
+    device = choose_device(read_options())
+    assert (device.info().name, device.info().mode) == ("hexagon", "hardware")
+    identity, found.device.device_id = device.identity(), 3
+    assert device.identity() != identity
+
+
+def test_a_missing_extra_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(target, "MODULES", ("a_module_that_is_not_installed",))
+    assert not hexagon().available
+    with pytest.raises(npu.DeviceError, match=r"pip install .*\[hexagon\]"):
+        on_npu(torch.relu)(X)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"soc": "SM8651"}, "did you mean 'SM8650'"),
+        ({"soc": "0"}, "Choose from SM8450"),
+        ({"power": "hihg"}, "did you mean 'high'"),
+        ({"precision": "fp32"}, "Choose from auto, exact, fp16"),
+        ({"op_packages": "MyOp:missing.so:Provider"}, "existing library"),
+        ({"op_packages": 3}, "a list of them"),
+    ],
+)
+def test_bad_values_are_ours_to_refuse(options, message):
+    with pytest.raises(npu.OptionError, match=message):
+        on_npu(torch.relu, **options)(X)
+
+
+def test_options_reach_the_vendor(tmp_path):
+    library = tmp_path / "C:ops.so"
+    library.touch()
+    package = f"MyOp:{library}:Provider:HTP"
+    assert settings() == {"soc_model": "57"}
+    assert settings(
+        "max-autotune",
+        soc="Snapdragon X2 Elite",
+        power="high",
+        priority="low",
+        op_packages=[package],
+    ) == {
+        "soc_model": "88",
+        "htp_performance_mode": "burst",
+        "qnn_context_priority": "low",
+        "htp_graph_finalization_optimization_mode": "3",
+        "op_packages": package,
+    }
+
+
+@pytest.mark.parametrize(
+    ("device", "option"), [("hexagon", {"bandwidth": "high"}), ("host", {"power": "low"})]
+)
+def test_an_ignored_option_warns_once(device, option):
+    with pytest.warns(UserWarning, match=f"{device} device ignores") as warned:
+        for function in (torch.t, torch.ravel):
+            compiled(function, device=device, **option)(X)
+    assert len(warned) == 1
+
+
+def test_exact_precision_keeps_float32_off_the_npu():
+    model = nn.Linear(4, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(on_npu(model, precision="exact")(X), model(X))
+    assert placed() == {"cpu": 1}
+    torch.compiler.reset()
+    assert_on_npu(model.half(), X.half(), precision="exact")
+
+
+def test_mask_preparation_does_not_split_the_model():
+    table, layer = nn.Embedding(16, 4), nn.Linear(4, 4)
+
+    def model(x, mask):
+        hidden = layer(x)
+        positions = (mask + 1).cumsum(0) - 1
+        return layer(hidden + table(positions))
+
+    assert_falls_back(model, X, torch.tensor([0, 1, 1, 0]), because="prepares", regions=1)
+    assert fallen() == ["aten.cumsum.default", "aten.add.Tensor"]
+    assert {kernel["kind"] for kernel in npu.report().kernels} == {"aicore", "cpu"}
+
+
+def test_a_light_tail_gets_no_region_of_its_own():
+    assert_falls_back(lambda x: (x @ x).cumsum(0).T + 1, X, because="no matmul", regions=1)
+
+
+def test_cpu_ops_and_random_draws_between_regions():
+    def function(x):
+        hidden = (x @ x).tanh() + torch.rand_like(x)
+        return hidden.T, hidden @ x
+
+    torch.manual_seed(0)
+    want = function(X)
+    torch.manual_seed(0)
+    assert_near(on_npu(function, cpu_ops=["aten.tanh"])(X), want)
+    assert fallen() == ["aten.tanh.default", "aten.rand_like.default"]
+    assert npu.report().regions == 2
