@@ -7,21 +7,34 @@ from torch_npu_backend.errors import (
     DeviceError,
     NpuError,
     OptionError,
+    PackageError,
     UnsupportedError,
 )
 from torch_npu_backend.frontend.ops.custom import custom_kernel
+from torch_npu_backend.packages.export import export
+from torch_npu_backend.packages.load import load
 from torch_npu_backend.report import report
+from torch_npu_backend.runtime.float_status import clear_float_status, float_status
 from torch_npu_backend.runtime.specialize import refresh_weights
+from torch_npu_backend.tools.compare import compare
+from torch_npu_backend.tools.profiler import profile
 
 __all__ = [
     "CompileError",
     "DeviceError",
     "NpuError",
     "OptionError",
+    "PackageError",
     "UnsupportedError",
     "backend",
+    "clear_float_status",
+    "compare",
     "custom_kernel",
     "devices",
+    "export",
+    "float_status",
+    "load",
+    "profile",
     "refresh_weights",
     "report",
 ]

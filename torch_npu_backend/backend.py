@@ -15,7 +15,7 @@ from torch_npu_backend import notices
 from torch_npu_backend.devices import DEFAULT, choose_device, open_device
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.dump import Dump
-from torch_npu_backend.errors import CompileError, UnsupportedError
+from torch_npu_backend.errors import UnsupportedError
 from torch_npu_backend.frontend import offload
 from torch_npu_backend.frontend.capture import AtenGraph, capture
 from torch_npu_backend.frontend.nodes import origin_of
@@ -24,10 +24,11 @@ from torch_npu_backend.frontend.placement import Placement, place
 from torch_npu_backend.frontend.stitch import stitch
 from torch_npu_backend.options import Options, read_options
 from torch_npu_backend.report import Fallback, GraphRecord, records
-from torch_npu_backend.runtime.culprits import find_culprits
+from torch_npu_backend.runtime.culprits import blame
 from torch_npu_backend.runtime.programs import Programs, Unbuildable
 from torch_npu_backend.runtime.region import RegionRunner
 from torch_npu_backend.runtime.specialize import Compiled, Specializer, refresh_weights
+from torch_npu_backend.tools.page import render_page
 
 NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
 
@@ -68,7 +69,7 @@ def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None)
         placement = place(module, device, options, refusal, refused=refused)
         steps = divide(placement, options.min_region_size or device.min_region_size)
         job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
-        fallbacks = _fallbacks(placement, job)
+        fallbacks = list_fallbacks(placement, job)
         regions = [step for step in steps if isinstance(step, Region)]
         runners, blamed = _build(regions, placement, programs, job)
         if not blamed:
@@ -84,6 +85,7 @@ def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None)
         record.regions, record.ops = len(regions), placement.counts()
         records.append(record)
     record.add_fallbacks(fallbacks)
+    job.dump.write("page.html", functools.partial(render_page, placement, record))
     record.compile_seconds += time.perf_counter() - start
     return compiled
 
@@ -94,7 +96,7 @@ def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compile
     return compiled
 
 
-def _fallbacks(placement: Placement, job: Job) -> list[Fallback]:
+def list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
     """The ops that leave the device. Raises if they may not."""
     device = job.device.info()
     origins = {node: origin_of(node) for node in placement.reasons}
@@ -119,13 +121,7 @@ def _build(
         try:
             runners[region].prepare(())
         except Unbuildable as error:
-            if error.objections is None:
-                culprits = find_culprits(region, placement, programs, error.key)
-                return dict.fromkeys(culprits, str(error))
-            named = error.objections
-            if blamed := {node: named[node.name] for node in region.nodes if node.name in named}:
-                return blamed
-            raise CompileError(f"a region can't be built: {error}") from error
+            return blame(error, region, placement, programs)
         return {}
 
     static = [region for region in regions if runners[region].is_static]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -33,7 +35,26 @@ class Fault(Exception):
 
 
 class Declined(Exception):
-    """The device can't hold this call's values. It has written nothing, and the CPU takes over."""
+    """The device can't hold this call's values. It has changed no input, and the CPU takes over."""
+
+    def __init__(self, message: str, saturated: int | None = None) -> None:
+        super().__init__(message)
+        self.saturated = (
+            saturated  # the position of the first output or update that went out of range
+        )
+
+
+# While a value that is out of range is being looked for, a device gives what it computed.
+declining: ContextVar[bool] = ContextVar("declining", default=True)
+
+
+@contextlib.contextmanager
+def keep_saturated() -> Iterator[None]:
+    token = declining.set(False)
+    try:
+        yield
+    finally:
+        declining.reset(token)
 
 
 class Rejected(Exception):
@@ -53,7 +74,11 @@ class Executable(Protocol):
 
 
 class Device(Protocol):
-    """Made from the `Options`, cheaply: vendor libraries load when they are first needed."""
+    """Made from the `Options`, cheaply: vendor libraries load when they are first needed.
+
+    It may also have `load_foreign(path)`, by which `npu.load` opens what the vendor's own tools
+    built. That returns a callable, or None for a file of another kind.
+    """
 
     min_region_size: int
     # Whether its programs are for inference with fixed sizes and weights. Such a device gets few,

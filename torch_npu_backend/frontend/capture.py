@@ -6,10 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config as aot_config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_npu_backend.frontend.faithful import faithful_tracing
 from torch_npu_backend.frontend.nodes import is_item, is_random
@@ -30,6 +26,9 @@ def capture(
     compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
     """`compile_graph` returns a function of one list of arguments, which it may empty."""
+    # Imported here: Dynamo takes seconds, and a process that only loads packages never needs it.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config as aot_config
 
     written: list[int] = []  # the positions of the inputs that the graph writes to
 
@@ -68,6 +67,9 @@ def capture(
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Under activation checkpointing, keep what was drawn at random. Drawing it again would mean
     saving and restoring the generator, in Python, in the middle of both graphs."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
     for node in joint.graph.nodes:
         if "recompute" in node.meta and is_random(node):
             for drawn in (node, *filter(is_item, node.users)):

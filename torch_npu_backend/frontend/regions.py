@@ -11,6 +11,7 @@ from npu_codegen.ir.graph import Graph, Output
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.frontend.lower import WRITE_INPUT, Lowering
 from torch_npu_backend.frontend.nodes import SYMBOLIC, value_of
+from torch_npu_backend.frontend.overflow import Watch, float_operands
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Placement
 from torch_npu_backend.frontend.symbols import Sizes, evaluate, symbols_of
@@ -25,16 +26,24 @@ def region_symbols(region: Region, placement: Placement) -> list[sympy.Symbol]:
     return [symbol for symbol in placement.sources if symbol in used]
 
 
-def lower_region(region: Region, placement: Placement, device: Device, sizes: Sizes) -> Graph:
+def lower_region(
+    region: Region, placement: Placement, device: Device, sizes: Sizes, watch: Watch | None = None
+) -> Graph:
+    """With `watch`, the last output is the first op to overflow."""
     lowering = Lowering(sizes, placement.is_size, device.refusal)
     for node in region.inputs:
         lowering.add_input(node)
     for node in region.nodes:
         if node.op == "get_attr":
             lowering.add_constant(node, placement.constant(node))
+        elif watch:
+            operands = float_operands(node, lowering)
+            lowering.add(node)
+            watch.add(node, lowering, operands)
         else:
             lowering.add(node)
     outputs = [Output(lowering.values[n], sizes.strides(value_of(n))) for n in region.outputs]
+    outputs += [Output(watch.first, ())] if watch else []
     inputs, updates = list(lowering.inputs.values()), list(lowering.updates.values())
     return Graph(inputs, outputs, updates, list(sizes.symbols.values()))
 

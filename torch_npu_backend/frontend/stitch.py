@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import sympy
@@ -10,11 +11,12 @@ import torch
 from torch import fx
 
 from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT
-from torch_npu_backend.frontend.nodes import TORCH_DTYPES, value_of
+from torch_npu_backend.frontend.nodes import TORCH_DTYPES, origin_of, value_of
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Placement
 from torch_npu_backend.frontend.regions import region_symbols
 from torch_npu_backend.frontend.symbols import PYTHON_TYPES, evaluate
+from torch_npu_backend.runtime import tracing
 
 # Takes the values of the region's symbols and its inputs, and returns its outputs.
 RegionFunction = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
@@ -24,6 +26,25 @@ def stitch(
     placement: Placement, steps: Sequence[Region | fx.Node], functions: Mapping[int, RegionFunction]
 ) -> Callable[[list[Any]], Any]:
     """`functions` has an entry for the position of each region among `steps`."""
+    plain = _generate(placement, steps, functions, timed=False)
+    timed = functools.cache(lambda: _generate(placement, steps, functions, timed=True))
+
+    def run(arguments: list[Any]) -> Any:
+        if not tracing.recordings:
+            return plain(arguments)
+        function = timed() if placement.reasons else plain
+        with tracing.span("call", "graph"):
+            return function(arguments)
+
+    return run
+
+
+def _generate(
+    placement: Placement,
+    steps: Sequence[Region | fx.Node],
+    functions: Mapping[int, RegionFunction],
+    timed: bool,
+) -> Callable[[list[Any]], Any]:
     old, graph = placement.module.graph, fx.Graph()
     graph.set_codegen(fx.graph._BoxedCodeGen())
     new = {node: graph.node_copy(node) for node in old.find_nodes(op="placeholder")}
@@ -60,7 +81,9 @@ def stitch(
 
     for position, step in enumerate(steps):
         if isinstance(step, fx.Node):
-            outside(step)
+            copy = outside(step)
+            if timed and step in placement.reasons:
+                copy.target = _timed(step)
             continue
         symbols = tuple(map(symbol_value, region_symbols(step, placement)))
         inputs = tuple(map(region_input, step.inputs))
@@ -72,6 +95,17 @@ def stitch(
                 new[node] = new[node.all_input_nodes[0]]
     graph.output(fx.node.map_arg(old.output_node().args[0], outside))
     return fx.GraphModule(placement.module, graph).forward
+
+
+def _timed(node: fx.Node) -> Callable[..., Any]:
+    origin, target = origin_of(node), node.target
+    assert callable(target)
+
+    def fallback(*args: Any, **kwargs: Any) -> Any:
+        with tracing.span("cpu", origin.op, [asdict(origin)]):
+            return target(*args, **kwargs)
+
+    return fallback
 
 
 def _size_function(expr: sympy.Basic, symbols: tuple[sympy.Symbol, ...], type: type) -> Any:

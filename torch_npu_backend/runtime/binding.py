@@ -27,6 +27,18 @@ class Layout:
     def allocate(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
 
+    def conform(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, which has this shape and dtype, or a copy if it lacks these strides."""
+        if tensor.stride() == self.strides and not (
+            tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+        ):
+            return tensor
+        # Where the traced layout repeats one element along an axis, only one can be written.
+        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in self.strides)
+        copy = self.allocate()
+        copy[once].copy_(tensor[once])
+        return copy
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -57,12 +69,4 @@ def _conformed(tensor: torch.Tensor, node: fx.Node, layout: Layout) -> torch.Ten
             f"{tensor.device}, but was traced as {layout.dtype}{list(layout.shape)} on cpu; "
             "its fake implementation is wrong"
         )
-    if tensor.stride() == layout.strides and not (
-        tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    ):
-        return tensor
-    # Where the traced layout repeats one element along an axis, only one can be written.
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in layout.strides)
-    copy = layout.allocate()
-    copy[once].copy_(tensor[once])
-    return copy
+    return layout.conform(tensor)

@@ -9,12 +9,25 @@ from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.artifacts.keys import cache_key
 from torch_npu_backend.devices.contract import Rejected
 from torch_npu_backend.dump import Dump
+from torch_npu_backend.errors import CompileError
 from torch_npu_backend.frontend.nodes import is_item, op_name, tensors_of
 from torch_npu_backend.frontend.partition import Region, region_of
 from torch_npu_backend.frontend.placement import ON_DEVICE, Placement
 from torch_npu_backend.frontend.regions import lower_region
 from torch_npu_backend.frontend.symbols import Sizes
-from torch_npu_backend.runtime.programs import Programs
+from torch_npu_backend.runtime.programs import Programs, Unbuildable
+
+
+def blame(
+    error: Unbuildable, region: Region, placement: Placement, programs: Programs
+) -> dict[fx.Node, str]:
+    """The ops that must leave the region, each with its reason."""
+    if error.objections is None:
+        return dict.fromkeys(find_culprits(region, placement, programs, error.key), str(error))
+    named = error.objections
+    if blamed := {node: named[node.name] for node in region.nodes if node.name in named}:
+        return blamed
+    raise CompileError(f"a region can't be built: {error}") from error
 
 
 def find_culprits(

@@ -11,7 +11,8 @@ import torch
 from npu_codegen.errors import Unsupported
 from torch_npu_backend.devices.contract import Declined, Executable, Fault
 from torch_npu_backend.errors import DeviceError, UnsupportedError
-from torch_npu_backend.frontend.nodes import is_random, mutates, origin_of, value_of
+from torch_npu_backend.frontend.nodes import is_item, is_random, mutates, origin_of, value_of
+from torch_npu_backend.frontend.overflow import Watch
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import ON_DEVICE, Place, Placement
 from torch_npu_backend.frontend.regions import lower_region, region_symbols, run_eagerly
@@ -19,6 +20,7 @@ from torch_npu_backend.frontend.symbols import Sizes, evaluate
 from torch_npu_backend.notices import warn_once
 from torch_npu_backend.report import Fallback
 from torch_npu_backend.runtime.binding import Launch, Layout
+from torch_npu_backend.runtime.float_status import Watched, note_overflow
 from torch_npu_backend.runtime.programs import Programs
 
 Symbols = Mapping[sympy.Symbol, int]
@@ -68,6 +70,10 @@ class RegionRunner:
             try:
                 return (launches.get(sizes) or self._prepare_timed(sizes))(inputs)
             except Declined as declined:
+                if declined.saturated is not None and self._programs.options.check_overflow:
+                    written = filter(mutates, self._region.nodes)
+                    node = [*self._region.outputs, *written][declined.saturated]
+                    note_overflow(origin_of(node.all_input_nodes[0] if is_item(node) else node))
                 return self._take_over(self._named(sizes), inputs, str(declined))
             except Fault as fault:
                 message, eager_type = str(fault), fault.eager_type
@@ -127,18 +133,24 @@ class RegionRunner:
             oldest = self._variants.pop(next(iter(self._variants)))
             self._launches.clear()
             if oldest.executable:
-                self._programs.forget(oldest.executable)
+                self._programs.forget(getattr(oldest.executable, "program", oldest.executable))
         return variant
 
     def _build(self, fixed: Symbols, symbols: Symbols) -> Variant:
         sizes = Sizes(fixed)
-        graph = lower_region(self._region, self._placement, self._programs.device, sizes)
+        device = self._programs.device
+        # An NPU has no inf to look for. It declines a call whose results have saturated.
+        watch = (
+            Watch() if self._programs.options.check_overflow and not device.specializes else None
+        )
+        graph = lower_region(self._region, self._placement, device, sizes, watch)
         if all(0 in result.shape for result in graph.results) and not any(
             node.op == "library" for node in graph.nodes
         ):
             return Variant(None, [])
         values = [int(evaluate(expr, symbols)) for expr in sizes.symbols]
-        return Variant(self._programs.obtain(graph, values), list(sizes.symbols))
+        program = self._programs.obtain(graph, values)
+        return Variant(Watched(program, watch.origins) if watch else program, list(sizes.symbols))
 
     def _fall_back(self, symbols: Symbols, reason: str) -> Runner:
         """Placement tried the first call's sizes; these ones an op refuses."""

@@ -1,7 +1,7 @@
 """Spreads independent kernels over streams, with the fewest events that keep every dependency.
 
-A stream runs its kernels in order. What is known to have finished when a kernel starts is tracked as
-a vector clock: for each stream, the last such kernel on it.
+A stream runs its kernels in order. What is known to have finished when a kernel starts is tracked
+as a vector clock: for each stream, the last such kernel on it.
 """
 
 import bisect

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from pathlib import Path
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
@@ -13,7 +14,9 @@ from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import DeviceInfo
 from torch_npu_backend.devices.hexagon import target
 from torch_npu_backend.devices.hexagon.executable import HexagonExecutable
+from torch_npu_backend.devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend.dump import Dump
+from torch_npu_backend.errors import DeviceError
 from torch_npu_backend.options import Options
 
 
@@ -33,7 +36,7 @@ class HexagonDevice:
 
     def check_options(self) -> list[str]:
         target.choose_target(self._options, self._info.mode)
-        ignored = self._options.changed("bandwidth")
+        ignored = self._options.changed("bandwidth", "streams")
         return [*ignored, "shapes"] if self._options.shapes == "full" else ignored
 
     def identity(self) -> str:
@@ -60,3 +63,10 @@ class HexagonDevice:
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
         return HexagonExecutable(artifact, self._target)
+
+    def load_foreign(self, path: Path) -> ContextModel | None:
+        if not is_context_model(path):
+            return None
+        if not self._info.available:
+            raise DeviceError(f"{path} is for hexagon, which is unavailable: {self._info.reason}")
+        return ContextModel(path, self._target)

@@ -1,6 +1,7 @@
 """A loaded context binary, and the casts and checks at its boundary."""
 
 import contextlib
+import functools
 import os
 import re
 import tempfile
@@ -15,10 +16,11 @@ import torch
 from npu_codegen.render.onnx.ranges import LARGEST_HALF, Limits, clamp_mask, has_subnormals
 from npu_codegen.render.onnx.support import SMALLEST_NORMAL
 from torch_npu_backend.artifacts.format import Artifact
-from torch_npu_backend.devices.contract import Declined, Fault
+from torch_npu_backend.devices.contract import Declined, Fault, declining
 from torch_npu_backend.devices.hexagon import vendor
 from torch_npu_backend.devices.hexagon.target import Target
 from torch_npu_backend.errors import DeviceError
+from torch_npu_backend.runtime import tracing
 
 NOISE = re.compile(rb"^.*LIBNATIVE.*\n?", re.MULTILINE)
 _redirecting = threading.Lock()
@@ -34,6 +36,10 @@ class HexagonExecutable:
         ]
         self._results, self._checks = manifest["results"], manifest["checks"]
         self._updates = manifest["updates"]
+        mode = "hardware" if target.kind == "NPU" else "emulator"
+        self._span = functools.partial(
+            tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
+        )
         # From a file, because a session made from bytes would keep them for its lifetime.
         with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
             context = Path(folder, "context.onnx")
@@ -47,21 +53,23 @@ class HexagonExecutable:
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        feeds = {
-            port["name"]: _admitted(inputs[position], limits, port)
-            for position, port, limits in self._inputs
-        }
-        with _vendor_errors("run a program"):
+        with tracing.span("copy", "inputs", bytes_moved=sum(x.nbytes for x in inputs)):
+            feeds = {
+                port["name"]: _admitted(inputs[position], limits, port)
+                for position, port, limits in self._inputs
+            }
+        with _vendor_errors("run a program"), self._span():
             arrays = self._session.run(self._results + self._checks, feeds)
         results = [torch.from_numpy(array) for array in arrays[: len(self._results)]]
         if any(excess.any() for excess in arrays[len(results) :]):
             raise Fault("an index is out of range", IndexError)
-        for result in results:
-            if result.is_floating_point() and not _largest(result) < LARGEST_HALF:
-                raise Declined("a result is NaN or beyond float16's range")
         targets = [*outputs, *(inputs[position] for position in self._updates)]
-        for target, result in zip(targets, results, strict=True):
-            target.detach().copy_(result.view(target.shape))
+        with tracing.span("copy", "outputs", bytes_moved=sum(x.nbytes for x in targets)):
+            for position, result in enumerate(results if declining.get() else ()):
+                if result.is_floating_point() and not _largest(result) < LARGEST_HALF:
+                    raise Declined("a result is NaN or beyond float16's range", position)
+            for target, result in zip(targets, results, strict=True):
+                target.detach().copy_(result.view(target.shape))
 
 
 def _admitted(tensor: torch.Tensor, limits: Limits, port: dict[str, Any]) -> np.ndarray:

@@ -32,10 +32,10 @@ _native_objects: dict[str, bytes] = {}
 _native_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-def sources_of(generated: Sequence[str]) -> dict[str, bytes]:
+def sources_of(generated: Sequence[str], *more: str) -> dict[str, bytes]:
     """All that the generated units need to be built, by file name. A program carries these, so that
     any later release can build it for another CPU."""
-    native = {name: _native_files()[name] for name in native_units(generated)}
+    native = {name: _native_files()[name] for name in (*native_units(generated), *more)}
     headers = {name: text for name, text in _native_files().items() if name.endswith(".h")}
     units = {f"unit{index}.cpp": unit.encode("ascii") for index, unit in enumerate(generated)}
     return units | native | headers

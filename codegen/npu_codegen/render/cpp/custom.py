@@ -17,8 +17,8 @@ def render_custom_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     def tensor(view: View) -> str:
         name, rank = f"layout{len(lines)}", len(view.shape)
         lines.append(f"i64 {name}[] = {size_list((*view.shape, *dense_strides(view.shape), 0))};")
-        dtype = view.buffer.dtype
-        return f"dlpack({start_of(view, pointers)}, {_code(dtype)}, {8 * item_bytes(dtype)}, {rank}, {name})"
+        type = f"{_code(view.buffer.dtype)}, {8 * item_bytes(view.buffer.dtype)}"
+        return f"dlpack({start_of(view, pointers)}, {type}, {rank}, {name})"
 
     ins = [tensor(view) for view in inputs]
     outs = [tensor(view) for _, view in sorted(kernel.results.items())]
