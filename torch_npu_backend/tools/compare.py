@@ -25,8 +25,9 @@ from torch_npu_backend.report import records
 
 # Over the largest value of the op's result. Rounding stays well below these.
 FULL_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
-# Masks mean the same at any value that exp takes to 0, and an NPU holds them at its own.
-MASKED = -1e4
+# A tensor with such values is a mask. An NPU holds masks in its own way unless they are outputs, so
+# they are judged by the softmax that follows.
+MASKED = -1e8
 
 
 @dataclass(frozen=True)
@@ -90,17 +91,20 @@ def _run_both(
     graph: AtenGraph, arguments: list[Any], options: Options, tolerance: float | None
 ) -> tuple[Any, list[OpError]]:
     """Eager's result, and the errors."""
-    shown = _comparable(graph.module, options)
     written = {n.all_input_nodes[0] for n in graph.module.graph.nodes if nodes.mutates(n)}
     inputs = zip(graph.module.graph.find_nodes(op="placeholder"), arguments, strict=True)
     copies = [value.clone() if node in written else value for node, value in inputs]
 
-    known = len(records)
-    with torch.random.fork_rng(devices=[]), keep_saturated():
-        got = compile_graph(replace(graph, module=_returning(graph.module, shown)), options)(copies)
-    del records[known:]  # this is not the program that the user would run
+    generator = torch.get_rng_state()
     eager = fx.Interpreter(graph.module, garbage_collect_values=False)
     result = eager.run(*arguments)
+
+    shown = [node for node in _comparable(graph.module, options) if not _is_mask(eager.env[node])]
+    known = len(records)
+    with torch.random.fork_rng(devices=[]), keep_saturated():
+        torch.set_rng_state(generator)
+        got = compile_graph(replace(graph, module=_returning(graph.module, shown)), options)(copies)
+    del records[known:]  # this is not the program that the user would run
 
     narrow = choose_device(options).specializes and options.precision != "exact"
     errors = []
@@ -133,7 +137,7 @@ def _comparable(module: fx.GraphModule, options: Options) -> list[fx.Node]:
         )
 
     tensors = (n for n in module.graph.nodes if isinstance(nodes.value_of(n), torch.Tensor))
-    return list(filter(computes, tensors))
+    return [n for n in tensors if computes(n) and not nodes.why_not_plain(nodes.value_of(n))]
 
 
 def _returning(module: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule:
@@ -144,15 +148,16 @@ def _returning(module: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule
     return fx.GraphModule(module, graph)
 
 
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and bool((tensor < MASKED).any())
+
+
 def _error(got: torch.Tensor, want: torch.Tensor) -> float:
-    if got.is_meta or got.layout != torch.strided:
-        return 0.0  # PyTorch ran it
-    if not want.is_floating_point() and not want.is_complex():
-        return 0.0 if torch.equal(got, want) else math.inf
-    agree = (got == want) | (got.isnan() & want.isnan())
-    masked = torch.zeros_like(agree) if want.is_complex() else (want < -1e8) & (got <= MASKED)
-    if (agree | masked).all():
+    differs = (got != want) & ~(got.isnan() & want.isnan())
+    if not differs.any():
         return 0.0
-    largest = want[want.isfinite() & ~masked].abs().float()
-    error = (got - want)[~(agree | masked)].abs().float().nan_to_num(math.inf, math.inf).max()
-    return (error / largest.max()).item() if largest.numel() else math.inf
+    finite = want[want.isfinite()]
+    if not finite.numel() or not (want.is_floating_point() or want.is_complex()):
+        return math.inf
+    error = (got - want)[differs].abs().double().nan_to_num(math.inf, math.inf).max()
+    return (error / finite.abs().max()).item()

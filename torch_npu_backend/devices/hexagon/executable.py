@@ -75,9 +75,16 @@ class HexagonExecutable:
 def _admitted(tensor: torch.Tensor, limits: Limits, port: dict[str, Any]) -> np.ndarray:
     """`tensor` as the NPU takes it. Raises `Declined` if that would change its meaning."""
     tensor = tensor.detach()
+    if tensor.is_floating_point() and limits.is_mask:
+        tensor = torch.from_numpy(clamp_mask(tensor.float().numpy()))
+    if declining.get():
+        _require_in_range(tensor, limits)
+    narrowed = tensor.to(getattr(torch, port["dtype"]), memory_format=torch.contiguous_format)
+    return narrowed.contiguous().view(port["shape"]).numpy()
+
+
+def _require_in_range(tensor: torch.Tensor, limits: Limits) -> None:
     if tensor.is_floating_point():
-        if limits.is_mask:
-            tensor = torch.from_numpy(clamp_mask(tensor.float().numpy()))
         largest = _largest(tensor)
         if not largest <= limits.largest:
             raise Declined("an input is NaN or beyond float16's range")
@@ -88,8 +95,6 @@ def _admitted(tensor: torch.Tensor, limits: Limits, port: dict[str, Any]) -> np.
             raise Declined("an input is too small for float16")
     elif tensor.dtype is not torch.bool and _largest(tensor) > limits.largest:
         raise Declined("an integer input is too large for the NPU's int32 and float16 arithmetic")
-    narrowed = tensor.to(getattr(torch, port["dtype"]), memory_format=torch.contiguous_format)
-    return narrowed.contiguous().view(port["shape"]).numpy()
 
 
 def _largest(tensor: torch.Tensor) -> float:
