@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -191,3 +192,10 @@ class Backend:
 
 
 backend = Backend()
+
+
+def add_record(record: GraphRecord) -> None:
+    """Report work that didn't come through Dynamo, which resets only the backends it has met."""
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
+        dynamo.cached_backends.setdefault(id(backend), backend)
+    records.append(record)

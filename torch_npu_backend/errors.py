@@ -19,3 +19,7 @@ class CompileError(NpuError):
 
 class DeviceError(NpuError):
     """A device is missing, or failed while loading or running a program."""
+
+
+class PackageError(NpuError):
+    """A package can't be written, or is missing, damaged, foreign or too new."""

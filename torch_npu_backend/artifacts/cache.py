@@ -19,6 +19,7 @@ from torch_npu_backend.notices import warn_once
 
 log = logging.getLogger(__name__)
 
+FOLDER = "artifacts"
 ENTRY = re.compile(r"[0-9a-f]{64}\.npu")
 PARTIAL = re.compile(r"[0-9a-f]{64}\..*\.partial")
 ABANDONED_SECONDS = 3600
@@ -59,10 +60,31 @@ class Cache:
         except OSError as error:
             self._give_up(error)
 
+    def entries(self, pattern: re.Pattern[str] = ENTRY) -> dict[Path, int]:
+        """The size of each entry. Other files in the folder are not ours."""
+        sizes = {}
+        for path in (self.root / FOLDER).glob("*") if self.root else ():
+            with contextlib.suppress(FileNotFoundError):  # another process may be evicting
+                status = path.lstat()
+                if pattern.fullmatch(path.name) and stat.S_ISREG(status.st_mode):
+                    sizes[path] = status.st_size
+        return sizes
+
+    def clear(self) -> dict[Path, int]:
+        """Removes the entries, and returns them. A write that is under way is left to finish."""
+        entries = self.entries()
+        for path in entries:
+            path.unlink(missing_ok=True)
+        for path in self.entries(PARTIAL):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
+        return entries
+
     def _folder(self) -> Path:
         """A folder of our own, since `root` may be shared and entries hold code that we run."""
         assert self.root
-        folder = self.root / "artifacts"
+        folder = self.root / FOLDER
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.stat()

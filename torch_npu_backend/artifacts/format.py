@@ -33,13 +33,13 @@ def pack(artifact: Artifact, key: str) -> bytes:
         for name, data in {MANIFEST: json.dumps(header).encode(), **artifact.files}.items():
             archive.writestr(zipfile.ZipInfo(name), data)
     body = stream.getbuffer()
-    body[-DIGEST_LENGTH:] = _digest(body)
+    body[-DIGEST_LENGTH:] = digest(body)
     return bytes(body)
 
 
 def unpack(data: bytes, key: str) -> Artifact:
     """Nothing is parsed until the checksum has passed."""
-    if data[-DIGEST_LENGTH:] != _digest(memoryview(data)):
+    if data[-DIGEST_LENGTH:] != digest(memoryview(data)):
         raise Damaged("its checksum is wrong")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
@@ -49,5 +49,6 @@ def unpack(data: bytes, key: str) -> Artifact:
     return Artifact(header["manifest"], files)
 
 
-def _digest(data: memoryview) -> bytes:
+def digest(data: memoryview) -> bytes:
+    """What the comment at the end of the archive `data` should be."""
     return hashlib.sha256(data[:-DIGEST_LENGTH]).hexdigest().encode()

@@ -1,0 +1,8 @@
+"""`python -m torch_npu_backend`."""
+
+import sys
+
+from torch_npu_backend.tools.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
