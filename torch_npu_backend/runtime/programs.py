@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,9 +55,7 @@ class Programs:
                 origin, (executable, manifest) = "shared", self._shared[key]
             else:
                 origin, artifact = self._artifact(graph, key)
-                if "rejected" in artifact.manifest:
-                    raise Unbuildable(artifact.manifest["rejected"], key)
-                executable, manifest = self.device.load(artifact), artifact.manifest
+                executable, manifest = self._load(artifact, key, origin), artifact.manifest
                 self._shared[key] = executable, manifest
         workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
         self.record.programs.append(
@@ -68,6 +67,17 @@ class Programs:
     def forget(self, executable: Executable) -> None:
         """Let a program be unloaded once no region holds it."""
         self._shared = {k: entry for k, entry in self._shared.items() if entry[0] is not executable}
+
+    def _load(self, artifact: Artifact, key: str, origin: str) -> Executable:
+        """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
+        with ThreadPoolExecutor(1) as pool:
+            saving = pool.submit(self.cache.put, key, artifact) if origin == "built" else None
+            if "rejected" in artifact.manifest:
+                raise Unbuildable(artifact.manifest["rejected"], key)
+            executable = self.device.load(artifact)
+        if saving:
+            saving.result()
+        return executable
 
     def _artifact(self, graph: Graph, key: str) -> tuple[str, Artifact]:
         cache = self.cache
@@ -93,5 +103,4 @@ class Programs:
             origins = [node.origin for node in graph.nodes if node.origin]
             start = f" that starts with {origins[0].op} at {origins[0].source}" if origins else ""
             raise CompileError(f"building the region{start} failed: {error}") from error
-        cache.put(key, artifact)
         return "built", artifact

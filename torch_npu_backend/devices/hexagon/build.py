@@ -7,7 +7,9 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import onnx
+import torch
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
@@ -41,10 +43,10 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
     dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         model, context = Path(folder, "model.onnx"), Path(folder, "context.onnx")
-        rendered = render(graph, model)
+        rendered = render(graph, model, _narrow)
         dump.write("model.onnx.txt", lambda: onnx.printer.to_text(rendered.model))
         _compile(model, context, target)
-        binary = context.read_bytes()
+        files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
     manifest = {
         "inputs": [
             port and asdict(port) | {"limits": asdict(limits)}
@@ -56,7 +58,14 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
         "peak_live_bytes": None,
     }
-    return Artifact(manifest, {"context.onnx": binary})
+    return Artifact(manifest, files)
+
+
+def _narrow(array: np.ndarray) -> np.ndarray:
+    """PyTorch converts with vector instructions, many times faster than NumPy."""
+    if min(array.strides, default=0) < 0:  # which a tensor can't have
+        return array.astype(np.float16)
+    return torch.from_dlpack(array).half().numpy()
 
 
 def _compile(model: Path, context: Path, target: Target) -> None:

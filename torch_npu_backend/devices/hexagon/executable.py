@@ -34,12 +34,16 @@ class HexagonExecutable:
         ]
         self._results, self._checks = manifest["results"], manifest["checks"]
         self._updates = manifest["updates"]
-        # From a file, because a session made from bytes would keep them for its lifetime.
-        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-            context = Path(folder, "context.onnx")
-            with _vendor_errors("load a program"), _without_noise():
-                context.write_bytes(artifact.files["context.onnx"])
-                self._session = vendor.open_session(context, target.kind, target.settings)
+        # On Windows the provider would map the binary, and its folder could not be removed.
+        settings = target.settings | {"disable_file_mapped_weights": "1"}
+        with (
+            _vendor_errors("load a program"),
+            tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
+            _without_noise(),
+        ):
+            for name, data in artifact.files.items():
+                Path(folder, name).write_bytes(data)
+            self._session = vendor.open_session(Path(folder, "context.onnx"), target.kind, settings)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return 0  # the vendor's runtime plans its own, and doesn't say how much

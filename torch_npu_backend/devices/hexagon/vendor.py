@@ -57,15 +57,14 @@ def open_session(
 def compile_model(model: Path, context: Path, kind: str, settings: Mapping[str, str]) -> None:
     save = {
         "ep.context_enable": "1",
-        "ep.context_embed_mode": "1",
+        "ep.context_embed_mode": "0",  # the binary is a file beside it, and is not copied about
         "ep.context_file_path": str(context),
         "session.record_ep_graph_assignment_info": "1",
     }
-    partitions = len(open_session(model, kind, settings, save).get_provider_graph_assignment_info())
+    session = open_session(model, kind, {**settings, "enable_htp_prepare_only": "1"}, save)
+    partitions = len(session.get_provider_graph_assignment_info())
     if partitions != 1:
         raise RuntimeError(f"the model became {partitions} partitions, not 1")
-    # If loading the binary is going to crash, let it crash here.
-    open_session(context, kind, settings)
 
 
 if __name__ == "__main__":

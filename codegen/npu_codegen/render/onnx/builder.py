@@ -1,7 +1,7 @@
 """Collects ONNX nodes and weights. Reshapes and constants are written only when they are read."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from npu_codegen.ir.dtypes import FLOATS, DType
 
 Dims = tuple[int, ...]
+Narrow = Callable[[np.ndarray], np.ndarray]  # from float32 to float16
 
 MAX_RANK = 5
 INLINE_BYTES = 1024
@@ -40,8 +41,10 @@ class Value:
 
 
 def constant(array: Any, dtype: Any) -> Value:
-    with np.errstate(over="ignore"):
-        array = np.asarray(array).astype(dtype, copy=False)
+    """Floats are narrowed when they are written, so that no second copy of a model is held."""
+    array = np.asarray(array)
+    if not (dtype == np.float16 and array.dtype == np.float32):
+        array = array.astype(dtype, copy=False)
     return Value(array, array.shape, array.shape)
 
 
@@ -50,11 +53,11 @@ def integers(values: Sequence[int]) -> Value:
 
 
 class Builder:
-    def __init__(self, weights: BinaryIO) -> None:
+    def __init__(self, weights: BinaryIO, narrow: Narrow) -> None:
         """Large weights go to the file `weights`, since a protobuf ends at 2 GB."""
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
-        self._weights = weights
+        self._weights, self._narrow = weights, narrow
         self._names: dict[Hashable, str] = {}
         self._written: list[np.ndarray] = []  # kept, so that their ids stay theirs
 
@@ -82,7 +85,8 @@ class Builder:
         key = (array.dtype, shape, array.tobytes() if small else id(array))
         if key not in self._names:
             name = self._names[key] = f"constant_{len(self.initializers)}"
-            dense = np.ascontiguousarray(array).reshape(shape)
+            held = self._narrow(array) if array.dtype == np.float32 else array
+            dense = np.ascontiguousarray(held).reshape(shape)
             tensor = numpy_helper.from_array(dense, name) if small else self._external(dense, name)
             self.initializers.append(tensor)
             self._written.append(array)

@@ -10,7 +10,15 @@ from onnx import helper
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.passes.constants import compact, value_of
 from npu_codegen.render.onnx import operators
-from npu_codegen.render.onnx.builder import Builder, Dims, Value, carrier, constant, storable
+from npu_codegen.render.onnx.builder import (
+    Builder,
+    Dims,
+    Narrow,
+    Value,
+    carrier,
+    constant,
+    storable,
+)
 from npu_codegen.render.onnx.ranges import clamp_mask, find_constants, find_masks
 
 OPSET = 23  # the first with RMSNormalization
@@ -32,12 +40,16 @@ class Rendered:
     checks: list[Port]  # one of these is not zero if an index was out of range
 
 
-def render(graph: Graph, path: Path) -> Rendered:
+def _narrow(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float16)
+
+
+def render(graph: Graph, path: Path, narrow: Narrow = _narrow) -> Rendered:
     """Write the model to `path`, and its weights to a file beside it."""
     inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
     results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
     with path.with_suffix(".weights").open("wb") as weights:
-        builder = Builder(weights)
+        builder = Builder(weights, narrow)
         values, excesses = _emit(builder, graph, inputs)
         checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
         for port, value in zip(results + checks, values + excesses, strict=True):
