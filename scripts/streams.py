@@ -8,8 +8,8 @@ from torch import nn
 
 import harness
 
-BRANCHES, DEPTH = 4, 12
-SIZES = ((1, 64), (8, 64), (32, 64), (32, 128), (128, 512))  # rows and width
+BRANCHES, DEPTH = 4, 6
+SIZES = ((1, 64), (8, 64), (32, 128), (128, 512))  # rows and width
 COLUMNS = {
     "model": ("rows x width", ""),
     "one": ("1 stream\nms", ".3f"),

@@ -57,6 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     model = zoo.pretrained("AutoModelForSequenceClassification", zoo.MINILM)
+    model.config.problem_type = "single_label_classification"  # or the first call sets it
     batch, options = (
         labelled_batch(arguments.batch, arguments.tokens),
         harness.backend_options(arguments),

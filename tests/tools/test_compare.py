@@ -69,9 +69,9 @@ def test_a_right_model_has_no_mismatch_and_its_state_changes_once():
         print(end="")  # a graph break
         return (normal + torch.rand(4)).masked_fill(x < 0, -torch.inf).max(1)
 
-    count = torch.zeros(())
+    count = torch.zeros(3, 9)[:, :2]
     comparison = npu.compare(f, torch.randn(3, 4), count)
-    assert comparison.first_mismatch is None and count == 1
+    assert comparison.first_mismatch is None and (count == 1).all()
     assert {"aten.rand.default", "aten.max.dim"} <= {op.op for op in comparison.ops}
 
 

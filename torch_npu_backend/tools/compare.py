@@ -28,6 +28,7 @@ FULL_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 # A tensor with such values is a mask. An NPU holds masks in its own way unless they are outputs, so
 # they are judged by the softmax that follows.
 MASKED = -1e8
+NEGLIGIBLE = 1e-3  # a result that is all but zero is judged against this
 
 
 @dataclass(frozen=True)
@@ -93,20 +94,24 @@ def _run_both(
     """Eager's result, and the errors."""
     written = {n.all_input_nodes[0] for n in graph.module.graph.nodes if nodes.mutates(n)}
     inputs = zip(graph.module.graph.find_nodes(op="placeholder"), arguments, strict=True)
-    copies = [value.clone() if node in written else value for node, value in inputs]
+    copies = [_twin(value) if node in written else value for node, value in inputs]
 
     generator = torch.get_rng_state()
     eager = fx.Interpreter(graph.module, garbage_collect_values=False)
     result = eager.run(*arguments)
 
-    shown = [node for node in _comparable(graph.module, options) if not _is_mask(eager.env[node])]
+    narrow = choose_device(options).specializes and options.precision != "exact"
+    shown = [
+        node
+        for node in _comparable(graph.module, options)
+        if not (narrow and _is_mask(eager.env[node]))
+    ]
     known = len(records)
     with torch.random.fork_rng(devices=[]), keep_saturated():
         torch.set_rng_state(generator)
         got = compile_graph(replace(graph, module=_returning(graph.module, shown)), options)(copies)
     del records[known:]  # this is not the program that the user would run
 
-    narrow = choose_device(options).specializes and options.precision != "exact"
     errors = []
     for node, ours in zip(shown, got, strict=True):
         origin = nodes.origin_of(node.all_input_nodes[0] if nodes.is_item(node) else node)
@@ -148,6 +153,11 @@ def _returning(module: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule
     return fx.GraphModule(module, graph)
 
 
+def _twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which the program is built for."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def _is_mask(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and bool((tensor < MASKED).any())
 
@@ -156,8 +166,8 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
     differs = (got != want) & ~(got.isnan() & want.isnan())
     if not differs.any():
         return 0.0
-    finite = want[want.isfinite()]
-    if not finite.numel() or not (want.is_floating_point() or want.is_complex()):
+    if not (want.is_floating_point() or want.is_complex()):
         return math.inf
+    largest = want.abs().masked_fill(~want.isfinite() | (want.real < MASKED), 0).max().item()
     error = (got - want)[differs].abs().double().nan_to_num(math.inf, math.inf).max()
-    return (error / finite.abs().max()).item()
+    return error.item() / max(largest, NEGLIGIBLE)

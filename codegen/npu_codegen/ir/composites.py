@@ -114,7 +114,7 @@ def library_call(
 
 
 def custom_call(
-    function: ops.Function, inputs: Sequence[Node], results: Sequence[TensorType]
+    function: ops.Function, inputs: Sequence[Node], results: Sequence[TensorType], random: bool
 ) -> list[Node]:
     """A call of a user's kernel, on contiguous tensors."""
     orders = tuple(tuple(range(source.rank)) for source in inputs)
@@ -122,6 +122,6 @@ def custom_call(
         "custom",
         tuple(inputs),
         SEVERAL,
-        {"function": function, "orders": orders, "results": tuple(results)},
+        {"function": function, "orders": orders, "results": tuple(results), "random": random},
     )
     return [ops.result(node, index, type) for index, type in enumerate(results)]

@@ -46,6 +46,11 @@ def is_static(sizes: Iterable[Size]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
+def may_be_negative(size: Size) -> bool:
+    """Symbols themselves are taken not to be."""
+    return size < 0 if isinstance(size, int) else min(size.as_coefficients_dict().values()) < 0
+
+
 def size_symbol(index: int) -> sympy.Symbol:
     return sympy.Symbol(f"s{index}", integer=True)
 

@@ -23,7 +23,7 @@ from npu_codegen.ir.loops import (
     readdress,
     walk,
 )
-from npu_codegen.ir.sizes import Size, canonical, dense_strides, product
+from npu_codegen.ir.sizes import Size, canonical, dense_strides, may_be_negative, product
 from npu_codegen.passes.control import lower_control
 from npu_codegen.passes.rows import reduction, row_expression
 from npu_codegen.passes.sharing import shared_nodes
@@ -227,6 +227,9 @@ def _tiled(values: Values, node: Node) -> None:
 def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
     orders = node.attrs.get("orders", [None] * len(node.inputs))
     operands = [values.view(x, order) for x, order in zip(node.inputs, orders, strict=True)]
+    for position, source in enumerate(node.inputs if node.op == "library" else ()):
+        if any(map(may_be_negative, operands[position].address.strides)):  # ATen has no such
+            operands[position] = values.view(source, range(source.rank))
     kernel = Kernel(node.op, operands=operands, attrs=node.attrs)
     for result in results:
         # Models merge the heads next, which this layout makes a view.

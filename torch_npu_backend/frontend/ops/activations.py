@@ -29,7 +29,7 @@ def relu(x: Node) -> Node:
     return pointwise("maximum", x, 0)
 
 
-@elementwise("threshold")
+@elementwise("threshold", numbers="fitting")
 def threshold(x: Node, limit: Node, value: Node) -> Node:
     return where(x <= limit, value, x)
 
@@ -39,7 +39,7 @@ def threshold_backward(grad: Node, x: Node, limit: Node) -> Node:
     return where(x <= limit, 0, grad)
 
 
-elementwise("hardtanh")(clamp)
+elementwise("hardtanh", numbers="fitting")(clamp)
 
 
 @elementwise("hardtanh_backward")

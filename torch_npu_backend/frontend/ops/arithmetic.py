@@ -16,6 +16,7 @@ from torch_npu_backend.frontend.nodes import DTYPES, TORCH_DTYPES
 from torch_npu_backend.frontend.ops.table import (
     Call,
     elementwise,
+    fitting,
     lowers,
     primitive,
     promoted,
@@ -39,8 +40,8 @@ for name, short in (("left", "l"), ("right", "r")):
         f"shift_{name}",
         *(f"bitwise_{name}_shift.{k}" for k in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
     )
-primitive("maximum", "clamp_min", "clamp_min.Tensor")
-primitive("minimum", "clamp_max", "clamp_max.Tensor")
+primitive("maximum", "clamp_min", "clamp_min.Tensor", numbers="fitting")
+primitive("minimum", "clamp_max", "clamp_max.Tensor", numbers="fitting")
 
 
 @lowers(*ROUNDINGS)
@@ -52,17 +53,17 @@ def scaled(x: Node, factor: Node) -> Node:
     return x if number_in(factor) == 1 else x * factor
 
 
-@elementwise("add.Tensor", "add.Scalar", bools=True)
+@elementwise("add.Tensor", "add.Scalar", bools=True, numbers="rounded")
 def add(a: Node, b: Node, alpha: Node) -> Node:
     return a + scaled(b, alpha)
 
 
-@elementwise("sub.Tensor", "sub.Scalar")
+@elementwise("sub.Tensor", "sub.Scalar", numbers="rounded")
 def sub(a: Node, b: Node, alpha: Node) -> Node:
     return a - scaled(b, alpha)
 
 
-@elementwise("rsub.Tensor", "rsub.Scalar")
+@elementwise("rsub.Tensor", "rsub.Scalar", numbers="rounded")
 def rsub(a: Node, b: Node, alpha: Node) -> Node:
     return b - scaled(a, alpha)
 
@@ -137,7 +138,7 @@ def divisor(x: Node) -> Node:
     return x if x.dtype in FLOATS else ops.check_divisor(x)
 
 
-@elementwise("fmod.Tensor", "fmod.Scalar")
+@elementwise("fmod.Tensor", "fmod.Scalar", numbers="rounded")
 def fmod(a: Node, b: Node) -> Node:
     return pointwise("fmod", a, divisor(b))
 
@@ -147,7 +148,7 @@ def _rounds_up(rest: Node, b: Node) -> Node:
     return pointwise("ne", rest, 0) & ((rest < 0) ^ (b < 0))
 
 
-@elementwise("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+@elementwise("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", numbers="rounded")
 def remainder(a: Node, b: Node) -> Node:
     rest = fmod(a, b)
     return where(_rounds_up(rest, b), rest + b, rest)
@@ -175,7 +176,7 @@ def divide(a: Node, b: Node, mode: str | None) -> Node:
     return pointwise("trunc", quotient) if mode and a.dtype in FLOATS else quotient
 
 
-@elementwise("clamp", "clamp.Tensor")
+@elementwise("clamp", "clamp.Tensor", numbers="fitting")
 def clamp(x: Node, low: Any, high: Any) -> Node:
     x = x if low is None else pointwise("maximum", x, low)
     return x if high is None else pointwise("minimum", x, high)
@@ -264,4 +265,4 @@ def select(call: Call, condition: Node, chosen: Any, otherwise: Any) -> Node:
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor", runtime_scalars=True)
 def masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Node:
-    return select(call, mask, value, x)
+    return select(call, mask, fitting(value, call.dtype), x)

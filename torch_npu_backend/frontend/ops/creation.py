@@ -9,11 +9,18 @@ from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Size
 from torch_npu_backend.frontend.ops.arithmetic import as_dtype
-from torch_npu_backend.frontend.ops.table import Call, lowers, promoted, require_floats, widened
+from torch_npu_backend.frontend.ops.table import (
+    Call,
+    fitting,
+    lowers,
+    promoted,
+    require_floats,
+    widened,
+)
 
 
 def filled(call: Call, value: Any) -> Node:
-    return ops.expand(promoted(value, call.dtype), call.shape)
+    return ops.expand(promoted(fitting(value, call.dtype), call.dtype), call.shape)
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero")

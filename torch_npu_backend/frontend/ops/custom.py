@@ -16,6 +16,7 @@ from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from torch_npu_backend.errors import OptionError, UnsupportedError
+from torch_npu_backend.frontend.nodes import is_random
 from torch_npu_backend.frontend.ops.table import Call
 
 SCALARS = {"int": DType.i64, "SymInt": DType.i64, "float": DType.f64, "bool": DType.bool}
@@ -85,4 +86,5 @@ def call_custom(call: Call, arguments: Sequence[Any]) -> list[Node]:
             inputs.append(ops.full((), value, dtype))
         else:
             raise Unsupported(f"its argument {argument.name} is not a tensor")
-    return composites.custom_call(KERNELS[call.op], inputs, [type for type in call.results if type])
+    results = [type for type in call.results if type]
+    return composites.custom_call(KERNELS[call.op], inputs, results, is_random(call.traced))

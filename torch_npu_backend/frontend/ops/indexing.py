@@ -7,12 +7,13 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.sizes import Size, inverse
+from npu_codegen.ir.sizes import Size, inverse, is_static
 from torch_npu_backend.frontend.ops.arithmetic import as_dtype, scaled
 from torch_npu_backend.frontend.ops.table import (
     Call,
     at_least_1d,
     axis_of,
+    fitting,
     lowers,
     promoted,
     require_same_dtype,
@@ -127,7 +128,9 @@ def index_add(call: Call, x: Node, dim: int, index: Node, values: Node, alpha: A
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(call: Call, x: Node, dim: int, index: Node, value: Any) -> Node:
-    filled = _scatter(*_along(x, dim, index, wrap=True), as_dtype(value, x.dtype), add=False)
+    filled = _scatter(
+        *_along(x, dim, index, wrap=True), as_dtype(fitting(value, x.dtype), x.dtype), add=False
+    )
     return ops.reshape(filled, call.shape)
 
 
@@ -140,7 +143,7 @@ def scatter(call: Call, x: Node, dim: int, index: Node, values: Any) -> Node:
         for axis, size in enumerate(at_least_1d(index).shape):
             values = ops.slice_axis(values, axis, 0, size)
     else:
-        values = as_dtype(values, x.dtype)
+        values = as_dtype(fitting(values, x.dtype), x.dtype)
     add = call.op._opname == "scatter_add"
     return ops.reshape(_scatter(*_elementwise(x, dim, index), values, add), call.shape)
 
@@ -149,15 +152,25 @@ def scatter(call: Call, x: Node, dim: int, index: Node, values: Any) -> Node:
 def slice_scatter(
     call: Call, x: Node, values: Node, dim: int, start: "Size | None", end: Any, step: Size
 ) -> Node:
+    # Tracing checks nothing for this op.
     axis = axis_of(dim, x)
-    places = ops.iota(values.shape[axis]) * step + from_end(call, start or 0, x.shape[axis])
+    size, length = x.shape[axis], values.shape[axis_of(dim, values)] if values.rank else 0
+    bounds = (start or 0, size if end is None else end, step, size, length)
+    misfit = is_static(bounds) and (step < 1 or len(range(size)[start:end:step]) != length)
+    if misfit or values.rank != x.rank or values.shape != ops.resized(x.shape, axis, length):
+        raise Unsupported("the source doesn't have the slice's shape")
+    places = ops.iota(length) * step + from_end(call, start or 0, size)
+    places = places if is_static(bounds) else checked(places, size)
     return ops.scatter(x, [places], axis, ops.cast(values, x.dtype))
 
 
 @lowers("select_scatter")
 def select_scatter(call: Call, x: Node, values: Node, dim: int, index: Size) -> Node:
-    values = ops.reshape(values, ops.resized(x.shape, axis_of(dim, x), 1))
-    return slice_scatter(call, x, values, dim, index, None, 1)
+    axis = axis_of(dim, x)
+    if not x.rank or values.shape != x.shape[:axis] + x.shape[axis + 1 :]:
+        raise Unsupported("the source doesn't have the slice's shape")
+    place = checked(ops.full((), index, DType.i64), x.shape[axis], wrap=True)
+    return ops.scatter(x, [place], axis, ops.cast(values, x.dtype))
 
 
 @lowers("slice_backward")

@@ -49,7 +49,8 @@ def _all_axes(call: Call, x: Node, dims: Any) -> list[int]:
 
 @lowers("sum", "sum.dim_IntList", "prod", "prod.dim_int")
 def total(call: Call, x: Node, dims: Any) -> Node:
-    summed = ops.reduce(widened(ops.cast(x, call.dtype)), call.op._opname, _all_axes(call, x, dims))
+    kind = "maximum" if (call.op._opname, call.dtype) == ("sum", DType.bool) else call.op._opname
+    summed = ops.reduce(widened(ops.cast(x, call.dtype)), kind, _all_axes(call, x, dims))
     return ops.reshape(summed, call.shape)
 
 
@@ -125,6 +126,8 @@ def norm_of_all(call: Call, x: Node, order: Any) -> Node:
 def vector_norm(call: Call, x: Node, order: Any, dims: Dims) -> Node:
     require_floats(x)
     order = 2 if order is None else order
+    if not isinstance(order, int | float):
+        raise Unsupported("its order changes between calls")
     x, axes = pointwise("abs", widened(ops.cast(x, call.dtype))), axes_of(dims, x)
     if order in limits(DType.f64):
         norm = extreme_over(x, axes, "max" if order > 0 else "min")

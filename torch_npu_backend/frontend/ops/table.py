@@ -7,18 +7,21 @@ or a sequence with None for each result that it can't give. Results are cast to 
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import FLOATS, DType, arithmetic_type
+from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, arithmetic_type, limits
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Shape
+from torch_npu_backend.frontend.nodes import TORCH_DTYPES
 from torch_npu_backend.frontend.symbols import Sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,12 +85,14 @@ def rearranges(*names: str) -> Callable[[Function], Function]:
 
 
 def elementwise(
-    *names: str, floats: bool = False, bools: bool = False
+    *names: str, floats: bool = False, bools: bool = False, numbers: str = "exact"
 ) -> Callable[[Function], Function]:
     """Register a function of operands that have been promoted as eager promotes them.
 
     Each tensor and number arrives as a node of the result's type, or of float32 for halves.
     With `floats` it takes no other type. Few ops take booleans; those that do say `bools`.
+    `numbers` is what eager does with a scalar: it may keep it "exact" for halves, use it "rounded"
+    to them, or also refuse one that is not "fitting" the dtype.
     """
 
     def register(function: Function) -> Function:
@@ -96,7 +101,12 @@ def elementwise(
                 require_floats(call.type, *(x for x in arguments if isinstance(x, Node)))
             if call.dtype is DType.bool and not bools:
                 raise Unsupported("it doesn't take booleans")
-            return function(*(promoted(argument, call.dtype) for argument in arguments))
+            if numbers == "fitting":
+                arguments = tuple(fitting(argument, call.dtype) for argument in arguments)
+            operands = [promoted(argument, call.dtype) for argument in arguments]
+            if numbers != "exact":
+                operands = [_rounded(operand, call.dtype) for operand in operands]
+            return function(*operands)
 
         lowers(*names, runtime_scalars=True)(lower)
         return function
@@ -104,9 +114,9 @@ def elementwise(
     return register
 
 
-def primitive(op: str, *names: str) -> None:
+def primitive(op: str, *names: str, numbers: str = "exact") -> None:
     """Register overloads that are the pointwise primitive `op`."""
-    elementwise(*names, bools=True)(functools.partial(ops.pointwise, op))
+    elementwise(*names, bools=True, numbers=numbers)(functools.partial(ops.pointwise, op))
 
 
 def promoted(value: Any, dtype: DType) -> Any:
@@ -115,8 +125,30 @@ def promoted(value: Any, dtype: DType) -> Any:
         return value
     if not isinstance(value, Node):
         return ops.full((), value, arithmetic_type(dtype))
-    # As in eager, a scalar isn't rounded to a half on its way to float32.
+    # A scalar isn't rounded to a half on its way to float32.
     return ops.cast(ops.cast(value, dtype) if value.rank else value, arithmetic_type(dtype))
+
+
+def _rounded(value: Any, dtype: DType) -> Any:
+    if not isinstance(value, Node) or dtype not in HALVES or value.rank:
+        return value
+    if isinstance(number := value.attrs.get("value"), float):
+        half = torch.tensor(number, dtype=torch.float32, device="cpu").to(TORCH_DTYPES[dtype])
+        return ops.full((), half.item(), value.dtype)
+    return widened(ops.cast(value, dtype))
+
+
+def fitting(value: Any, dtype: DType) -> Any:
+    """`value`, unless it is a number that `dtype` can't hold. Eager then decides."""
+    if not isinstance(value, int | float) or dtype is DType.bool:
+        return value
+    if dtype in FLOATS or dtype in COMPLEX:
+        fits = not math.isfinite(value) or abs(value) <= torch.finfo(TORCH_DTYPES[dtype]).max
+    else:
+        fits = limits(dtype)[0] <= value <= limits(dtype)[1]
+    if not fits:
+        raise Unsupported(f"{value} is out of range for {dtype}")
+    return value
 
 
 def widened(x: Node) -> Node:

@@ -12,7 +12,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.sizes import Shape, Size, canonical, dense_order, is_static
 from torch_npu_backend.frontend.nodes import is_item, is_view, value_of
-from torch_npu_backend.frontend.ops.table import Call, axes_of, axis_of, rearranges
+from torch_npu_backend.frontend.ops.table import Call, axes_of, axis_of, fitting, rearranges
 
 
 # Nodes are values, so a copy is its original. Results get their own memory at the boundary.
@@ -169,7 +169,9 @@ def pad(call: Call, x: Node, widths: Sequence[Size], value: Any) -> Node:
     for index in range(len(widths) // 2):
         axis, (before, after) = x.rank - 1 - index, widths[2 * index : 2 * index + 2]
         left, right = (
-            ops.full(ops.resized(x.shape, axis, positive_part(width)), value, x.dtype)
+            ops.full(
+                ops.resized(x.shape, axis, positive_part(width)), fitting(value, x.dtype), x.dtype
+            )
             for width in (before, after)
         )
         padded = ops.concat([left, x, right], axis)
