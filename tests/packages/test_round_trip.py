@@ -117,16 +117,19 @@ def test_derived_sizes_and_conditions(tmp_path):
     loaded = shipped(function, (torch.ones(8), torch.ones(4)), tmp_path, dynamic_shapes=shapes)
     x, y = torch.randn(10), torch.randn(5)
     assert_close(loaded(x, y), function(x, y))
-    assert set(placed()) == {"aicore"}
+    # Only a condition says that the operands of the product have one size.
+    (left,) = npu.report().fallbacks
+    assert placed() == {"aicore": 1, "cpu": 1} and "needs fixed sizes" in left.reason
+    assert left.source.startswith("test_round_trip.py:")
     with pytest.raises(ValueError, match=r"the package needs .* argument"):
         loaded(torch.ones(12), torch.ones(6))
     with pytest.raises(ValueError, match=r"argument '[xy]'"):
         loaded(torch.ones(10), torch.ones(7))
 
-    half = 2 * Dim("half", max=99)
+    half = 2 * Dim("half", min=2, max=99)
     loaded = shipped(lambda x: x.view(-1, 2).sum(1), (x,), tmp_path / "b", dynamic_shapes=[[half]])
     assert_close(loaded(torch.arange(6.0)), torch.tensor([1.0, 5.0, 9.0]))
-    with pytest.raises(ValueError, match="from 2 to 198 in steps of 2"):
+    with pytest.raises(ValueError, match="from 4 to 198 in steps of 2"):
         loaded(torch.ones(7))
 
 

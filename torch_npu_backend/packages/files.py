@@ -9,6 +9,7 @@ import re
 import secrets
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -156,10 +157,10 @@ def reading(path: Path) -> Iterator[None]:
         raise  # an OptionError is a ValueError too
     except OSError as error:
         raise PackageError(f"can't load {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, EOFError, struct.error) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, struct.error) as error:
         raise PackageError(f"can't load {path}: it is truncated or damaged ({error})") from error
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise PackageError(f"can't load {path}: its manifest is malformed ({error!r})") from error
+        raise PackageError(f"can't load {path}: it is damaged or malformed ({error!r})") from error
 
 
 def is_archive(path: Path) -> bool:
@@ -202,7 +203,10 @@ def read(path: Path) -> Contents:
 def _read_manifest(archive: zipfile.ZipFile) -> Json:
     if MANIFEST not in archive.namelist():
         raise PackageError(f"it is not a package: it is a zip archive with no {MANIFEST}")
-    _require_within_limit(MANIFEST, archive.getinfo(MANIFEST).file_size)
+    info = archive.getinfo(MANIFEST)
+    _require_within_limit(MANIFEST, info.file_size)
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise PackageError(f"it was altered: {MANIFEST} is compressed")
     try:
         with archive.open(MANIFEST) as member:
             header = json.loads(member.read(MAX_MANIFEST_BYTES))

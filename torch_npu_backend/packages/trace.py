@@ -1,6 +1,8 @@
 """From a model to one functional ATen graph, of the kind that `torch.compile` hands the backend."""
 
+import functools
 import inspect
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -66,7 +68,7 @@ def trace(
     trees = map(structure.describe, [*given.children(), *named.children()])
     arguments = dict(zip(names, trees, strict=True))
     labels = [label for name in names for label in structure.leaf_names(arguments[name], name)]
-    sources, symbols = _symbols(list(inputs), program.range_constraints)
+    sources, symbols = _symbols(list(inputs), program.range_constraints, dynamic_shapes)
     signature = {
         "positional": positional,
         "arguments": arguments,
@@ -86,8 +88,16 @@ def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return model
     module = torch.nn.Module()
-    module.forward = model
+    module.forward = _named_forward(model) if isinstance(model, types.FunctionType) else model
     return module
+
+
+def _named_forward(function: types.FunctionType) -> Callable[..., Any]:
+    """torch.export records source lines only in functions of that name."""
+    code, defaults = function.__code__.replace(co_name="forward"), function.__defaults__
+    copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
 
 
 def _positional_names(
@@ -179,10 +189,13 @@ def _sizes(node: fx.Node) -> list[tuple[int | None, torch.SymInt]]:
 
 
 def _symbols(
-    inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any]
+    inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any], dynamic_shapes: Any
 ) -> tuple[dict[sympy.Symbol, Source], Json]:
     """Each symbol is read from a size that is `scale * symbol + offset`."""
     sources, entries = {}, {}
+    # Tracing assumes sizes of 2 or more, and gives that as the bound where the user gave none.
+    # 1 is common, and torch.export lets it take the same path.
+    two_is_meant = any(getattr(dim, "min", 0) == 2 for dim in pytree.tree_leaves(dynamic_shapes))
     for position, node in enumerate(inputs):
         for axis, size in _sizes(node):
             expr = size.node.expr
@@ -192,9 +205,7 @@ def _symbols(
             if not scale.is_Integer or sympy.expand(scale * symbol + offset - expr) != 0:
                 continue
             bounds = ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
-            # Tracing assumes 2 or more, and so says 2 for any smaller bound. 1 is common, and
-            # takes the same path unless a condition says otherwise.
-            low = int(bounds.lower) if bounds.lower > 2 else 1
+            low = int(bounds.lower) if bounds.lower >= (2 if two_is_meant else 3) else 1
             example = int((size.node.hint - offset) // scale)
             sources[symbol] = Source(node, None if axis is None else "size", axis or 0, example)
             entries[symbol.name] = {
