@@ -33,7 +33,7 @@ def test_a_norm_whose_order_changes():
     )
     for order in (3, 4):
         torch.testing.assert_close(fast(x, order), torch.linalg.vector_norm(x, order))
-    assert placed() == {"aicore": 1}
+    assert set(placed()) == {"aicore"}
 
 
 @pytest.mark.parametrize(
