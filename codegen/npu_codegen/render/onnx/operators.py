@@ -80,12 +80,20 @@ def _broadcasting(onnx: Builder, op: str, operands: Sequence[Value], **attrs: An
     columns = list(zip(*(operand.shape for operand in operands), strict=True))
     shape = tuple(map(max, columns))
     if len(shape) < MAX_RANK:
+        if op == "Add":
+            operands = [_across_batch(onnx, x, shape[:1]) for x in operands]
         return onnx.add(op, operands, shape, **attrs)
     runs = _runs(shape, [tuple(size == 1 for size in column) for column in columns])
     if len(runs) >= MAX_RANK:
         operands, runs = [dense(onnx, x, shape) for x in operands], [list(range(len(shape)))]
     merged = [x.reshape(_merged(x.shape, runs)) for x in operands]
     return onnx.add(op, merged, _merged(shape, runs), **attrs).reshape(shape)
+
+
+def _across_batch(onnx: Builder, x: Value, batch: Dims) -> Value:
+    """Position embeddings that the NPU broadcasts on their way into a norm reach one item only."""
+    is_table = sum(size != 1 for size in x.shape) > 1
+    return dense(onnx, x, batch + x.shape[1:]) if is_table else x
 
 
 def permute(onnx: Builder, node: Node, x: Value) -> Value:
