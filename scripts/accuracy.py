@@ -89,7 +89,7 @@ def measure(model: zoo.Model, options: harness.Options | None = None) -> Accurac
         workspace_bytes=report["workspace_bytes"],
         peak_live_bytes=report["peak_live_bytes"],
         workspace_ratio=report["workspace_bytes"] / max(report["peak_live_bytes"], 1),
-        same_choice=choice and top_choice(model, actual) == choice,
+        same_choice=top_choice(model, actual) == choice if choice else None,
         seconds=seconds,
     )
 

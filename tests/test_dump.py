@@ -22,6 +22,7 @@ def test_every_stage_is_written_in_order_even_when_the_cache_is_warm(tmp_path):
     assert [name[3:] for name in stages] == [
         "aten.txt",
         "partition.txt",
+        "page.html",
         "lowered.txt",
         "simplified.txt",
         "program.txt",

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
@@ -53,14 +53,15 @@ def write(
     """Weight files are named by their content, and the archive appears last, by a rename. So a
     package that is already at `path` stays whole until the new one is."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    groups = {
+    layouts: dict[str, dict[str, Any]] = {
         "internal": {},
         "combined": {path.name: tensors},
         "individual": {
             f"{path.name}.weights/{_file_name(name)}": {name: tensor}
             for name, tensor in tensors.items()
         },
-    }[mode]
+    }
+    groups = layouts[mode]
     old = _own_weight_files(path)
     try:
         files = [_write_weights(path.parent, stem, group) for stem, group in groups.items()]

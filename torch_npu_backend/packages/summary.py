@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
@@ -85,7 +86,7 @@ def format_summary(summary: Json) -> str:
     programs = [(p["device"], p["tasks"], f"{p['bytes']:,}") for p in summary["programs"]]
     left = Counter((f["op"], f["source"], f["reason"]) for f in summary["fallbacks"])
     fallbacks = [(op, count, source, reason) for (op, source, reason), count in left.items()]
-    tables = [
+    tables: list[tuple[list[Any], tuple[str, ...]]] = [
         (inputs, ("input", "type")),
         (programs, ("program for", "tasks", "bytes")),
         (fallbacks, ("on the CPU", "count", "source", "reason")),

@@ -105,7 +105,7 @@ def _positional_names(
 ) -> list[str]:
     signature = inspect.signature(module.forward)
     signature.bind(*args, **kwargs)  # raises as the model would
-    names = []
+    names: list[str] = []
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             names += [f"{parameter.name}[{index}]" for index in range(len(args) - len(names))]
@@ -195,7 +195,8 @@ def _symbols(
     sources, entries = {}, {}
     # Tracing assumes sizes of 2 or more, and gives that as the bound where the user gave none.
     # 1 is common, and torch.export lets it take the same path.
-    two_is_meant = any(getattr(dim, "min", 0) == 2 for dim in pytree.tree_leaves(dynamic_shapes))
+    roots = (getattr(dim, "root", dim) for dim in pytree.tree_leaves(dynamic_shapes))
+    two_is_meant = any(getattr(dim, "min", 0) == 2 for dim in roots)
     for position, node in enumerate(inputs):
         for axis, size in _sizes(node):
             expr = size.node.expr

@@ -49,7 +49,7 @@ class Watched:
         first = torch.empty((), dtype=torch.int32, device="cpu")
         self.program(inputs, [*outputs, first], sizes)
         if first != NO_OVERFLOW:
-            note_overflow(self.origins[first])
+            note_overflow(self.origins[int(first)])
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self.program.workspace_bytes(sizes)

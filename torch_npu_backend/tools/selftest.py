@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -54,9 +55,9 @@ def _check(op: str, device: str, tolerance: float) -> tuple[float | None, str | 
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in shapes]
     # With no cache, so that the compiler is tested too.
-    options = {"device": device, "fallback": False, "cache_dir": None}
+    options: dict[str, Any] = {"device": device, "fallback": False, "cache_dir": None}
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="torch_npu_backend", fullgraph=True, options=options)  # type: ignore[call-overload]
+    compiled = torch.compile(function, backend="torch_npu_backend", fullgraph=True, options=options)
     want, got = function(*inputs), compiled(*inputs)
     error = ((got - want).abs().max() / want.abs().max()).item()
     if not math.isfinite(error):
