@@ -82,7 +82,7 @@ def flatten(tree: Json, value: Any, name: str) -> Iterator[Any]:
         yield value
         return
     keys = _keys(tree)
-    given: dict[Any, Any] | None
+    given: Any
     if tree["type"] in ("tuple", "list", "namedtuple"):
         given = dict(enumerate(value)) if isinstance(value, tuple | list) else None
         wanted, fits = f"a {tree['type']} of {len(keys)}", list(range(len(keys)))
