@@ -7,7 +7,7 @@ import torch
 
 import torch_npu_backend as npu
 from support import compiled, placed
-from torch_npu_backend.devices.host.toolchain import find_compiler
+from torch_npu_backend.devices.toolchain import find_compiler
 from torch_npu_backend.frontend.ops import custom
 
 SOURCE = """

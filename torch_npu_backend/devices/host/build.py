@@ -1,13 +1,10 @@
 """From C++ units to one shared library, built in parallel."""
 
-import contextlib
 import functools
 import hashlib
-import re
-import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -17,14 +14,13 @@ from npu_codegen.render.cpp.task_code import NATIVE, native_units
 from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.artifacts.keys import cache_key
-from torch_npu_backend.devices.host.toolchain import (
+from torch_npu_backend.devices.host.flags import (
     CUSTOM_FLAGS,
     GENERATED_FLAGS,
     LINK_FLAGS,
     NATIVE_FLAGS,
-    Compiler,
 )
-from torch_npu_backend.errors import CompileError
+from torch_npu_backend.devices.toolchain import Compiler, folder_of
 from torch_npu_backend.notices import progress
 
 # The hand-written units are the same for every program, so they are built once per machine.
@@ -50,7 +46,7 @@ def build_library(
     compiler: Compiler, identity: str, sources: Mapping[str, bytes], cache: Cache
 ) -> bytes:
     headers = hashlib.sha256(b"".join(sources[n] for n in sorted(sources) if n.endswith(".h")))
-    with _folder_of(sources) as folder:
+    with folder_of(sources) as folder:
 
         def compile_unit(name: str) -> Path:
             target = Path(name).with_suffix(".o")
@@ -85,20 +81,7 @@ def build_library(
 
 def build_custom_kernel(compiler: Compiler, source: bytes) -> bytes:
     """A library of its own, so that its names can't clash with ours or another kernel's."""
-    with _folder_of({"custom_kernel.cpp": source}) as folder:
+    with folder_of({"custom_kernel.cpp": source}) as folder:
         include = Path(torch.__file__).parent / "include"
         compiler.run([*CUSTOM_FLAGS, "-I", include, "custom_kernel.cpp", "-o", "kernel.so"], folder)
         return (folder / "kernel.so").read_bytes()
-
-
-@contextlib.contextmanager
-def _folder_of(files: Mapping[str, bytes]) -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="npu-build-") as folder:
-            for name, data in files.items():
-                if not re.fullmatch(r"\w+\.(h|cpp)", name):
-                    raise CompileError(f"{name!r} is not the name of a source file")
-                Path(folder, name).write_bytes(data)
-            yield Path(folder)
-    except OSError as error:
-        raise CompileError(f"can't run the C++ compiler in a temporary folder: {error}") from error

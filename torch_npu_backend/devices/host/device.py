@@ -19,7 +19,7 @@ from torch_npu_backend.devices.contract import DeviceInfo
 from torch_npu_backend.devices.host.build import build_custom_kernel, build_library, sources_of
 from torch_npu_backend.devices.host.executable import HostExecutable
 from torch_npu_backend.devices.host.manifest import LIBRARY, SOURCES, describe
-from torch_npu_backend.devices.host.toolchain import CORES, find_compiler, why_no_compiler
+from torch_npu_backend.devices.toolchain import CORES, find_compiler, why_no_compiler
 from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import CompileError, DeviceError
 from torch_npu_backend.options import Options

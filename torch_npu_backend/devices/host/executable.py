@@ -16,8 +16,9 @@ from torch.autograd import _profiler_enabled
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import Fault
 from torch_npu_backend.devices.host import arenas
-from torch_npu_backend.devices.host.loading import address_of, open_library, torch_library
+from torch_npu_backend.devices.host.loading import address_of, torch_library
 from torch_npu_backend.devices.host.manifest import LIBRARY
+from torch_npu_backend.devices.toolchain import open_library
 from torch_npu_backend.errors import DeviceError
 from torch_npu_backend.runtime import tracing
 

@@ -10,8 +10,8 @@ import torch
 from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.devices.host.build import build_library, sources_of
 from torch_npu_backend.devices.host.executable import Call
-from torch_npu_backend.devices.host.loading import address_of, open_library, torch_library
-from torch_npu_backend.devices.host.toolchain import find_compiler
+from torch_npu_backend.devices.host.loading import address_of, torch_library
+from torch_npu_backend.devices.toolchain import find_compiler, open_library
 
 STEPS = 2_000_000
 MEBIBYTES = 512  # well beyond the last-level cache

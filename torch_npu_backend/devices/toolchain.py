@@ -1,51 +1,25 @@
-"""Finding and running the C++ compiler."""
+"""Finding and running the C++ compiler, and loading what it built."""
 
 import contextlib
+import ctypes
 import os
-import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_npu_backend.errors import CompileError
+from torch_npu_backend.errors import CompileError, DeviceError
 
 HOW_TO_INSTALL = (
     "install one (`apt install g++`, `dnf install gcc-c++`, or `xcode-select --install` on macOS), "
     "or set CXX to g++ or clang++"
 )
-# No -ffast-math: NaN, inf and -0.0 keep their meaning. Integers wrap, as PyTorch's do.
-FLAGS = (
-    "-std=c++17",
-    "-O2",
-    "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fopenmp-simd",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-fno-exceptions",
-    "-fno-rtti",
-    "-fno-strict-aliasing",
-    "-fwrapv",
-    "-pipe",
-    "-w",
-)
-# Generated code rounds after each op as eager does, so that a * b - a * b is 0.
-GENERATED_FLAGS = (*FLAGS, "-ffp-contract=off")
-NATIVE_FLAGS = (*FLAGS, "-ffp-contract=fast")
-CUSTOM_FLAGS = (*FLAGS[:4], "-shared")
-# Neither the C++ library nor OpenMP's is needed, and leaving them out halves the time to link.
-LINK_FLAGS = (
-    ("-shared",)
-    if sys.platform == "darwin"
-    else ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
-)
-
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _running = threading.BoundedSemaphore(CORES)
 
@@ -95,3 +69,30 @@ def why_no_compiler() -> str:
         return "generated CPU kernels need Linux or macOS"
     named = f" (CXX is {os.environ['CXX']!r})" if os.environ.get("CXX", "").strip() else ""
     return f"no C++ compiler was found{named}; {HOW_TO_INSTALL}"
+
+
+@contextlib.contextmanager
+def folder_of(files: Mapping[str, bytes]) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="npu-build-") as folder:
+            for name, data in files.items():
+                if not re.fullmatch(r"\w+\.(h|cpp)", name):
+                    raise CompileError(f"{name!r} is not the name of a source file")
+                Path(folder, name).write_bytes(data)
+            yield Path(folder)
+    except OSError as error:
+        raise CompileError(f"can't run the C++ compiler in a temporary folder: {error}") from error
+
+
+def open_library(code: bytes) -> ctypes.CDLL:
+    """Loads a private copy, so what runs is what was checksummed, whatever befalls the cache."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="npu-", suffix=".so") as file:
+            file.write(code)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise DeviceError(
+            f"can't load native code: {error}. If the code is for this machine, set TMPDIR to a "
+            "folder with free space, on a file system that allows execution"
+        ) from error
