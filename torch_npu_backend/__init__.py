@@ -13,6 +13,7 @@ from torch_npu_backend.errors import (
 from torch_npu_backend.frontend.ops.custom import custom_kernel
 from torch_npu_backend.packages.export import export
 from torch_npu_backend.packages.load import load
+from torch_npu_backend.quantization.quantize import quantize
 from torch_npu_backend.report import report
 from torch_npu_backend.runtime.float_status import clear_float_status, float_status
 from torch_npu_backend.runtime.specialize import refresh_weights
@@ -35,6 +36,7 @@ __all__ = [
     "float_status",
     "load",
     "profile",
+    "quantize",
     "refresh_weights",
     "report",
 ]

@@ -78,6 +78,8 @@ class Device(Protocol):
 
     It may also have `load_foreign(path)`, by which `npu.load` opens what the vendor's own tools
     built. That returns a callable, or None for a file of another kind.
+
+    If it runs quantized layers it has `schemes`: their names, such as "w8a8", or None for all.
     """
 
     min_region_size: int

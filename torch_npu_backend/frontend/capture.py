@@ -11,6 +11,7 @@ from torch_npu_backend.frontend.faithful import faithful_tracing
 from torch_npu_backend.frontend.nodes import is_item, is_random
 from torch_npu_backend.frontend.ops import foreach
 from torch_npu_backend.frontend.overlap import guard_overlap
+from torch_npu_backend.frontend.quantized import pt2e
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def capture(
 
     # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
     trace = aot_autograd(
-        decompositions=foreach.decompositions(),
+        decompositions=foreach.decompositions() | pt2e.decompositions(),
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),

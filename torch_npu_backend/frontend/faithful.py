@@ -13,6 +13,8 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 
+from torch_npu_backend.frontend.quantized.subclasses import torchao_tracing
+
 aten = torch.ops.aten
 KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 RESIZES = (
@@ -35,6 +37,7 @@ def faithful_tracing() -> Iterator[None]:
             resize = _resize(packet.default, packet.vec.py_kernels[DispatchKey.Autograd])
             stack.enter_context(_traced_as(packet.vec, resize))
             stack.enter_context(_traced_as(packet.default, None))
+        stack.enter_context(torchao_tracing())
         yield
 
 

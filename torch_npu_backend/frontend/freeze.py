@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.nodes import SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend.frontend.quantized.operators import QUANTIZE
 from torch_npu_backend.frontend.symbols import PYTHON_TYPES, Sizes, evaluate, symbols_of
 
 
@@ -104,7 +105,8 @@ def _is_computable(node: fx.Node, known: Container[fx.Node]) -> bool:
         return node.all_input_nodes[0] in known
     # An op from elsewhere may have effects, or state, that its schema doesn't show.
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-    if not is_aten or not nodes.tensors_of(node) or nodes.is_random(node) or nodes.mutates(node):
+    is_known = is_aten or node.target is QUANTIZE  # never its inverse: weights stay integers
+    if not is_known or not nodes.tensors_of(node) or nodes.is_random(node) or nodes.mutates(node):
         return False
     return all(source in known or _lends_its_type(source, node) for source in node.all_input_nodes)
 

@@ -18,6 +18,7 @@ from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
 from torch_npu_backend.frontend.nodes import NO_OP, SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend.frontend.quantized.schemes import require_schemes
 from torch_npu_backend.frontend.symbols import Sizes, Source, find_sources, symbols_of
 from torch_npu_backend.options import Options
 
@@ -83,6 +84,8 @@ def place(
 ) -> Placement:
     """`refusal` is a reason that keeps the whole graph off the device, and `refused` has reasons
     for single ops. A subgraph takes its parent's `sources`."""
+    if refusal is None:
+        require_schemes(module, device)
     placement = Placement(module, find_sources(module.graph) if sources is None else sources)
     places = placement.places
     examples = {symbol: source.example for symbol, source in placement.sources.items()}

@@ -19,6 +19,7 @@ from torch_npu_backend.frontend.faithful import faithful_tracing
 from torch_npu_backend.frontend.lower import WRITE_INPUT
 from torch_npu_backend.frontend.nodes import SYMBOLIC, value_of, why_not_plain
 from torch_npu_backend.frontend.ops import foreach
+from torch_npu_backend.frontend.quantized import pt2e
 from torch_npu_backend.frontend.symbols import Source
 from torch_npu_backend.packages import structure
 from torch_npu_backend.packages.expressions import Json, encode
@@ -139,7 +140,9 @@ def _export(
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
             # Split only what eager itself splits, as AOTAutograd does for torch.compile.
             table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
-            return program.run_decompositions(table | foreach.decompositions())
+            return program.run_decompositions(
+                table | foreach.decompositions() | pt2e.decompositions()
+            )
         except Exception as error:  # torch.export's errors have no narrower base
             raise UnsupportedError(f"torch.export can't trace the model: {error}") from error
 

@@ -7,6 +7,7 @@ from npu_codegen.ir.dtypes import FLOATS, Number
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.sizes import product
 from npu_codegen.ir.verifier import verify
+from npu_codegen.passes import quantized
 
 
 def simplify(graph: Graph) -> Graph:
@@ -124,4 +125,5 @@ RULES: list[Callable[[Node], Node | None]] = [
     drop_identity,
     find_rms_norm,
     share_repeated_heads,
+    *quantized.RULES,
 ]

@@ -14,6 +14,7 @@ from npu_codegen.ir.sizes import Size
 from npu_codegen.passes.forward import forward_outputs
 from npu_codegen.passes.fuse import fuse
 from npu_codegen.passes.lower import lower
+from npu_codegen.passes.quantized import expand_quantization
 from npu_codegen.passes.split import split_reductions
 from npu_codegen.program.cost import bytes_moved, flops
 from npu_codegen.program.memory import Lifetimes, MemoryPlan, plan_memory
@@ -61,7 +62,7 @@ class Program:
 
 
 def schedule(graph: Graph) -> KernelList:
-    return forward_outputs(fuse(lower(split_reductions(graph))))
+    return forward_outputs(fuse(lower(split_reductions(expand_quantization(graph)))))
 
 
 def assemble(lowered: KernelList, render: Callable[[Kernel], str], streams: int = 1) -> Program:

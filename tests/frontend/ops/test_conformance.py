@@ -66,6 +66,9 @@ def test_what_eager_refuses_is_refused(name):
     assert not outcome.failures
 
 
+NOT_ATEN = ("prims.", "torch_npu_backend.")
+
+
 def test_every_rule_names_a_real_overload():
     names = {
         name.removeprefix("aten::").replace("::", ".")
@@ -77,6 +80,6 @@ def test_every_rule_names_a_real_overload():
 def test_the_documented_table_is_current_and_covers_the_core_ops():
     text = (Path(__file__).parents[3] / "docs" / "ops.md").read_text()
     on_host = dict(re.findall(r"^\| `(\S+)`[ *]*\| ([^|]*?) *\|", text, re.MULTILINE))
-    assert {name for name in RULES if not name.startswith("prims.")} <= set(on_host)
+    assert {name for name in RULES if not name.startswith(NOT_ATEN)} <= set(on_host)
     # The size or the value of their result is not known until they have run.
     assert {op for op, at in on_host.items() if at == "cpu"} == {"nonzero", "_local_scalar_dense"}

@@ -30,6 +30,7 @@ FLOAT32_ONLY = ("convolution", "pool", "attention")
 class HostDevice:
     min_region_size = 1
     specializes = False
+    schemes = None
 
     def __init__(self, options: Options) -> None:
         self._options, self._compiler = options, find_compiler()

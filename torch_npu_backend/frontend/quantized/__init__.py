@@ -1,0 +1,1 @@
+"""Quantized graphs: our two ops, torchao's as those, and which schemes a graph uses."""
