@@ -100,6 +100,15 @@ def test_the_cache_is_keyed_by_chip_and_survives_damage(monkeypatch, tmp_path, c
     assert capfd.readouterr().out == ""
 
 
+def test_a_tied_weight_is_written_once(tmp_path):
+    table = torch.randn(64, 32)
+    model = nn.Sequential(nn.Embedding.from_pretrained(table), nn.Linear(32, 64, bias=False))
+    model[1].weight = model[0].weight
+    assert_on_npu(model, torch.tensor([3, 60]), dump_dir=tmp_path)
+    (text,) = tmp_path.rglob("*model.onnx.txt")
+    assert text.read_text().count("model.weights") == 1
+
+
 def test_the_stages_are_dumped(tmp_path):
     assert_on_npu(nn.Linear(4, 4), X, dump_dir=tmp_path)
     (model,) = tmp_path.rglob("*model.onnx.txt")

@@ -69,6 +69,17 @@ def test_softmax_of_rows_far_from_zero(soc):
     assert_on_npu(lambda x: (x.softmax(-1), x.log_softmax(-1)), scores, soc=soc)
 
 
+def test_softmax_of_very_short_and_very_long_rows():
+    rows = [torch.randn(shape) / 4 for shape in ((3, 1), (2, 3, 5), (1, 2**14), (1, 70_000))]
+    rows[-1][0, 0] = 6  # or every result would be subnormal
+    assert_on_npu(lambda *rows: [x.softmax(-1) for x in rows], *rows, tolerance=1e-2)
+
+
+def test_gelu_in_each_tiling():
+    inputs = [torch.randn(shape) for shape in ((2, 6, 10), (5, 256), (5, 7), (1, 2, 3, 4))]
+    assert_on_npu(lambda *inputs: [F.gelu(x) for x in inputs], *inputs)
+
+
 def test_activations_after_a_matmul_keep_their_digits():
     layer = nn.Linear(384, 1536)
 

@@ -59,7 +59,7 @@ class Builder:
         self.initializers: list[onnx.TensorProto] = []
         self._weights, self._narrow = weights, narrow
         self._names: dict[Hashable, str] = {}
-        self._written: list[np.ndarray] = []  # kept, so that their ids stay theirs
+        self._written: list[np.ndarray] = []  # kept, so that their addresses stay theirs
 
     def add(self, op: str, inputs: Sequence[Value], shape: Sequence[int], **attrs: Any) -> Value:
         name = self._node(op, [self.name(value) for value in inputs], attrs)
@@ -82,7 +82,9 @@ class Builder:
 
     def _initializer(self, array: np.ndarray, shape: Dims) -> str:
         small = array.nbytes <= INLINE_BYTES
-        key = (array.dtype, shape, array.tobytes() if small else id(array))
+        # By memory, so that a tied weight is written once whichever views lead to it.
+        place = (array.ctypes.data, array.shape, array.strides)
+        key = (array.dtype, shape, array.tobytes() if small else place)
         if key not in self._names:
             name = self._names[key] = f"constant_{len(self.initializers)}"
             held = self._narrow(array) if array.dtype == np.float32 else array

@@ -44,9 +44,22 @@ def _gelu(x: Node) -> Node:
     The NPU's Gelu is a table that is five times further off there, and more after a matmul, always
     to the same side. Deep models add that up. The tanh form differs from GELU by less than it does.
     """
+    shape, x = x.shape, ops.reshape(x, _tiled(x.shape))
     size = pointwise("minimum", pointwise("abs", x), 6)
     tail = pointwise("exp", size * (size * (size * -0.01866 - 0.34001) - 0.78971))
-    return pointwise("maximum", x, 0) - tail * size * 0.5
+    return ops.reshape(pointwise("maximum", x, 0) - tail * size * 0.5, shape)
+
+
+def _tiled(shape: Shape) -> Shape:
+    """A shape for a long run of elementwise ops. The NPU works on whole tiles of an image's height,
+    width and channels. It takes a matrix for an image of height 1, whose tiles are mostly padding.
+    """
+    if len(shape) not in (2, 3):
+        return shape
+    rows, channels = product(shape[:-1]), shape[-1]
+    if rows % 4 == 0:
+        return (1, rows // 4, 4, channels)
+    return (1, rows, 8, channels // 8) if channels % 256 == 0 else shape
 
 
 def _unfused(op: str) -> Callable[[Node], Node]:

@@ -24,7 +24,7 @@ from npu_codegen.render.onnx.builder import (
     constant,
     integers,
 )
-from npu_codegen.render.onnx.support import LOWEST_EXPONENT
+from npu_codegen.render.onnx.support import LOWEST_EXPONENT, SMALLEST_NORMAL
 
 Operator = Callable[..., Value]
 
@@ -180,11 +180,9 @@ def check_index(onnx: Builder, node: Node, index: Value) -> tuple[Value, Value]:
 
 def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
     if node.rank == 2 and isinstance(b.source, np.ndarray):
-        # A linear layer's weight is a transposed view, which can be written as it lies.
-        weight = b.source.reshape(b.shape)
-        if weight.flags.f_contiguous:
-            rows = constant(weight.T, weight.dtype)
-            return onnx.add("Gemm", [a, rows, *bias], node.shape, transB=1)
+        # The vendor wants a row for each output, as a linear layer has, and transposes slowly.
+        rows = constant(b.source.reshape(b.shape).T, b.source.dtype)
+        return onnx.add("Gemm", [a, rows, *bias], node.shape, transB=1)
     return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
 
 
@@ -215,18 +213,24 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def softmax(onnx: Builder, node: Node, x: Value) -> Value:
-    """The NPU's Softmax loses digits in proportion to a row's maximum, so that is taken off first.
+    """The NPU's Softmax loses digits in proportion to a row's maximum, and errs up to twice as
+    much as its parts even without one. Its LogSoftmax is simply wrong on some long rows.
 
-    The clamp keeps the vendor's compiler from dropping the subtraction as redundant. Its
-    LogSoftmax is simply wrong on some long rows.
+    The clamp suits Exp, and keeps the vendor's compiler from dropping the subtraction as redundant.
     """
     last, rows = integers([node.rank - 1]), (*node.shape[:-1], 1)
     shifted = onnx.add("Sub", [x, onnx.add("ReduceMax", [x, last], rows)], node.shape)
     exponent = onnx.add("Max", [shifted, constant([LOWEST_EXPONENT], np.float16)], node.shape)
-    if node.op == "softmax":
+    if node.op == "softmax" and 1 / node.shape[-1] < SMALLEST_NORMAL:  # as 1 / total might be
         return onnx.add("Softmax", [exponent], node.shape, axis=-1)
-    total = onnx.add("ReduceSum", [onnx.add("Exp", [exponent], node.shape), last], rows)
-    return onnx.add("Sub", [shifted, onnx.add("Log", [total], rows)], node.shape)
+    powers = onnx.add("Exp", [exponent], node.shape)
+    if node.op == "log_softmax":
+        total = onnx.add("ReduceSum", [powers, last], rows)
+        return onnx.add("Sub", [shifted, onnx.add("Log", [total], rows)], node.shape)
+    # The matrix unit does the sum, and spares the vector unit a pass.
+    total = onnx.add("MatMul", [powers, constant(np.ones((node.shape[-1], 1)), np.float16)], rows)
+    share = onnx.add("Div", [constant([1], np.float16), total], rows)
+    return onnx.add("Mul", [powers, share], node.shape)
 
 
 def norm(onnx: Builder, node: Node, x: Value, *parameters: Value) -> Value:
