@@ -169,7 +169,8 @@ def print_rows(rows: list[harness.Row], means: harness.Row) -> None:
         print("This ran on an emulator: no time here is an NPU's.")
     for row in rows:
         if "export_failure" in row:
-            print(f"{row['model']}: the export route failed: {row['export_failure']}")
+            failure = row["export_failure"]
+            print(f"{row['model']} is left out of the mean, as the export route failed: {failure}")
 
 
 def main() -> int:

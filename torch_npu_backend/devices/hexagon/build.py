@@ -1,9 +1,11 @@
 """Runs Qualcomm's compiler in a child process, where a crash or a hang can't hurt the caller."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -39,13 +41,16 @@ def build(graph: Graph, target: Target, dump: Dump) -> Artifact:
 
 
 def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
-    graph = legalize(graph)
-    dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
-    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
+        _compiler() as child,
+    ):
+        graph = legalize(graph)
+        dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
         model, context = Path(folder, "model.onnx"), Path(folder, "context.onnx")
         rendered = render(graph, model, _narrow)
         dump.write("model.onnx.txt", lambda: onnx.printer.to_text(rendered.model))
-        _compile(model, context, target)
+        _compile(child, model, context, target)
         files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
     manifest = {
         "inputs": [
@@ -62,27 +67,37 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
-    """PyTorch converts with vector instructions, many times faster than NumPy."""
+    """PyTorch converts with vector instructions and transposes in blocks. NumPy does neither."""
     if min(array.strides, default=0) < 0:  # which a tensor can't have
         return array.astype(np.float16)
-    return torch.from_dlpack(array).half().numpy()
+    return torch.from_dlpack(array).half().contiguous().numpy()
 
 
-def _compile(model: Path, context: Path, target: Target) -> None:
-    paths = {"path": list(map(str, sys.path)), "model": str(model), "context": str(context)}
+@contextlib.contextmanager
+def _compiler() -> Iterator["subprocess.Popen[str]"]:
+    """A child that loads the vendor's libraries while its model is being written."""
+    with subprocess.Popen(
+        [*COMMAND, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def _compile(child: "subprocess.Popen[str]", model: Path, context: Path, target: Target) -> None:
+    request = json.dumps({"model": str(model), "context": str(context)} | asdict(target))
     try:
-        child = subprocess.run(
-            COMMAND,
-            input=json.dumps(paths | asdict(target)),
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=TIME_LIMIT_SECONDS,
-        )
+        _, errors = child.communicate(request, TIME_LIMIT_SECONDS)
     except subprocess.TimeoutExpired:
         raise Rejected(f"Qualcomm's compiler took over {TIME_LIMIT_SECONDS} s") from None
     if child.returncode == 1:  # a Python exception
-        last_line = child.stderr.strip().rpartition("\n")[2]
+        last_line = errors.strip().rpartition("\n")[2]
         message = last_line.rpartition(" : ")[2]
         if "fallback to CPU EP" in message:
             raise Rejected("Qualcomm's compiler doesn't support it")

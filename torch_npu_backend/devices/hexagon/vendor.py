@@ -68,8 +68,9 @@ def compile_model(model: Path, context: Path, kind: str, settings: Mapping[str, 
 
 
 if __name__ == "__main__":
+    sys.path[:] = sys.argv[1:]
+    _register()  # while the parent writes the model
     request = json.load(sys.stdin)
-    sys.path[:] = request["path"]
     compile_model(
         Path(request["model"]), Path(request["context"]), request["kind"], request["settings"]
     )
