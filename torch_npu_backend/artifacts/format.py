@@ -32,9 +32,9 @@ def pack(artifact: Artifact, key: str) -> bytes:
         archive.comment = bytes(DIGEST_LENGTH)
         for name, data in {MANIFEST: json.dumps(header).encode(), **artifact.files}.items():
             archive.writestr(zipfile.ZipInfo(name), data)
-    body = stream.getbuffer()
-    body[-DIGEST_LENGTH:] = digest(body)
-    return bytes(body)
+    with stream.getbuffer() as body:
+        body[-DIGEST_LENGTH:] = digest(body)
+    return stream.getvalue()  # no copy, once the view is released
 
 
 def unpack(data: bytes, key: str) -> Artifact:

@@ -1,5 +1,6 @@
 """The child process, bisection and the cache."""
 
+import subprocess
 import sys
 
 import pytest
@@ -113,3 +114,8 @@ def test_the_stages_are_dumped(tmp_path):
     assert_on_npu(nn.Linear(4, 4), X, dump_dir=tmp_path)
     (model,) = tmp_path.rglob("*model.onnx.txt")
     assert "Gemm" in model.read_text()
+
+
+def test_a_build_does_not_need_the_slow_import_of_onnx():
+    program = "import sys, torch_npu_backend.devices.hexagon.build; sys.exit('onnx' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
 
 from npu_codegen.ir import ops
@@ -30,6 +30,12 @@ from torch_npu_backend.errors import DeviceError
 TIME_LIMIT_SECONDS = 900
 # -P keeps the script's folder, with its common module names, off the child's path.
 COMMAND = [sys.executable, "-P", vendor.__file__]
+# The compiler allocates and frees each weight several times over. This has glibc reuse that memory,
+# in large pages, which spares a quarter of the child's time. Other systems ignore it.
+MALLOC_TUNABLES = (
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**33}"
+    f":glibc.malloc.top_pad={2**24}"
+)
 
 
 def build(graph: Graph, target: Target, dump: Dump) -> Artifact:
@@ -49,7 +55,7 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
         dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
         model, context = Path(folder, "model.onnx"), Path(folder, "context.onnx")
         rendered = render(graph, model, _narrow)
-        dump.write("model.onnx.txt", lambda: onnx.printer.to_text(rendered.model))
+        dump.write("model.onnx.txt", lambda: _as_text(model))
         _compile(child, model, context, target)
         files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
     manifest = {
@@ -66,6 +72,12 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
     return Artifact(manifest, files)
 
 
+def _as_text(model: Path) -> str:
+    import onnx  # slow, so only for a dump
+
+    return onnx.printer.to_text(onnx.load(model, load_external_data=False))
+
+
 def _narrow(array: np.ndarray) -> np.ndarray:
     """PyTorch converts with vector instructions and transposes in blocks. NumPy does neither."""
     if min(array.strides, default=0) < 0:  # which a tensor can't have
@@ -78,6 +90,7 @@ def _compiler() -> Iterator["subprocess.Popen[str]"]:
     """A child that loads the vendor's libraries while its model is being written."""
     with subprocess.Popen(
         [*COMMAND, *map(str, sys.path)],
+        env={"GLIBC_TUNABLES": MALLOC_TUNABLES, **os.environ},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,

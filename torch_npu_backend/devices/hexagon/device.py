@@ -13,6 +13,7 @@ from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import DeviceInfo
 from torch_npu_backend.devices.hexagon import target
+from torch_npu_backend.devices.hexagon.build import build
 from torch_npu_backend.devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend.devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend.dump import Dump
@@ -57,8 +58,6 @@ class HexagonDevice:
         return objections(legalize(graph))
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
-        from torch_npu_backend.devices.hexagon.build import build  # it imports onnx
-
         return build(graph, self._target, dump)
 
     def load(self, artifact: Artifact) -> HexagonExecutable:

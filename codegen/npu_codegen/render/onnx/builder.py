@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.render.onnx import proto
 
 Dims = tuple[int, ...]
 Narrow = Callable[[np.ndarray], np.ndarray]  # from float32 to float16
@@ -55,8 +54,9 @@ def integers(values: Sequence[int]) -> Value:
 class Builder:
     def __init__(self, weights: BinaryIO, narrow: Narrow) -> None:
         """Large weights go to the file `weights`, since a protobuf ends at 2 GB."""
-        self.nodes: list[onnx.NodeProto] = []
-        self.initializers: list[onnx.TensorProto] = []
+        self.nodes: list[bytes] = []
+        self.initializers: list[bytes] = []
+        self.read: set[str] = set()  # the names that some node reads
         self._weights, self._narrow = weights, narrow
         self._names: dict[Hashable, str] = {}
         self._written: list[np.ndarray] = []  # kept, so that their addresses stay theirs
@@ -73,12 +73,19 @@ class Builder:
             return value.source
         return self._node("Reshape", [value.source, self.name(integers(shape))], {})
 
+    def output(self, value: Value, name: str) -> None:
+        self._append("Identity", [self.name(value)], name, {})
+
     def _node(self, op: str, inputs: list[str], attrs: dict[str, Any]) -> str:
         key = (op, *inputs, repr(attrs))
         if key not in self._names:
             name = self._names[key] = f"{op}_{len(self.nodes)}"
-            self.nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
+            self._append(op, inputs, name, attrs)
         return self._names[key]
+
+    def _append(self, op: str, inputs: list[str], name: str, attrs: dict[str, Any]) -> None:
+        self.nodes.append(proto.node(op, inputs, name, attrs))
+        self.read.update(inputs)
 
     def _initializer(self, array: np.ndarray, shape: Dims) -> str:
         small = array.nbytes <= INLINE_BYTES
@@ -89,21 +96,13 @@ class Builder:
             name = self._names[key] = f"constant_{len(self.initializers)}"
             held = self._narrow(array) if array.dtype == np.float32 else array
             dense = np.ascontiguousarray(held).reshape(shape)
-            tensor = numpy_helper.from_array(dense, name) if small else self._external(dense, name)
+            tensor = proto.tensor(dense, name) if small else self._external(dense, name)
             self.initializers.append(tensor)
             self._written.append(array)
         return self._names[key]
 
-    def _external(self, array: np.ndarray, name: str) -> onnx.TensorProto:
-        tensor = onnx.TensorProto(
-            name=name,
-            dims=array.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
+    def _external(self, array: np.ndarray, name: str) -> bytes:
         self._weights.write(bytes(-self._weights.tell() % 64))
-        place = {"location": Path(self._weights.name).name, "offset": self._weights.tell()}
-        for key, entry in (place | {"length": array.nbytes}).items():
-            tensor.external_data.add(key=key, value=str(entry))
+        offset = self._weights.tell()
         self._weights.write(array.data)
-        return tensor
+        return proto.external_tensor(array, name, Path(self._weights.name).name, offset)

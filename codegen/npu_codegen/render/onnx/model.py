@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.passes.constants import compact, value_of
-from npu_codegen.render.onnx import operators
+from npu_codegen.render.onnx import operators, proto
 from npu_codegen.render.onnx.builder import (
     Builder,
     Dims,
@@ -34,7 +32,6 @@ class Port:
 
 @dataclass(frozen=True)
 class Rendered:
-    model: onnx.ModelProto
     inputs: list[Port | None]  # for each of the Graph's; None if nothing reads it
     results: list[Port]  # the Graph's outputs, then its updates
     checks: list[Port]  # one of these is not zero if an index was out of range
@@ -53,22 +50,18 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow) -> Rendered:
         values, excesses = _emit(builder, graph, inputs)
         checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
         for port, value in zip(results + checks, values + excesses, strict=True):
-            builder.nodes.append(helper.make_node("Identity", [builder.name(value)], [port.name]))
+            builder.output(value, port.name)
 
-    read = {name for node in builder.nodes for name in node.input}
-    body = helper.make_graph(
-        builder.nodes,
+    read = [port if port.name in builder.read else None for port in inputs]
+    body = proto.graph(
         "region",
-        [_declaration(port) for port in inputs if port.name in read],
-        [_declaration(port) for port in results + checks],
+        builder.nodes,
         builder.initializers,
+        [_declaration(port) for port in read if port],
+        [_declaration(port) for port in results + checks],
     )
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
-    path.write_bytes(model.SerializeToString())
-    return Rendered(
-        model, [port if port.name in read else None for port in inputs], results, checks
-    )
+    path.write_bytes(proto.model(body, OPSET, IR_VERSION))
+    return Rendered(read, results, checks)
 
 
 def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Value], list[Value]]:
@@ -107,6 +100,5 @@ def _port(name: str, node: Node) -> Port:
     return Port(name, carrier(node.dtype).name, storable(node.shape))
 
 
-def _declaration(port: Port) -> onnx.ValueInfoProto:
-    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-    return helper.make_tensor_value_info(port.name, dtype, port.shape)
+def _declaration(port: Port) -> bytes:
+    return proto.declaration(port.name, port.dtype, port.shape)

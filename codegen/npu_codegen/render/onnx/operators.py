@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
@@ -24,6 +23,7 @@ from npu_codegen.render.onnx.builder import (
     constant,
     integers,
 )
+from npu_codegen.render.onnx.proto import element_type
 from npu_codegen.render.onnx.support import LOWEST_EXPONENT, SMALLEST_NORMAL
 
 Operator = Callable[..., Value]
@@ -73,7 +73,7 @@ def pointwise(onnx: Builder, node: Node, *operands: Value) -> Value:
 def cast(onnx: Builder, node: Node, x: Value) -> Value:
     if carrier(node.dtype) == carrier(node.inputs[0].dtype):
         return x
-    return _broadcasting(onnx, "Cast", [x], to=helper.np_dtype_to_tensor_dtype(carrier(node.dtype)))
+    return _broadcasting(onnx, "Cast", [x], to=element_type(carrier(node.dtype)))
 
 
 def _broadcasting(onnx: Builder, op: str, operands: Sequence[Value], **attrs: Any) -> Value:
@@ -158,7 +158,7 @@ def scatter(onnx: Builder, node: Node, x: Value, values: Value, index: Value) ->
     if isinstance(column.source, np.ndarray):
         wide = constant(column.source.reshape(column.shape), np.int64)
     else:
-        wide = onnx.add("Cast", [column], column.shape, to=TensorProto.INT64)
+        wide = onnx.add("Cast", [column], column.shape, to=element_type(np.int64))
     return onnx.add("ScatterND", [x, wide, values], node.shape)
 
 
