@@ -38,11 +38,14 @@ COLUMNS = {
     "workspace_ratio": ("workspace\n/ peak", ".3f"),
     "same_choice": ("same\nchoice", ""),
     "seconds": ("first\nresult s", ".1f"),
+    "run_seconds": ("its\nrun s", ".1f"),
     "export_partitions": ("export\npartitions", "d"),
     "export_error": ("export\nerror", ".1e"),
     "export_cosine": ("export\ncosine", ".6f"),
     "export_seconds": ("export first\nresult s", ".1f"),
+    "export_run_seconds": ("its\nrun s", ".1f"),
     "over_export": ("ours\n/ export", ".2f"),
+    "ready_over_export": ("without\nthe runs", ".2f"),
 }
 
 
@@ -138,12 +141,17 @@ def measure_row(name: str, options: harness.Options, arguments: argparse.Namespa
     return asdict(result) | {"missed": missed_targets(result, arguments.tolerance)}
 
 
+def timed_row(name: str, options: harness.Options, arguments: argparse.Namespace) -> harness.Row:
+    with export_route.timed_runs() as runs:
+        return measure_row(name, options, arguments) | {"run_seconds": sum(runs)}
+
+
 def beside_export(
     name: str, options: harness.Options, arguments: argparse.Namespace
 ) -> harness.Row:
     """Both routes, each in a fresh process with empty caches."""
     with harness.empty_caches() as environment:
-        row = harness.in_fresh_process(environment, measure_row, name, options, arguments)
+        row = harness.in_fresh_process(environment, timed_row, name, options, arguments)
         harness.progress(f"{name}: exporting")
         try:
             row |= harness.in_fresh_process(
@@ -153,6 +161,8 @@ def beside_export(
             row["export_failure"] = "its process crashed"
     if "export_seconds" in row:
         row["over_export"] = row["seconds"] / row["export_seconds"]
+        ready = row["seconds"] - row["run_seconds"]
+        row["ready_over_export"] = ready / (row["export_seconds"] - row["export_run_seconds"])
     return row
 
 
@@ -197,7 +207,8 @@ def main() -> int:
         rows.append(run(name, options, arguments))
     missed = [f"{row['model']}: {message}" for row in rows for message in row["missed"]]
     compared = [row for row in rows if "over_export" in row]
-    means = harness.geometric_means(compared, ["over_export"]) if compared else {}
+    ratios = ["over_export", "ready_over_export"]
+    means = harness.geometric_means(compared, ratios) if compared else {}
     if arguments.json:
         harness.print_json(options=options, models=rows, geometric_mean=means)
     else:

@@ -1,10 +1,13 @@
 """The usual way onto the Hexagon NPU, for comparison: torch.onnx.export, then the QNN provider."""
 
+import contextlib
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -25,6 +28,24 @@ class Flattened(torch.nn.Module):
         return tuple(
             harness.tensors(self.inner(*inputs[: self.positional], **self.keywords | named))
         )
+
+
+@contextlib.contextmanager
+def timed_runs() -> Iterator[list[float]]:
+    """The seconds that each run of a session takes, on either route."""
+    from onnxruntime import InferenceSession
+
+    seconds: list[float] = []
+    run = InferenceSession.run
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        results = run(*args)
+        seconds.append(time.perf_counter() - start)
+        return results
+
+    with mock.patch.object(InferenceSession, "run", timed):
+        yield seconds
 
 
 def first_result(model: zoo.Model, options: harness.Options) -> tuple[list[torch.Tensor], int]:
@@ -62,16 +83,18 @@ def measure(name: str, options: harness.Options, left_padded: bool) -> dict[str,
     os.dup2(2, 1)
     model = zoo.load(name, left_padded)
     expected = harness.eager_result(model)
-    start = time.perf_counter()
-    try:
-        actual, partitions = first_result(model, options)
-    except Exception as failure:  # failing is one of this route's results
-        return {"export_failure": " ".join(str(failure).split())[:200]}
-    seconds = time.perf_counter() - start
+    with timed_runs() as runs:
+        start = time.perf_counter()
+        try:
+            actual, partitions = first_result(model, options)
+        except Exception as failure:  # failing is one of this route's results
+            return {"export_failure": " ".join(str(failure).split())[:200]}
+        seconds = time.perf_counter() - start
     error, cosine = harness.compare(model.meaningful(actual), model.meaningful(expected))
     return {
         "export_partitions": partitions,
         "export_error": error,
         "export_cosine": cosine,
         "export_seconds": seconds,
+        "export_run_seconds": sum(runs),
     }
