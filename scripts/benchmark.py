@@ -1,89 +1,150 @@
-"""Time eager, Inductor with freezing, and this backend, interleaved in one process."""
+"""Time this backend beside eager, Inductor, ONNX Runtime and OpenVINO, in turns in one process.
+
+`npu` is the default, which reads weights in place, and `frozen` is freeze=True.
+"""
 
 import copy
-from collections.abc import Sequence
+import re
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 import harness
+import peers
 import torch_npu_backend as npu
 import zoo
+from torch_npu_backend.devices.host.limits import measure_limits
 
-RUNNERS = ("eager", "inductor", "npu")
+RIVALS = ("inductor", *peers.PEERS)
+OURS = ("npu", "frozen")
+RUNNERS = ("eager", *RIVALS, *OURS)
 # Each speed-up is the time of the first runner over that of the second.
 SPEEDUPS = {
-    "inductor_vs_eager": ("eager", "inductor"),
     "npu_vs_eager": ("eager", "npu"),
     "npu_vs_inductor": ("inductor", "npu"),
+    "npu_vs_best": ("best", "npu"),
+    "frozen_vs_best": ("best", "frozen"),
+    "frozen_vs_npu": ("npu", "frozen"),
 }
 COLUMNS = {
     "model": ("model", ""),
     "device": ("device", ""),
     "mode": ("mode", ""),
-    **{f"{runner}_ms": (f"{runner}\nms", ".2f") for runner in RUNNERS},
+    **{f"{runner}_ms": (f"{runner}\nms", ".4g") for runner in RUNNERS},
     **{key: (f"{new}\nvs {old}", ".2f") for key, (old, new) in SPEEDUPS.items()},
+    "peak_gflops": ("peak\nGFLOP/s", ".0f"),
+    "peak_gbytes": ("memory\nGB/s", ".0f"),
+    "limit": ("limit", ""),
+    "share_of_limit": ("our best\nof limit", ".0%"),
 }
 
 
+def prepare(runner: str, model: zoo.Model, arguments: Namespace) -> tuple[Callable[[], Any], Any]:
+    """A call of the model, and its first result."""
+    own = replace(model, args=copy.deepcopy(model.args), kwargs=copy.deepcopy(model.kwargs))
+    if runner in peers.PEERS:
+        name = re.sub(r"\W", "_", f"{model.name}_{arguments.batch}")
+        call = peers.prepare(runner, own, arguments.exports / f"{name}.onnx")
+        return call, call()
+    if runner == "inductor":  # freezing marks the parameters it sees, so it gets its own
+        own = replace(own, module=copy.deepcopy(model.module))
+    options = harness.backend_options(arguments) | ({"freeze": True} if runner == "frozen" else {})
+    function, result = harness.first_call(own, "npu" if runner in OURS else runner, options)
+    return partial(own.run, function), result
+
+
+def share_of_limit(call: Callable[[], Any], model: zoo.Model, milliseconds: float) -> harness.Row:
+    """The time that textbook arithmetic, or reading each weight once, must take, over ours."""
+    with npu.profile() as profile:
+        call()
+    limits = measure_limits.__wrapped__(torch.get_num_threads())  # anew: the machine drifts
+    if limits is None:
+        return {}
+    weights = model.module.modules() if isinstance(model.module, torch.nn.Module) else ()
+    multiplied = [m for m in weights if not isinstance(m, torch.nn.Embedding)]
+    seconds = {
+        "FMA": sum(task["flops"] for task in profile.to_dict()["tasks"]) / limits["flops_per_s"],
+        "memory": sum(p.nbytes for m in multiplied for p in m.parameters(recurse=False))
+        / limits["bytes_per_s"],
+    }
+    limit = max(seconds, key=seconds.__getitem__)
+    return {
+        "peak_gflops": limits["flops_per_s"] / 1e9,
+        "peak_gbytes": limits["bytes_per_s"] / 1e9,
+        "limit": limit,
+        "share_of_limit": 1e3 * seconds[limit] / milliseconds,
+    }
+
+
 @torch.no_grad()
-def measure(
-    model: zoo.Model,
-    runners: Sequence[str],
-    options: harness.Options,
-    rounds: int,
-    tolerance: float,
-) -> harness.Row:
+def measure(model: zoo.Model, arguments: Namespace) -> list[harness.Row]:
+    """A row for each run."""
     torch.compiler.reset()  # frees the last model's programs and frozen weights
     expected = harness.eager_result(model)
     calls = {}
-    for runner in runners:
+    for runner in arguments.runners:
         harness.progress(f"{model.name}: preparing {runner}")
-        own = replace(model, args=copy.deepcopy(model.args), kwargs=copy.deepcopy(model.kwargs))
-        if runner == "inductor":  # freezing marks the parameters it sees, so it gets its own
-            own = replace(own, module=copy.deepcopy(model.module))
-        function, actual = harness.first_call(own, runner, options)
-        harness.check(f"{model.name} under {runner}", actual, expected, tolerance)
-        calls[runner] = partial(own.run, function)
-
+        calls[runner], actual = prepare(runner, model, arguments)
+        harness.check(f"{model.name} under {runner}", actual, expected, arguments.tolerance)
     harness.progress(f"{model.name}: timing")
+    return [time_once(model, calls, arguments.rounds) for _ in range(arguments.runs)]
+
+
+def time_once(model: zoo.Model, calls: dict[str, Callable[[], Any]], rounds: int) -> harness.Row:
     times = harness.median_milliseconds(calls, rounds)
-    row: harness.Row = {"model": model.name}
-    if "npu" in runners:
+    harness.progress(", ".join(f"{name} {ms:.4g} ms" for name, ms in times.items()))
+    row: harness.Row = {"model": model.name} | {f"{name}_ms": ms for name, ms in times.items()}
+    if ours := [runner for runner in OURS if runner in times]:
         report = npu.report().to_dict()
         row |= {key: report[key] for key in ("device", "mode", "ops")}
-    row |= {f"{runner}_ms": median for runner, median in times.items()}
-    for key, (old, new) in SPEEDUPS.items():
-        if old in times and new in times:
-            row[key] = times[old] / times[new]
-    return row
+        if report["mode"] == "cpu":
+            row |= share_of_limit(calls[ours[0]], model, min(times[runner] for runner in ours))
+    if rivals := [times[runner] for runner in RIVALS if runner in times]:
+        times["best"] = min(rivals)
+    pairs = {key: pair for key, pair in SPEEDUPS.items() if set(pair) <= times.keys()}
+    return row | {key: times[old] / times[new] for key, (old, new) in pairs.items()}
+
+
+def parse_arguments() -> Namespace:
+    parser = harness.argument_parser(__doc__)
+    harness.add_runners_argument(parser, RUNNERS)
+    counts = {
+        "rounds": (12, f"turns per runner, each of {harness.BURST} timed calls"),
+        "runs": (1, "times to take all the turns, each with a table of its own"),
+        "batch": (1, "copies of the inputs in a call"),
+        "threads": (torch.get_num_threads(), "for every runner"),
+    }
+    for name, (default, text) in counts.items():
+        parser.add_argument(
+            f"--{name}", type=harness.positive_int, default=default, help=f"{text} ({default})"
+        )
+    parser.add_argument(
+        "--exports", type=Path, metavar="FOLDER", help="keep the ONNX files here, and reuse them"
+    )
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    harness.add_runners_argument(parser, RUNNERS)
-    parser.add_argument(
-        "--rounds",
-        type=harness.positive_int,
-        default=12,
-        help=f"turns per runner, each of {harness.BURST} timed calls (default: %(default)s)",
-    )
-    parser.add_argument("--threads", type=harness.positive_int, help="default: torch's own choice")
-    arguments = parser.parse_args()
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
-    options = harness.backend_options(arguments)
-    rows = [
-        measure(zoo.load(name), arguments.runners, options, arguments.rounds, arguments.tolerance)
-        for name in arguments.models
-    ]
-    means = harness.geometric_means(rows, SPEEDUPS)
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.exports = arguments.exports or Path(folder)
+        arguments.exports.mkdir(parents=True, exist_ok=True)
+        models = (zoo.batched(zoo.load(name), arguments.batch) for name in arguments.models)
+        runs = list(zip(*(measure(model, arguments) for model in models), strict=True))
+    results = [{"models": r, "geometric_mean": harness.geometric_means(r, SPEEDUPS)} for r in runs]
     if arguments.json:
-        harness.print_json(options=options, models=rows, geometric_mean=means)
-    else:
-        harness.print_table(rows, COLUMNS, means)
-        print("\nMedian times. A ratio is a speed-up: above 1 is faster.")
+        return harness.print_json(options=harness.backend_options(arguments), runs=results)
+    for rows in runs:
+        harness.print_table(rows, COLUMNS, harness.geometric_means(rows, SPEEDUPS))
+        print()
+    print("Median times. A ratio is a speed-up: above 1 is faster. `best` is the fastest peer.")
 
 
 if __name__ == "__main__":

@@ -213,12 +213,29 @@ def median_milliseconds(calls: Mapping[str, Callable[[], Any]], rounds: int) -> 
         for index in range(rounds):
             first = index % len(names)
             for name in names[first:] + names[:first]:
-                calls[name]()  # untimed: the runner before left its own data in the CPU's caches
+                wait_until_idle()
+                warm_up(calls[name])
                 for _ in range(BURST):
                     start = time.perf_counter()
                     calls[name]()
                     samples[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
+
+
+def wait_until_idle() -> None:
+    """A runner's threads spin for a while after its call, and would take the next one's cores."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def warm_up(call: Callable[[], Any]) -> None:
+    """The runner before left its own data in the CPU's caches, and the cores have slept since."""
+    end = time.perf_counter() + 0.005
+    while time.perf_counter() < end:
+        call()
 
 
 @contextlib.contextmanager

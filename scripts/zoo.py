@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SPEC_FORMS = "path/to/file.py:function or package.module:function"
@@ -166,6 +166,15 @@ def pad_on_the_left(model: Model) -> Model:
     }
     kwargs["attention_mask"][1, : tokens // 2] = 0
     return replace(model, kwargs=model.kwargs | kwargs, real_tokens=kwargs["attention_mask"].bool())
+
+
+def batched(model: Model, copies: int) -> Model:
+    """With each input repeated along its first axis."""
+    if copies == 1:
+        return model
+    inputs = model.args, model.kwargs
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.cat([x] * copies), inputs)
+    return replace(model, args=args, kwargs=kwargs)
 
 
 def load(spec: str, left_padded: bool = False) -> Model:

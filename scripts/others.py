@@ -1,0 +1,73 @@
+"""Work outside the zoo, with random weights: `python scripts/benchmark.py others:convnext`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import zoo
+
+Made = tuple[nn.Module, tuple[Any, ...], zoo.Inputs]
+
+
+def _built(architecture: str, inputs: zoo.Inputs, **config: Any) -> Made:
+    transformers = zoo.hugging_face()
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(architecture, **config)
+    )
+    # Without real statistics, activations shrink from layer to layer into slow subnormals.
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        norm.reset_parameters()
+        norm.momentum = None
+    with torch.no_grad():
+        model.train()(**inputs)
+    return model.eval(), (), inputs
+
+
+def _vision(architecture: str, **config: Any) -> Made:
+    return _built(architecture, {"pixel_values": zoo.image()}, **config)
+
+
+def mobilenet_v1() -> Made:
+    return _vision("mobilenet_v1")
+
+
+def mobilenet_v2() -> Made:
+    return _vision("mobilenet_v2")
+
+
+def efficientnet() -> Made:
+    """B0."""
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    made = _vision("efficientnet", image_size=224, **sizes)
+    made[0].pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses its window, which overhangs
+    return made
+
+
+def convnext() -> Made:
+    """Tiny."""
+    return _vision("convnext", layer_scale_init_value=0.1)
+
+
+def swin() -> Made:
+    """Tiny."""
+    return _vision("swin")
+
+
+def albert() -> Made:
+    """Base, on 64 tokens."""
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+    return _built("albert", {"input_ids": torch.arange(64)[None] + 5}, **sizes)
+
+
+def small_blocks() -> Made:
+    """So little work that the cost of a call is what counts."""
+    torch.manual_seed(0)
+    blocks = [(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(8)]
+    return nn.Sequential(*(layer for block in blocks for layer in block)), (torch.randn(1, 64),), {}
+
+
+def large_matmul() -> Made:
+    torch.manual_seed(0)
+    return nn.Linear(2048, 2048), (torch.randn(1024, 2048),), {}
