@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include "harness.h"
+#include "packed_checks.h"
 
 namespace {
 
@@ -79,10 +80,6 @@ void check_matmul() {
 }
 
 enum class Slide { convolution, depthwise, max, sum };
-
-struct Axis {
-  i64 input = 1, kernel = 1, stride = 1, padding = 0, dilation = 1, trailing = padding;
-};
 
 void check_slide(Slide kind, i64 batch, i64 groups, i64 group_channels, i64 group_filters,
                  const Axis (&axes)[3], Order order) {
@@ -258,6 +255,7 @@ Context& some_context() {
   // The last block ends at the guard page.
   context = {one_in(4) ? nested_for : threaded_for, threads,
              scratch.data + (kMaxThreads - threads) * kScratchBytes};
+  context.tiling = between(0, kTilingCount - 1);
   return context;
 }
 
@@ -267,7 +265,8 @@ int main(int, char** arguments) {
     void (*run)();
   } checks[] = {{"parallel", check_parallel},       {"matmul", check_matmul},
                 {"convolution", check_convolution}, {"winograd", check_winograd},
-                {"window", check_window},           {"attention", check_attention}};
+                {"window", check_window},           {"attention", check_attention},
+                {"packed", check_packed},           {"images", check_images}};
   for (auto [name, run] : checks)
     if (strcmp(name, arguments[1]) == 0) return run(), 0;
   return 2;

@@ -123,6 +123,10 @@ struct Operand : Layout {
   }
 };
 
+struct Axis {
+  i64 input = 1, kernel = 1, stride = 1, padding = 0, dilation = 1, trailing = padding;
+};
+
 inline Order some_order() { return static_cast<Order>(between(0, 2)); }
 
 // A context of one to three threads, whose pool sometimes has only the caller's to give.

@@ -11,7 +11,7 @@ import torch
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "codegen/npu_codegen/render/cpp/native"
-UNITS = ["parallel", "gemm", "matmul", "convolution", "window", "attention"]
+UNITS = sorted({path.stem for path in NATIVE.glob("*.cpp")} - {"bridge", "limits", "program"})
 COMPILE = [
     os.environ.get("CXX", "g++"),
     *["-std=c++17", "-O2", "-march=native", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"],
@@ -69,7 +69,8 @@ def assert_identical(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "kernel", ["parallel", "matmul", "convolution", "winograd", "window", "attention"]
+    "kernel",
+    ["parallel", "matmul", "convolution", "winograd", "window", "attention", "packed", "images"],
 )
 def test_kernel_matches_naive_reference(checks, kernel):
     result = subprocess.run([checks, kernel], capture_output=True, text=True)

@@ -9,10 +9,15 @@ namespace npu {
 namespace {
 
 // A packed block is reread for every strip of rows, so it has to stay in the L2 cache.
-constexpr i64 kBlockFloats = 48 * 1024;
+struct Tiling {
+  i64 block_floats, narrowest, streaming_rows;
+};
+constexpr Tiling kTilings[kTilingCount] = {
+    {48 << 10, 64, 96}, {24 << 10, 48, 96}, {96 << 10, 128, 96},
+    {48 << 10, 96, 48}, {32 << 10, 64, 24}, {64 << 10, 64, 144},
+};
 constexpr i64 kMaxDepth = 4096;
 constexpr i64 kMaxColumns = 1024;
-constexpr i64 kMaxStreamingRows = 96;
 constexpr i64 kMaxTileFloats = 64 * 1024;
 constexpr i64 kPackedFloats = 640 * 1024;
 // Rows come in multiples of a strip and of a cache line, since they may be a tile's columns.
@@ -210,14 +215,15 @@ void plan_streaming(Job& job, i64 threads) {
 }
 
 // Many rows: a thread packs a block of columns, and runs the rows past it in several items.
-void plan_keeping(Job& job, i64 threads) {
+void plan_keeping(Job& job, const Tiling& tiling, i64 threads) {
   // Narrower blocks would fetch the left operand too often, and wider ones gain nothing.
-  constexpr i64 kNarrowest = 64, kWidest = 256;
+  constexpr i64 kWidest = 256;
   const Gemm& problem = job.problem;
-  i64 width = greater(kBlockFloats / greater<i64>(problem.depth, 1), kNarrowest);
-  job.column_blocks = count_column_blocks(job, threads, lesser(width, kWidest), kNarrowest);
+  i64 width = greater(tiling.block_floats / greater<i64>(problem.depth, 1), tiling.narrowest);
+  job.column_blocks = count_column_blocks(job, threads, lesser(width, kWidest), tiling.narrowest);
   width = ceil_div(job.panels, job.column_blocks) * kPanel;
-  job.block_depth = even_part(problem.depth, lesser(kBlockFloats / width, kMaxDepth), kLineFloats);
+  job.block_depth =
+      even_part(problem.depth, lesser(tiling.block_floats / width, kMaxDepth), kLineFloats);
   bool fits = problem.depth * (width + 2 * kPanel) <= kPackedFloats;
   job.right = fits ? Right::kept : Right::streamed;
   // Short items even out the threads' finish. Tall ones repay packing that has to be repeated.
@@ -234,11 +240,12 @@ void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
   if (matrices == 0 || problem.rows == 0 || problem.columns == 0) return;
   Job job = {problem, epilogue, context.scratch};
   job.panels = panel_count(problem.columns, problem.depth);
-  if (problem.rows <= kMaxStreamingRows && problem.columns >= 2 * problem.rows &&
+  const Tiling& tiling = kTilings[context.tiling];
+  if (problem.rows <= tiling.streaming_rows && problem.columns >= 2 * problem.rows &&
       !problem.packer.pack) {
     plan_streaming(job, context.threads);
   } else {
-    plan_keeping(job, context.threads);
+    plan_keeping(job, tiling, context.threads);
   }
   job.row_blocks = ceil_div(problem.rows, job.block_rows);
   for (i64 thread = 0; thread < context.threads; thread++)

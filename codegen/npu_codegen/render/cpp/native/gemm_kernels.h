@@ -41,38 +41,59 @@ NPU_INLINE void fetch_lines(const char* first, i64 stride) {
   for (int i = 0; i < kStrip; i++, advance(first, stride)) __builtin_prefetch(first, 0, 2);
 }
 
+// Two bases and small multiples of the stride reach every row without more registers.
 template <int kRows, int kVectors>
-NPU_INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const float* left, i64 row_stride,
-                                  const float* right) {
+NPU_INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const float* top,
+                                  const float* bottom, i64 row_stride, const float* right) {
   Vec vectors[kVectors];
   NPU_UNROLL
   for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
   NPU_UNROLL
   for (int i = 0; i < kRows; i++) {
-    Vec element = splat(left[i * row_stride]);
+    Vec element = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * row_stride);
     NPU_UNROLL
-    for (int j = 0; j < kVectors; j++) sums[i][j] += element * vectors[j];
+    for (int j = 0; j < kVectors; j++) add_product(sums[i][j], element, vectors[j]);
   }
 }
 
+// What is known of the left operand, when the right one is packed. With that, steps are unrolled,
+// which counts where another thread shares the core's decoder.
+enum class Adjacent { unknown, depth, rows };
+
 // kRows rows of the left operand times some panels, of which the first kVectors vectors are used.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, Adjacent kAdjacent = Adjacent::unknown>
 __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Range panels,
                                                Prefetcher& prefetcher) {
-  const i64 row_stride = block.left_row_stride, left_step = block.left_depth_stride;
-  const i64 right_step = block.panel_depth_stride;
+  constexpr i64 kSteps = 8;
+  const i64 row_stride = kAdjacent == Adjacent::rows ? 1 : block.left_row_stride;
+  const i64 left_step = kAdjacent == Adjacent::depth ? 1 : block.left_depth_stride;
+  const i64 right_step = kAdjacent == Adjacent::unknown ? block.panel_depth_stride : kPanel;
   for (i64 panel = panels.first; panel < panels.first + panels.count; panel++) {
-    const float* left = block.left + row * row_stride;
+    const float *left = block.left + row * row_stride, *bottom = left + kStrip / 2 * row_stride;
     const float* right = block.panels + panel * block.panel_stride;
     const char* upcoming = prefetcher.rows + prefetcher.offset;
     Vec sums[kRows][kVectors] = {};
     for (i64 remaining = block.depth; remaining > 0; remaining -= kLineFloats) {
       if (prefetcher.step) fetch_lines(upcoming, prefetcher.stride);
       upcoming += prefetcher.step;
-      for (i64 k = lesser(remaining, kLineFloats); k > 0; k--) {
-        add_outer_product(sums, left, row_stride, right);
-        advance(left, left_step);
-        advance(right, right_step);
+      i64 k = lesser(remaining, kLineFloats);
+      for (; kAdjacent != Adjacent::unknown && k >= kSteps; k -= kSteps) {
+        NPU_UNROLL
+        for (int i = 0; i < kSteps; i++) {
+          if (kAdjacent == Adjacent::depth) {
+            add_outer_product(sums, left + i, bottom + i, row_stride, right + i * kPanel);
+          } else {
+            add_outer_product(sums, left, left + kStrip / 2, 1, right + i * kPanel);
+            advance(left, left_step);
+          }
+        }
+        if (kAdjacent == Adjacent::depth) advance(left, kSteps), advance(bottom, kSteps);
+        advance(right, kSteps * kPanel);
+      }
+      for (; k > 0; k--) {
+        if (kAdjacent == Adjacent::rows) bottom = left + kStrip / 2;
+        add_outer_product(sums, left, bottom, row_stride, right);
+        advance(left, left_step), advance(bottom, left_step), advance(right, right_step);
       }
     }
     const i64 result_stride = block.result_stride;
@@ -97,6 +118,16 @@ __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Rang
 template <int kVectors>
 NPU_INLINE void multiply_strip(const Block& block, Range rows, Range panels,
                                Prefetcher& prefetcher) {
+  if constexpr (kVectors == kPanelVectors) {
+    if (rows.count == kStrip && block.panel_depth_stride == kPanel) {
+      if (block.left_depth_stride == 1)
+        return multiply_panels<kStrip, kVectors, Adjacent::depth>(block, rows.first, panels,
+                                                                  prefetcher);
+      if (block.left_row_stride == 1)
+        return multiply_panels<kStrip, kVectors, Adjacent::rows>(block, rows.first, panels,
+                                                                 prefetcher);
+    }
+  }
   if (rows.count == kStrip) {
     multiply_panels<kStrip, kVectors>(block, rows.first, panels, prefetcher);
   } else if (rows.count == 4) {

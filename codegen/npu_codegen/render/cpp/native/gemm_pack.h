@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm.h"
-#include "half.h"
 
 namespace npu {
 namespace {
@@ -14,25 +13,6 @@ NPU_INLINE i64 element_bytes(const Matrix& matrix) {
 NPU_INLINE const void* address(const Matrix& matrix, i64 batch, i64 row, i64 column) {
   i64 index = batch * matrix.batch_stride + row * matrix.row_stride + column * matrix.column_stride;
   return static_cast<const char*>(matrix.data) + index * element_bytes(matrix);
-}
-
-typedef u16 HalfVec __attribute__((vector_size(2 * NPU_LANES), aligned(2)));
-
-NPU_INLINE Vec load_widened(const bf16* from) {
-  return Vec(__builtin_convertvector(*reinterpret_cast<const HalfVec*>(from), IntVec) << 16);
-}
-
-NPU_INLINE Vec load_widened(const f16* from) {
-  Vec result;
-#if defined(__F16C__) && (NPU_LANES < 16 || defined(__AVX512F__))
-  asm("vcvtph2ps %1, %0" : "=v"(result) : "m"(*reinterpret_cast<const HalfVec*>(from)));
-#else
-  float lanes[kLanes];
-#pragma omp simd
-  for (int i = 0; i < kLanes; i++) lanes[i] = widen(from[i]);
-  result = load(lanes);
-#endif
-  return result;
 }
 
 template <class Half>

@@ -47,6 +47,7 @@ struct alignas(128) Progress {
                          ? table[slot]
                          : call->workspace + program->offsets[slot - program->given];
     }
+    if (call->tilings) context.tiling = call->tilings[task - program->tasks];
     if (task->kernel)
       return call->trace ? launch_traced(*call->trace) : task->kernel(context, arguments);
     if (task->kind == Task::kRecord)

@@ -3,6 +3,7 @@
 
 #include "bridge.h"
 #include "custom.h"
+#include "packed.h"
 #include "runtime.h"
 #include "scalar.h"
 #include "tiled.h"
@@ -44,6 +45,7 @@ struct Call {
   char* workspace;
   const Trace* trace;  // or null
   i64 faulty_task, detail;
+  const u8* tilings;  // one per task; or null
 };
 
 struct Task {

@@ -32,7 +32,10 @@ struct Context {
   i32 detail;         // a custom kernel's own status
   Team* team;         // null outside `with_team`
   bool used_threads;  // set by a job that was shared between threads
+  i32 tiling;         // which way the running kernel cuts up its work; 0 unless it was tuned
 };
+
+constexpr i32 kTilingCount = 6;
 
 // Calls `body` once for each item in [0, items), and returns when all are done. `thread` is below
 // `context.threads`. Each thread starts with an equal run of consecutive items, in rising order,

@@ -1,6 +1,7 @@
 // The vector type and register tile for this processor, in GCC's and Clang's vector extensions.
 #pragma once
 
+#include "half.h"
 #include "runtime.h"
 
 #ifndef NPU_LANES
@@ -11,6 +12,13 @@
 #else
 #define NPU_LANES 4
 #endif
+#endif
+
+// Whether a vector is one x86 register, with the integer instructions for its whole width.
+#if (NPU_LANES == 8 && defined(__AVX2__)) || (NPU_LANES == 16 && defined(__AVX512BW__))
+#define NPU_FULL_X86_VECTORS 1
+#else
+#define NPU_FULL_X86_VECTORS 0
 #endif
 
 // For loops over arrays of vectors, which stay in registers only when fully unrolled.
@@ -48,6 +56,47 @@ NPU_INLINE Quad load_quad(const float* from) {
 }
 NPU_INLINE void store_quad(float* to, Quad value) { *reinterpret_cast<UnalignedQuad*>(to) = value; }
 NPU_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// Any 32 bits in every lane: arithmetic could change those of a NaN.
+NPU_INLINE Vec broadcast(const float* from) {
+#if NPU_FULL_X86_VECTORS
+  Vec result;  // some processors do this one in the load unit, but not the one for integers
+  asm("vbroadcastss %1, %0" : "=v"(result) : "m"(*from));
+  return result;
+#else
+  return Vec(IntVec{} + *reinterpret_cast<const i32*>(from));
+#endif
+}
+
+NPU_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if NPU_FULL_X86_VECTORS && defined(__FMA__)
+  // With every register in use, GCC would shuffle sums around and load operands again.
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+NPU_INLINE Vec load_widened(const float* from) { return load(from); }
+
+typedef u16 HalfVec __attribute__((vector_size(2 * NPU_LANES), aligned(2)));
+
+NPU_INLINE Vec load_widened(const bf16* from) {
+  return Vec(__builtin_convertvector(*reinterpret_cast<const HalfVec*>(from), IntVec) << 16);
+}
+
+NPU_INLINE Vec load_widened(const f16* from) {
+  Vec result;
+#if defined(__F16C__) && (NPU_LANES < 16 || defined(__AVX512F__))
+  asm("vcvtph2ps %1, %0" : "=v"(result) : "m"(*reinterpret_cast<const HalfVec*>(from)));
+#else
+  float lanes[kLanes];
+#pragma omp simd
+  for (int i = 0; i < kLanes; i++) lanes[i] = widen(from[i]);
+  result = load(lanes);
+#endif
+  return result;
+}
 
 // Lane i of the result is lane Pattern::source(i) of `a` and `b` laid end to end.
 template <class Pattern, int... kDone>

@@ -1,0 +1,67 @@
+// The hand-written kernels for weights that are packed ahead of their use, and for images whose
+// channels are adjacent. Tiles have positions as rows, over all of the batch, and filters as
+// columns.
+#pragma once
+
+#include "tiled.h"
+
+namespace npu {
+
+// How weights are stored and multiplied. `kInt4` holds -8 to 7. `kPairs` is for integer products:
+// its weights are int8, its left operand is int16, and a step of depth is two elements of each.
+struct Format;
+extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kPairs;
+
+// The layout depends on the processor, but the room that it needs doesn't: a matrix has its depth
+// and columns rounded up to these.
+constexpr i64 kDepthUnit = 8, kColumnUnit = 32;
+
+// [count, depth, columns], of the format's own type.
+struct Unpacked {
+  const void* data;
+  i64 sizes[3], strides[3];
+};
+void pack(Context& context, const Format& format, const Unpacked& matrices, void* packed);
+
+// A packed [depth, columns] matrix. A weight of `kInt8` or `kInt4` is (stored - zero) * scale,
+// where both are packed float32 matrices with a row for each `group` steps of depth. `kPairs` has
+// no scales, and at most one row of zeros.
+struct Weights {
+  const Format& format;
+  i64 depth, columns;
+  const void* data;
+  i64 group;
+  const float* scales;
+  const float* zeros;  // or null
+};
+
+// Sizes and strides of a left operand count four-byte words.
+void packed_matmul(Context& context, const void* left, i64 rows, i64 row_stride,
+                   const Weights& weights, Epilogue epilogue);
+
+// A window sliding over [batch, height, width, channels]. `padding` is the leading padding.
+struct Image {
+  const float* data;
+  i64 batch, channels, batch_stride;
+  i64 input[2], input_strides[2], output[2];
+  i64 kernel[2], stride[2], padding[2], dilation[2];
+};
+
+// The weights' depth is [*kernel, channels].
+void packed_convolution(Context& context, const Image& image, const Weights& weights,
+                        Epilogue epilogue);
+
+// The same for a 3x3 window with steps of 1, in squares of `size` (2 or 4) outputs a side.
+// `transformed` has a packed [channels, filters] matrix for each point, in row-major order.
+constexpr i64 kMaxWinogradChannels = 768;  // and at least kMinChannels
+void packed_winograd(Context& context, const Image& image, const Weights& weights, i64 size,
+                     const float* transformed, Epilogue epilogue);
+
+// These three need kMinChannels. `weight` is [*kernel, channels]. Padding is skipped.
+constexpr i64 kMinChannels = 16;
+void channelwise_product(Context& context, const Image& image, const float* weight,
+                         Epilogue epilogue);
+void channelwise_max(Context& context, const Image& image, Epilogue epilogue);
+void channelwise_sum(Context& context, const Image& image, Epilogue epilogue);
+
+}  // namespace npu

@@ -1,0 +1,279 @@
+// Matrix products and convolutions with packed weights. An item is a block of rows by a block of
+// panels; while it multiplies one depth of them, it fetches the next.
+#include "panels.h"
+
+namespace npu {
+namespace {
+
+struct FloatArithmetic {
+  using Sum = Vec;
+  static NPU_INLINE void add(Vec& sum, Vec a, Vec b) { add_product(sum, a, b); }
+  static NPU_INLINE Vec to_float(Vec sum) { return sum; }
+};
+
+// Two blocks of weights stay in the L2 cache: the one being multiplied and the one being fetched.
+struct Tiling {
+  i64 depth, block_floats, rows;
+};
+constexpr Tiling kTilings[kTilingCount] = {
+    {512, 24 << 10, 288}, {256, 16 << 10, 288}, {1024, 48 << 10, 288},
+    {384, 36 << 10, 288}, {512, 24 << 10, 96},  {768, 96 << 10, 144},
+};
+
+constexpr i64 kMaxRows = 288, kMaxColumns = 512, kMaxBlockFloats = 96 << 10;
+constexpr i64 kGatheredFloats = 640 << 10, kGatheredInCache = 48 << 10;
+// With more rows, expanding a panel once is cheaper than widening it for each.
+constexpr i64 kMaxSingleRows = 2, kSingleRowBytes = 32 << 10;
+
+struct Scratch {
+  alignas(kLineBytes) i64 gathered_block;  // which block of rows `gathered` holds
+  alignas(kLineBytes) float sums[kMaxRows * kMaxColumns];
+  float expanded[kMaxBlockFloats];
+  float gathered[kGatheredFloats];
+};
+static_assert(sizeof(Scratch) <= kScratchBytes);
+
+struct Job {
+  const Weights& weights;
+  Epilogue epilogue;
+  char* scratch;
+  i64 rows;
+  const float* left;  // null if the rows are the windows of `image`
+  i64 left_stride;
+  const Image* image;
+  i64 panels, block_depth, row_blocks, column_blocks;
+  bool keeps_gathered;
+};
+
+struct Span {
+  i64 first, count;
+};
+
+Span share(i64 size, i64 part, i64 parts) {
+  i64 first = size * part / parts;
+  return {first, size * (part + 1) / parts - first};
+}
+
+Scratch& scratch_of(const Job& job, i64 thread) {
+  return *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes);
+}
+
+// Blocks are whole strips, but for the last.
+Span rows_of(const Job& job, i64 block) {
+  Span strips = share(ceil_div(job.rows, kStrip), block, job.row_blocks);
+  return {strips.first * kStrip, lesser(strips.count * kStrip, job.rows - strips.first * kStrip)};
+}
+
+void gather_rows(const Image& image, Span rows, Span depth, float* to) {
+  const i64 height = image.output[0], width = image.output[1];
+  i64 x = rows.first % width, y = rows.first / width % height, batch = rows.first / width / height;
+  for (i64 row = 0; row < rows.count; row++, to += depth.count) {
+    gather_window(image, batch, y, x, depth.first, depth.count, to);
+    if (++x < width) continue;
+    x = 0;
+    if (++y == height) y = 0, batch++;
+  }
+}
+
+void hand_over(const Job& job, const float* sums, i64 stride, Span rows, Span panels) {
+  i64 column = panels.first * kPanel;
+  i64 columns = lesser(panels.count * kPanel, job.weights.columns - column);
+  job.epilogue.store(job.epilogue.closure,
+                     {sums, stride, 0, rows.first, rows.count, column, columns});
+}
+
+void compute_block(const void* closure, i64 item, i64 thread) {
+  const Job& job = *static_cast<const Job*>(closure);
+  const Weights& weights = job.weights;
+  const Format& format = weights.format;
+  Scratch& scratch = scratch_of(job, thread);
+  const i64 row_block = item / job.column_blocks, column_block = item % job.column_blocks;
+  const Span rows = rows_of(job, row_block);
+  const Span panels = share(job.panels, column_block, job.column_blocks);
+  const i64 next_panel = (panels.first + panels.count) % job.panels;
+  const i64 strips = ceil_div(rows.count, kStrip), stride = panels.count * kPanel;
+  const bool gathered = job.keeps_gathered && scratch.gathered_block == row_block;
+  scratch.gathered_block = row_block;
+
+  for (i64 first = 0; first < weights.depth; first += job.block_depth) {
+    const i64 depth = lesser(job.block_depth, weights.depth - first);
+    const bool last = first + depth == weights.depth;
+    Product product = {nullptr, job.left_stride, depth, panels.count};
+    const float* left = job.left + rows.first * job.left_stride + first;
+    if (job.image) {
+      float* to = scratch.gathered + (job.keeps_gathered ? first * rows.count : 0);
+      if (!gathered) gather_rows(*job.image, rows, {first, depth}, to);
+      left = to, product.left_stride = depth;
+    }
+    product.panels = panels_of(weights, panels.first, first);
+    if (format.expand) {
+      const i64 floats = round_up(depth, kDepthUnit) * kPanel;
+      for (i64 i = 0; i < panels.count; i++)
+        format.expand(weights, panels.first + i, first, depth, scratch.expanded + i * floats);
+      product.panels = {reinterpret_cast<char*>(scratch.expanded), floats * 4};
+    }
+    product.sums_stride = stride;
+    product.accumulate = first > 0;
+    product.upcoming =
+        last ? panels_of(weights, next_panel, 0) : panels_of(weights, panels.first, first + depth);
+    product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) / strips;
+    for_each_strip(rows.count, [&](i64 row, i64 count) {
+      product.left = left + row * product.left_stride;
+      product.upcoming_left = row + count < rows.count ? product.left + count * product.left_stride
+                              : last                   ? left - first
+                                                       : left + depth;
+      // With one block of depth, every strip uses the same few lines of the L1 cache.
+      product.sums = scratch.sums + (first == 0 && last ? 0 : row * stride);
+      format.strips[count - 1](product);
+      product.upcoming.data += product.upcoming_bytes;
+      if (last) hand_over(job, product.sums, stride, {rows.first + row, count}, panels);
+    });
+  }
+}
+
+void compute_single_rows(const void* closure, i64 item, i64 thread) {
+  const Job& job = *static_cast<const Job*>(closure);
+  const Weights& weights = job.weights;
+  Scratch& scratch = scratch_of(job, thread);
+  const Span panels = share(job.panels, item, job.column_blocks);
+  for (i64 i = 0; i < panels.count; i++)
+    for (i64 row = 0; row < job.rows; row++)
+      weights.format.multiply_row(weights, panels.first + i, job.left + row * job.left_stride,
+                                  scratch.sums + row * kMaxColumns + i * kPanel);
+  hand_over(job, scratch.sums, kMaxColumns, {0, job.rows}, panels);
+}
+
+// Enough blocks of `width` columns at most, and with `parts`, a multiple of it.
+i64 count_column_blocks(const Job& job, i64 width, i64 parts) {
+  i64 blocks = ceil_div(job.panels, greater<i64>(1, lesser(width, kMaxColumns) / kPanel));
+  return lesser(job.panels, round_up(blocks, parts));
+}
+
+void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
+  const i64 depth = job.weights.depth, strips = ceil_div(job.rows, kStrip);
+  job.block_depth = round_up(ceil_div(depth, ceil_div(depth, tiling.depth)), kDepthUnit);
+  // Threads share out the larger operand. Rows then stay with a thread from layer to layer.
+  const bool by_rows = job.rows >= job.weights.columns && strips >= 4 * threads;
+  i64 height = tiling.rows;
+  if (job.image && by_rows) height = lesser(height, greater<i64>(48, kGatheredInCache / depth));
+  job.row_blocks = ceil_div(strips, height / kStrip);
+  const i64 width = tiling.block_floats / job.block_depth;
+  job.column_blocks = count_column_blocks(job, width, by_rows ? 1 : threads);
+  if (by_rows) {
+    // Several items for each thread even out their finish.
+    i64 wanted = lesser(strips / 4, ceil_div(6 * threads, job.column_blocks));
+    job.row_blocks = round_up(greater(job.row_blocks, wanted), threads);
+    job.row_blocks = lesser(job.row_blocks, strips);
+  }
+  job.keeps_gathered = ceil_div(strips, job.row_blocks) * kStrip * depth <= kGatheredFloats;
+}
+
+// Every thread reads the prepared rows from the first one's scratch.
+bool prepare_rows(Job& job) {
+  const Weights& weights = job.weights;
+  if (!weights.format.prepare_row) return true;
+  float* prepared = scratch_of(job, 0).gathered;
+  const i64 stride = 2 * weights.depth;
+  if (job.rows * stride > kGatheredFloats) return false;
+  for (i64 row = 0; row < job.rows; row++)
+    if (!weights.format.prepare_row(weights, job.left + row * job.left_stride,
+                                    prepared + row * stride))
+      return false;
+  job.left = prepared, job.left_stride = stride;
+  return true;
+}
+
+void multiply(Context& context, Job& job) {
+  const Weights& weights = job.weights;
+  if (job.rows == 0) return;
+  job.panels = ceil_div(weights.columns, kPanel);
+  const i64 bits = weights.format.step_bits;
+  const bool single =
+      weights.format.multiply_row && job.left && job.rows <= kMaxSingleRows && prepare_rows(job);
+  if (single) {
+    job.row_blocks = 1;
+    i64 width = kSingleRowBytes * 8 / bits / weights.depth;
+    job.column_blocks = count_column_blocks(job, width, context.threads);
+  } else {
+    plan_blocks(job, kTilings[context.tiling], context.threads);
+  }
+  if (job.image)
+    for (i64 thread = 0; thread < context.threads; thread++)
+      scratch_of(job, thread).gathered_block = -1;
+  // Reading the weights costs as much as multiplying them by a few rows.
+  i64 cycles = (job.rows + 3) * weights.columns * (weights.depth + 4) / (2 * kLanes);
+  parallel(context, job.row_blocks * job.column_blocks, cycles,
+           single ? compute_single_rows : compute_block, &job);
+}
+
+}  // namespace
+
+const StripKernel kFloatStrips[] = NPU_STRIPS(FloatArithmetic);
+
+const Format kFloat32 = {32,           1,       pack_elements<float>,
+                         kFloatStrips, nullptr, multiply_float_row<float>};
+
+void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to) {
+  const i64 channels = image.channels, tap_step = image.dilation[1] * image.input_strides[1];
+  const i64 top = y * image.stride[0] - image.padding[0];
+  const i64 left = x * image.stride[1] - image.padding[1];
+  // A row of taps that is adjacent in memory, and all inside the image, is copied as one run.
+  const bool whole = tap_step == channels && left >= 0 &&
+                     left + (image.kernel[1] - 1) * image.dilation[1] < image.input[1];
+  const i64 run = whole ? image.kernel[1] * channels : channels, runs = whole ? 1 : image.kernel[1];
+  const float* corner = image.data + batch * image.batch_stride + left * image.input_strides[1];
+  i64 start = -first;
+  for (i64 down = 0; down < image.kernel[0] && start < depth; down++) {
+    const i64 row = top + down * image.dilation[0];
+    for (i64 across = 0; across < runs; across++, start += run) {
+      const i64 begin = greater<i64>(start, 0), count = lesser(start + run, depth) - begin;
+      if (count <= 0) continue;
+      if (u64(row) < u64(image.input[0]) &&
+          u64(left + across * image.dilation[1]) < u64(image.input[1])) {
+        copy_floats(corner + row * image.input_strides[0] + across * tap_step + begin - start,
+                    count, to + begin);
+      } else {
+        __builtin_memset(to + begin, 0, count * sizeof(float));
+      }
+    }
+  }
+}
+
+void pack(Context& context, const Format& format, const Unpacked& matrices, void* packed) {
+  struct Packing {
+    const Format& format;
+    const Unpacked& matrices;
+    char* packed;
+    i64 panels, panel_bytes, matrix_bytes;
+  };
+  const auto [count, elements, columns] = matrices.sizes;
+  const i64 depth = ceil_div(elements, format.step_elements), bits = format.step_bits;
+  const Packing packing = {format,
+                           matrices,
+                           static_cast<char*>(packed),
+                           ceil_div(columns, kPanel),
+                           panel_bytes(depth, bits),
+                           matrix_bytes(depth, columns, bits)};
+  const Body body = [](const void* closure, i64 item, i64) {
+    const Packing& packing = *static_cast<const Packing*>(closure);
+    const i64 matrix = item / packing.panels, panel = item % packing.panels;
+    char* to = packing.packed + matrix * packing.matrix_bytes + panel * packing.panel_bytes;
+    packing.format.pack_panel(packing.matrices, matrix, panel, to);
+  };
+  parallel(context, count * packing.panels, count * elements * columns, body, &packing);
+}
+
+void packed_matmul(Context& context, const void* left, i64 rows, i64 row_stride,
+                   const Weights& weights, Epilogue epilogue) {
+  Job job = {weights, epilogue, context.scratch, rows, static_cast<const float*>(left), row_stride};
+  multiply(context, job);
+}
+
+void packed_convolution(Context& context, const Image& image, const Weights& weights,
+                        Epilogue epilogue) {
+  const i64 rows = image.batch * image.output[0] * image.output[1];
+  Job job = {weights, epilogue, context.scratch, rows, nullptr, 0, &image};
+  multiply(context, job);
+}
+
+}  // namespace npu

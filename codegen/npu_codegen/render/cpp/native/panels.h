@@ -1,0 +1,199 @@
+// What the units for packed weights share. A matrix is [panel][depth][kPanel], and the left operand
+// is read where it lies, a strip of rows at a time.
+#pragma once
+
+#include "packed.h"
+#include "simd.h"
+
+namespace npu {
+
+static_assert(kColumnUnit % kPanel == 0);
+
+// Panels of a matrix, from some depth on.
+struct Panels {
+  const char* data;
+  i64 stride;  // bytes
+};
+
+// Some rows times some panels, all small enough to stay in cache.
+struct Product {
+  const float* left;
+  i64 left_stride, depth, count;
+  Panels panels;
+  float* sums;
+  i64 sums_stride;
+  bool accumulate;
+  // Fetched meanwhile: `upcoming_bytes` of each of these panels, and the next rows.
+  Panels upcoming;
+  i64 upcoming_bytes;
+  const float* upcoming_left;
+};
+
+using StripKernel = void (*)(const Product& product);
+
+struct Format {
+  i64 step_bits, step_elements;  // of one column
+  void (*pack_panel)(const Unpacked& from, i64 matrix, i64 panel, char* to);
+  const StripKernel* strips;  // by the number of rows, less one
+  // Writes a panel as the strips read it. Null if it is stored like that.
+  void (*expand)(const Weights& weights, i64 panel, i64 first, i64 depth, float* to);
+  // One row times a whole panel, straight from storage. May be null.
+  void (*multiply_row)(const Weights& weights, i64 panel, const float* row, float* sums);
+  // If not null, `multiply_row` takes a row that has gone through this, at most twice as long.
+  // It returns false for a row that has to go the usual way.
+  bool (*prepare_row)(const Weights& weights, const float* row, float* to);
+};
+
+extern const StripKernel kFloatStrips[];
+
+NPU_INLINE i64 panel_bytes(i64 depth, i64 step_bits) {
+  return round_up(depth, kDepthUnit) * kPanel * step_bits / 8;
+}
+
+NPU_INLINE i64 matrix_bytes(i64 depth, i64 columns, i64 step_bits) {
+  return panel_bytes(depth, step_bits) * (round_up(columns, kColumnUnit) / kPanel);
+}
+
+NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
+  i64 bits = weights.format.step_bits, stride = panel_bytes(weights.depth, bits);
+  return {static_cast<const char*>(weights.data) + panel * stride + depth * kPanel * bits / 8,
+          stride};
+}
+
+// Far enough ahead of a row's product to hide the latency of memory.
+constexpr i64 kRowPrefetchBytes = 2048;
+
+// Calls `visit(first, count)` for each strip. They are of nearly equal height, since short ones
+// have too few sums to hide the latency of a multiply-add.
+template <class Visit>
+NPU_INLINE void for_each_strip(i64 rows, Visit visit) {
+  i64 strips = ceil_div(rows, kStrip), height = rows / strips, taller = rows % strips;
+  for (i64 first = 0; first < rows; taller--) {
+    i64 count = height + (taller > 0);
+    visit(first, count);
+    first += count;
+  }
+}
+
+// Copies depth [first, first + depth) of the window at an output position, with zeros for padding.
+void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to);
+
+// `Arithmetic` has a `Sum` vector, which `add` adds a product of words to, and `to_float`.
+template <class Arithmetic, int kRows>
+void multiply_strip(const Product& product) {
+  using Sum = typename Arithmetic::Sum;
+  constexpr i64 kSteps = 8;
+  const i64 stride = product.left_stride, turns = product.depth / kSteps;
+  const i64 fetch_step =
+      lesser(ceil_div(product.upcoming_bytes, greater<i64>(turns, 1)), 4 * kLineBytes);
+  for (i64 panel = 0; panel < product.count; panel++) {
+    // Two bases and small multiples of the stride reach every row without more registers.
+    const float *top = product.left, *bottom = top + kStrip / 2 * stride;
+    auto* right =
+        reinterpret_cast<const float*>(product.panels.data + panel * product.panels.stride);
+    const char* upcoming = product.upcoming.data + panel * product.upcoming.stride;
+    const float* next_rows = product.upcoming_left + 2 * panel % kStrip * stride;
+    Sum sums[kRows][kPanelVectors] = {};
+    auto step = [&](i64 k) __attribute__((always_inline)) {
+      Vec vectors[kPanelVectors];
+      NPU_UNROLL
+      for (int j = 0; j < kPanelVectors; j++) vectors[j] = load(right + k * kPanel + j * kLanes);
+      NPU_UNROLL
+      for (int i = 0; i < kRows; i++) {
+        Vec word = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * stride + k);
+        NPU_UNROLL
+        for (int j = 0; j < kPanelVectors; j++) Arithmetic::add(sums[i][j], word, vectors[j]);
+      }
+    };
+    for (i64 turn = turns; turn > 0; turn--) {
+      __builtin_prefetch(upcoming, 0, 2);
+      __builtin_prefetch(next_rows, 0, 2);
+      NPU_UNROLL
+      for (int k = 0; k < kSteps; k++) {
+        if (k == kSteps / 2) {
+          __builtin_prefetch(next_rows + stride, 0, 2);
+          if (fetch_step > kLineBytes) {
+            __builtin_prefetch(upcoming + kLineBytes, 0, 2);
+            __builtin_prefetch(upcoming + 2 * kLineBytes, 0, 2);
+            __builtin_prefetch(upcoming + 3 * kLineBytes, 0, 2);
+          }
+        }
+        step(k);
+      }
+      advance(top, kSteps), advance(bottom, kSteps), advance(next_rows, kSteps);
+      advance(right, kSteps * kPanel), advance(upcoming, fetch_step);
+    }
+    for (i64 k = product.depth % kSteps; k > 0; k--) {
+      step(0);
+      advance(top, 1), advance(bottom, 1), advance(right, kPanel);
+    }
+    const i64 sums_stride = product.sums_stride;
+    const bool accumulate = product.accumulate;
+    float* to = product.sums + panel * kPanel;
+    NPU_UNROLL
+    for (int i = 0; i < kRows; i++, advance(to, sums_stride)) {
+      NPU_UNROLL
+      for (int j = 0; j < kPanelVectors; j++) {
+        Vec sum = Arithmetic::to_float(sums[i][j]);
+        store(to + j * kLanes, accumulate ? sum + load(to + j * kLanes) : sum);
+      }
+    }
+  }
+}
+
+#define NPU_STRIP(Arithmetic, rows) multiply_strip<Arithmetic, (rows < kStrip ? rows : kStrip)>
+#define NPU_STRIPS(A)                                                  \
+  {NPU_STRIP(A, 1), NPU_STRIP(A, 2), NPU_STRIP(A, 3), NPU_STRIP(A, 4), \
+   NPU_STRIP(A, 5), NPU_STRIP(A, 6), NPU_STRIP(A, 7), NPU_STRIP(A, 8)}
+
+// Elements of type T, `kRun` steps of the source's depth to a step of the panel's.
+template <class T, int kRun = 1>
+void pack_elements(const Unpacked& from, i64 matrix, i64 panel, char* to) {
+  const i64 depth = from.sizes[1], depth_stride = from.strides[1], stride = from.strides[2];
+  const i64 columns = lesser(kPanel, from.sizes[2] - panel * kPanel);
+  const T* source =
+      static_cast<const T*>(from.data) + matrix * from.strides[0] + panel * kPanel * stride;
+  T* target = reinterpret_cast<T*>(to);
+  for (i64 k = 0; k < depth; k++)
+    for (i64 column = 0; column < kPanel; column++)
+      target[(k / kRun * kPanel + column) * kRun + k % kRun] =
+          column < columns ? source[k * depth_stride + column * stride] : T{};
+}
+
+// A row times a panel whose vectors `widen` loads, from depth `first` to `end`.
+template <class T, class Widen>
+NPU_INLINE void multiply_run(const T* panel, const float* row, i64 first, i64 end, Widen widen,
+                             Vec (&total)[kPanelVectors]) {
+  constexpr int kSteps = 4;
+  Vec sums[kSteps][kPanelVectors] = {};
+  auto step = [&](i64 k, Vec(&sum)[kPanelVectors]) __attribute__((always_inline)) {
+    NPU_UNROLL
+    for (int j = 0; j < kPanelVectors; j++)
+      sum[j] += splat(row[k]) * widen(panel + k * kPanel + j * kLanes);
+  };
+  i64 k = first;
+  for (; k + kSteps <= end; k += kSteps) {
+    NPU_UNROLL
+    for (i64 byte = 0; byte < kSteps * kPanel * i64(sizeof(T)); byte += kLineBytes)
+      __builtin_prefetch(reinterpret_cast<const char*>(panel + k * kPanel) + kRowPrefetchBytes +
+                         byte);
+    NPU_UNROLL
+    for (int i = 0; i < kSteps; i++) step(k + i, sums[i]);
+  }
+  for (; k < end; k++) step(k, sums[0]);
+  NPU_UNROLL
+  for (int j = 0; j < kPanelVectors; j++)
+    total[j] = (sums[0][j] + sums[1][j]) + (sums[2][j] + sums[3][j]);
+}
+
+template <class T>
+void multiply_float_row(const Weights& weights, i64 panel, const float* row, float* sums) {
+  Vec total[kPanelVectors];
+  multiply_run(
+      reinterpret_cast<const T*>(panels_of(weights, panel, 0).data), row, 0, weights.depth,
+      [](const T* from) { return load_widened(from); }, total);
+  NPU_UNROLL
+  for (int j = 0; j < kPanelVectors; j++) store(sums + j * kLanes, total[j]);
+}
+
+}  // namespace npu

@@ -1,0 +1,212 @@
+// Part of checks.cpp: the kernels of packed.h.
+#pragma once
+
+#include <vector>
+
+#include "harness.h"
+#include "packed.h"
+
+namespace {
+
+// A packed matrix between guard pages, with no more room than packed.h promises.
+struct Packed : Guarded {
+  Packed(const Format& format, i64 bits, const void* data, i64 count, i64 rows, i64 columns,
+         i64 per_step = 1)
+      : Guarded(count * ceil_div(rows / per_step, kDepthUnit) * kDepthUnit *
+                ceil_div(columns, kColumnUnit) * kColumnUnit * bits / 8) {
+    pack(some_context(), format, {data, {count, rows, columns}, {rows * columns, columns, 1}},
+         this->data);
+  }
+  const float* floats() const { return reinterpret_cast<const float*>(data); }
+};
+
+template <class T, class Make>
+std::vector<T> filled(i64 count, Make make) {
+  std::vector<T> values(count);
+  for (i64 i = 0; i < count; i++) values[i] = make(i);
+  return values;
+}
+
+template <class Reference>
+void compare_product(const void* left, i64 m, i64 stride, const Weights& weights, double tolerance,
+                     Reference reference) {
+  Result result(1, m, weights.columns);
+  packed_matmul(some_context(), left, m, stride, weights, result.epilogue());
+  result.compare(tolerance, reference);
+}
+
+void check_float_weights(i64 m, i64 n, i64 k) {
+  DESCRIBE("floats, m %ld, n %ld, k %ld", long(m), long(n), long(k));
+  const i64 kind = between(0, 2), gap = between(0, 3);
+  Operand a({1, 1, 1, m, k + gap}, Order::row_major);
+  Operand b({1, 1, 1, k, n}, Order::row_major, static_cast<Element>(kind));
+  const Format& format = kind == 0 ? kFloat32 : kind == 1 ? kFloat16 : kBfloat16;
+  Packed packed(format, kind ? 16 : 32, b.data, 1, k, n);
+  compare_product(a.data, m, k + gap, {format, k, n, packed.data}, 1e-7 * k,
+                  [&](i64, i64 row, i64 column) {
+                    double sum = 0;
+                    for (i64 i = 0; i < k; i++)
+                      sum += a.at(0, 0, 0, row, i) * b.at(0, 0, 0, i, column);
+                    return sum;
+                  });
+}
+
+void check_integer_weights(i64 m, i64 n, i64 groups, i64 group) {
+  const bool nibbles = group % 8 == 0 && !one_in(3), centred = one_in(2);
+  const i64 k = groups * group, limit = nibbles ? 8 : 128;
+  DESCRIBE("integers below %ld, m %ld, n %ld, %ld groups of %ld", long(limit), long(m), long(n),
+           long(groups), long(group));
+  Operand a({1, 1, 1, m, k}, Order::row_major);
+  if (one_in(4)) a.poison(one_in(2) ? NAN : INFINITY);
+  auto integer = [&](i64) { return between(-limit, limit - 1); };
+  auto values = filled<i8>(k * n, integer);
+  auto zeros = filled<float>(groups * n, [&](i64 i) { return centred ? integer(i) : 0; });
+  auto scales = filled<float>(groups * n, [&](i64) { return between(1, 8) / 8.0 / limit; });
+  const Format& format = nibbles ? kInt4 : kInt8;
+  Packed packed(format, nibbles ? 4 : 8, values.data(), 1, k, n);
+  Packed packed_scales(kFloat32, 32, scales.data(), 1, groups, n);
+  Packed packed_zeros(kFloat32, 32, zeros.data(), 1, groups, n);
+  const Weights weights = {format,
+                           k,
+                           n,
+                           packed.data,
+                           group,
+                           packed_scales.floats(),
+                           centred ? packed_zeros.floats() : nullptr};
+  compare_product(a.data, m, k, weights, 2e-7 * k, [&](i64, i64 row, i64 column) {
+    double sum = 0;
+    for (i64 i = 0, at; i < k; i++) {
+      at = i / group * n + column;
+      sum += a.at(0, 0, 0, row, i) * (values[i * n + column] - zeros[at]) * scales[at];
+    }
+    return sum;
+  });
+}
+
+void check_pairs(i64 m, i64 n, i64 words) {
+  DESCRIBE("pairs, m %ld, n %ld, %ld words", long(m), long(n), long(words));
+  const i64 k = 2 * words;
+  const bool centred = one_in(2), extreme = one_in(8);
+  auto a = filled<i16>(m * k, [&](i64) { return extreme ? 255 : between(-255, 255); });
+  auto values = filled<i8>(k * n, [&](i64) { return extreme ? -128 : between(-128, 127); });
+  auto zeros = filled<float>(n, [&](i64) { return centred ? between(-128, 127) : 0; });
+  Packed packed(kPairs, 16, values.data(), 1, k, n, 2),
+      packed_zeros(kFloat32, 32, zeros.data(), 1, 1, n);
+  const Weights weights = {
+      kPairs, words, n, packed.data, k, nullptr, centred ? packed_zeros.floats() : nullptr};
+  // Exact, but for the rounding of a sum to float32.
+  compare_product(a.data(), m, words, weights, 0.02 * k, [&](i64, i64 row, i64 column) {
+    double sum = 0;
+    for (i64 i = 0; i < k; i++) sum += a[row * k + i] * (values[i * n + column] - zeros[column]);
+    return sum;
+  });
+}
+
+void check_packed() {
+  auto rows = [] { return one_in(3) ? between(1, 3) : some_size(100); };
+  for (int i = 0; i < 200; i++) {
+    check_float_weights(rows(), between(1, 150), between(1, 200));
+    check_integer_weights(rows(), between(1, 100), between(1, 5),
+                          one_in(3) ? between(1, 40) : 8 * between(1, 5));
+    check_pairs(rows(), between(1, 100), between(1, 80));
+  }
+  const i64 large[][3] = {{1, 2100, 530}, {700, 40, 1100}, {20, 1700, 64}, {2, 3, 400008}};
+  for (auto [m, n, k] : large) {
+    check_float_weights(m, n, k);
+    check_integer_weights(m, n, k / 8, 8);
+    check_pairs(m, n, lesser<i64>(k, 2000));
+  }
+}
+
+enum class Kind { direct, winograd, product, max, sum };
+
+// The filters' points, as passes/weights/winograd.py computes them.
+std::vector<float> transform_filters(const Operand& weight, i64 size, i64 channels, i64 filters) {
+  const double points[2][5] = {{0, 1, -1}, {0, 0.625, -0.625, 1.5, -1.5}};
+  auto line = [&](i64 point, i64 tap) {
+    return point == size + 1 ? tap == 2 : pow(points[size / 4][point], tap);
+  };
+  return filled<float>((size + 2) * (size + 2) * channels * filters, [&](i64 i) {
+    double sum = 0;
+    for (i64 tap = 0, point = i / filters / channels; tap < 9; tap++)
+      sum += line(point / (size + 2), tap / 3) * line(point % (size + 2), tap % 3) *
+             weight.at(0, tap / 3, tap % 3, i / filters % channels, i % filters);
+    return sum;
+  });
+}
+
+void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&axes)[2]) {
+  DESCRIBE("kind %d, %ld to %ld, input %ld x %ld", int(kind), long(channels), long(filters),
+           long(axes[0].input), long(axes[1].input));
+  const bool dense = kind == Kind::direct || kind == Kind::winograd;
+  const i64 depth = dense ? channels : 1, gap = one_in(3) ? between(1, 3) : 0;
+  Operand input({1, batch, axes[0].input, axes[1].input, channels + gap}, Order::row_major);
+  Operand weight({1, axes[0].kernel, axes[1].kernel, depth, filters}, Order::row_major);
+  if (one_in(4)) input.poison(one_in(2) ? NAN : INFINITY);
+  Image image = {input.data, batch, channels, input.strides[1]};
+  for (int i = 0; i < 2; i++) {
+    auto [size, kernel, stride, padding, dilation, trailing] = axes[i];
+    i64 room = size + padding + trailing - (kernel - 1) * dilation;
+    image.input[i] = size, image.input_strides[i] = input.strides[2 + i];
+    image.output[i] = room > 0 ? ceil_div(room, stride) : 0;
+    image.kernel[i] = kernel, image.stride[i] = stride;
+    image.padding[i] = padding, image.dilation[i] = dilation;
+  }
+  const i64 height = image.output[0], width = image.output[1];
+  const i64 terms = image.kernel[0] * image.kernel[1] * depth, size = one_in(2) ? 2 : 4;
+  Result result(1, batch * height * width, filters);
+  Packed packed(kFloat32, 32, weight.data, 1, terms, filters);
+  const Weights weights = {kFloat32, terms, filters, packed.data};
+  if (kind == Kind::winograd) {
+    Packed points(kFloat32, 32, transform_filters(weight, size, channels, filters).data(),
+                  (size + 2) * (size + 2), channels, filters);
+    packed_winograd(some_context(), image, weights, size, points.floats(), result.epilogue());
+  }
+  if (kind == Kind::direct) packed_convolution(some_context(), image, weights, result.epilogue());
+  if (kind == Kind::product)
+    channelwise_product(some_context(), image, weight.data, result.epilogue());
+  if (kind == Kind::max) channelwise_max(some_context(), image, result.epilogue());
+  if (kind == Kind::sum) channelwise_sum(some_context(), image, result.epilogue());
+
+  result.compare(3e-7 * terms, [&](i64, i64 row, i64 filter) {
+    double total = kind == Kind::max ? -INFINITY : 0;
+    for (i64 i = 0; i < image.kernel[0]; i++)
+      for (i64 j = 0; j < image.kernel[1]; j++) {
+        u64 y = row / width % height * image.stride[0] - image.padding[0] + i * image.dilation[0];
+        u64 x = row % width * image.stride[1] - image.padding[1] + j * image.dilation[1];
+        for (i64 c = 0; c < depth && y < u64(image.input[0]) && x < u64(image.input[1]); c++) {
+          double value = input.at(0, row / width / height, y, x, dense ? c : filter);
+          if (kind == Kind::max) {
+            total = value > total || isnan(value) ? value : total;
+          } else {
+            total += kind == Kind::sum ? value : value * weight.at(0, i, j, c, filter);
+          }
+        }
+      }
+    return total;
+  });
+}
+
+void check_images() {
+  auto axis = [](i64 limit) {
+    return Axis{between(1, limit), between(1, 7), between(1, 3),
+                between(0, 3),     one_in(4) + 1, between(0, 3)};
+  };
+  for (int i = 0; i < 150; i++) {
+    check_image(Kind::direct, some_size(2), between(1, 30), between(1, 40), {axis(12), axis(25)});
+    for (Kind kind : (Kind[]){Kind::product, Kind::product, Kind::max, Kind::sum}) {
+      i64 channels = between(kMinChannels, one_in(20) ? 1100 : 50);
+      check_image(kind, some_size(2), channels, channels, {axis(9), axis(25)});
+    }
+  }
+  auto plain = [](i64 limit) { return Axis{between(3, limit), 3, 1, between(0, 2)}; };
+  for (int i = 0; i < 40; i++)
+    check_image(Kind::winograd, between(1, 2), between(kMinChannels, 50), between(1, 80),
+                {plain(14), plain(30)});
+  check_image(Kind::winograd, 1, kMaxWinogradChannels, 5, {plain(20), plain(20)});
+  check_image(Kind::direct, 1, 300, 20, {{9, 3, 1, 1}, {9, 3, 1, 1}});
+  check_image(Kind::direct, 1, 900, 1, {{4, 4}, {300, 4}});
+  check_image(Kind::direct, 1, 1500, 100, {{4, 4}, {99, 4, 1, 1}});
+}
+
+}  // namespace
