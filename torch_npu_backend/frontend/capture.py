@@ -12,6 +12,7 @@ from torch_npu_backend.frontend.nodes import is_item, is_random
 from torch_npu_backend.frontend.ops import foreach
 from torch_npu_backend.frontend.overlap import guard_overlap
 from torch_npu_backend.frontend.quantized import pt2e
+from torch_npu_backend.frontend.shortcut import needs_no_wrappers, shortcut
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ def capture(
     from torch._functorch import config as aot_config
 
     written: list[int] = []  # the positions of the inputs that the graph writes to
+    bare: list[Callable[[list[Any]], Any]] = []  # the compiled graph, if it can be called as it is
+    # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
+    plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
 
     def compiler(role: str) -> Callable[..., Any]:
         def compile_aten(aten_module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
@@ -46,6 +50,13 @@ def capture(
                 written[:] = range(len(example_inputs)) if merged else mutated
             compiled: Any = compile_graph(AtenGraph(aten_module, role, weights))
             compiled._boxed_call = True
+            if (
+                role == "inference"
+                and metadata
+                and plain_mode
+                and needs_no_wrappers(aten_module, metadata, example_inputs)
+            ):
+                bare.append(compiled)
             return compiled
 
         return compile_aten
@@ -62,6 +73,8 @@ def capture(
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False), faithful_tracing():
         traced = trace(module, example_inputs)
+    if bare:
+        return shortcut(traced, bare[0])
     return guard_overlap(traced, module, example_inputs, written) if written else traced
 
 

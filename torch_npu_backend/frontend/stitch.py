@@ -46,13 +46,18 @@ def _generate(
     timed: bool,
 ) -> Callable[[list[Any]], Any]:
     old, graph = placement.module.graph, fx.Graph()
-    graph.set_codegen(fx.graph._BoxedCodeGen())
-    new = {node: graph.node_copy(node) for node in old.find_nodes(op="placeholder")}
+    positions = {node: at for at, node in enumerate(old.find_nodes(op="placeholder"))}
+    new: dict[fx.Node, fx.Node] = {}
+    # Naming each argument frees it after its last use. With one step, that only takes time.
+    arguments = graph.placeholder("arguments") if len(steps) == 1 else None
+    if not arguments:
+        graph.set_codegen(fx.graph._BoxedCodeGen())
+        new = {node: graph.node_copy(node) for node in positions}
 
     @functools.cache
     def symbol_value(symbol: sympy.Symbol) -> fx.Node:
         source = placement.sources[symbol]
-        holder = new[source.node]
+        holder = outside(source.node)
         return graph.call_method(source.method, (holder, source.axis)) if source.method else holder
 
     def outside(node: fx.Node) -> fx.Node:
@@ -63,6 +68,8 @@ def _generate(
             value = value_of(last)
             if last in new:
                 pending.pop()
+            elif last in positions:
+                new[last] = graph.call_function(operator.getitem, (arguments, positions[last]))
             elif type(value) in PYTHON_TYPES and placement.places[last] == "size":
                 symbols = tuple(value.node.expr.free_symbols)
                 function = _size_function(value.node.expr, symbols, PYTHON_TYPES[type(value)])
@@ -79,6 +86,12 @@ def _generate(
             return graph.call_function(torch.scalar_tensor, (outside(node),), options)
         return outside(node)
 
+    def region_inputs(nodes: Sequence[fx.Node]) -> Any:
+        plain = all(n in positions and isinstance(value_of(n), torch.Tensor) for n in nodes)
+        if not (arguments and plain and len(nodes) > 1):
+            return tuple(map(region_input, nodes))
+        return graph.call_function(_picker([positions[node] for node in nodes]), (arguments,))
+
     for position, step in enumerate(steps):
         if isinstance(step, fx.Node):
             copy = outside(step)
@@ -86,15 +99,24 @@ def _generate(
                 copy.target = _timed(step)
             continue
         symbols = tuple(map(symbol_value, region_symbols(step, placement)))
-        inputs = tuple(map(region_input, step.inputs))
+        inputs = region_inputs(step.inputs)
         results = graph.call_function(functions[position], (symbols, inputs))
         for index, node in enumerate(step.outputs):
             new[node] = graph.call_function(operator.getitem, (results, index))
         for node in step.nodes:
             if node.target is WRITE_INPUT:
-                new[node] = new[node.all_input_nodes[0]]
+                new[node] = outside(node.all_input_nodes[0])
     graph.output(fx.node.map_arg(old.output_node().args[0], outside))
     return fx.GraphModule(placement.module, graph).forward
+
+
+def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Any]:
+    getter = operator.itemgetter(*positions)
+
+    def pick(arguments: list[Any]) -> Any:  # FX needs a function with a name
+        return getter(arguments)
+
+    return pick
 
 
 def _timed(node: fx.Node) -> Callable[..., Any]:

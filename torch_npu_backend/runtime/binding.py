@@ -12,6 +12,9 @@ from torch_npu_backend.errors import DeviceError
 from torch_npu_backend.frontend.nodes import origin_of, value_of
 from torch_npu_backend.frontend.symbols import Sizes
 
+# As torch.empty_strided, without the dispatcher.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -25,7 +28,7 @@ class Layout:
         return Layout(sizes.type(tensor).shape, sizes.strides(tensor), tensor.dtype)
 
     def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return _empty_strided(self.shape, self.strides, self.dtype)
 
     def conform(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, which has this shape and dtype, or a copy if it lacks these strides."""
@@ -55,7 +58,7 @@ class Launch:
             inputs = list(inputs)
             for position, node, layout in self.unguarded:
                 inputs[position] = _conformed(inputs[position], node, layout)
-        outputs = [layout.allocate() for layout in self.outputs]
+        outputs = list(map(Layout.allocate, self.outputs))
         if self.executable:
             self.executable(inputs, outputs, self.sizes)
         return outputs

@@ -1,0 +1,43 @@
+"""Leaves out AOTAutograd's wrappers where they have nothing to do. They are a fifth of the cost of
+calling a small model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor, torch.SymInt, int)
+
+
+def needs_no_wrappers(module: fx.GraphModule, metadata: Any, inputs: Sequence[Any]) -> bool:
+    """Whether the inference graph `module` takes `inputs` and gives its results as they are."""
+    from torch._functorch._aot_autograd.schemas import OutputType
+
+    outputs = module.graph.output_node().args[0]
+    return (
+        isinstance(outputs, tuple | list)
+        and len(outputs) == len(metadata.output_info)
+        and len(module.graph.find_nodes(op="placeholder")) == len(inputs)
+        and all(type(given) in PLAIN for given in inputs)
+        and not any(info.mutates_data or info.mutates_metadata for info in metadata.input_info)
+        and all(info.output_type is OutputType.non_alias for info in metadata.output_info)
+        and not any(hasattr(meta, "attrs") for meta in metadata.subclass_fw_graph_out_meta)
+        and not (metadata.tokens or metadata.dynamic_outputs)
+        and metadata.grad_enabled_mutation is None
+    )
+
+
+def shortcut(wrapped: Callable[..., Any], bare: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    """The first call keeps the wrappers, which check then that custom ops obey their schemas."""
+    checked = False
+
+    def run(*arguments: Any) -> Any:
+        nonlocal checked
+        if checked:
+            return bare(list(arguments))
+        results = wrapped(*arguments)
+        checked = True
+        return results
+
+    return run
