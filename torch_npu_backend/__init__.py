@@ -16,7 +16,7 @@ from torch_npu_backend.packages.load import load
 from torch_npu_backend.quantization.quantize import quantize
 from torch_npu_backend.report import report
 from torch_npu_backend.runtime.float_status import clear_float_status, float_status
-from torch_npu_backend.runtime.specialize import refresh_weights
+from torch_npu_backend.runtime.refresh import refresh_weights
 from torch_npu_backend.tools.compare import compare
 from torch_npu_backend.tools.profiler import profile
 

@@ -19,6 +19,7 @@ from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import UnsupportedError
 from torch_npu_backend.frontend import offload
 from torch_npu_backend.frontend.capture import AtenGraph, capture
+from torch_npu_backend.frontend.freeze import mark_weights
 from torch_npu_backend.frontend.nodes import origin_of
 from torch_npu_backend.frontend.partition import Region, format_partition, partition
 from torch_npu_backend.frontend.placement import Placement, place
@@ -27,8 +28,9 @@ from torch_npu_backend.options import Options, read_options
 from torch_npu_backend.report import Fallback, GraphRecord, records
 from torch_npu_backend.runtime.culprits import blame
 from torch_npu_backend.runtime.programs import Programs, Unbuildable
+from torch_npu_backend.runtime.refresh import refresh_weights
 from torch_npu_backend.runtime.region import RegionRunner
-from torch_npu_backend.runtime.specialize import Compiled, Specializer, refresh_weights
+from torch_npu_backend.runtime.specialize import Compiled, Specializer
 from torch_npu_backend.tools.page import render_page
 
 NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
@@ -51,6 +53,7 @@ def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
     dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
     job = Job(device, options, GraphRecord(info.name, info.mode), dump, graph.role != "backward")
     if not device.specializes:
+        mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
         return compile_module(job, graph.module, info.reason)
     if graph.role != "inference":
         return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)

@@ -134,7 +134,7 @@ class Options:
     fallback: bool = _option(True, _flag, in_key=False)
     cpu_ops: tuple[str, ...] = _option((), _ops, in_key=False)
     min_region_size: int | None = _option(None, lambda v: v and _count(v), in_key=False)
-    freeze: bool | None = _option(None, lambda v: v if v is None else _flag(v), in_key=False)
+    freeze: bool | None = _option(None, lambda v: v if v is None else _flag(v))
     precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))
     shapes: str = _option("adaptive", lambda v: one_of(v, ("strict", "adaptive", "full")), False)
     max_programs: int = _option(32, _positive, in_key=False)

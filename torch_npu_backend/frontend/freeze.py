@@ -30,6 +30,13 @@ def freezable(module: fx.GraphModule, weights: Container[int]) -> list[int]:
     ]
 
 
+def mark_weights(module: fx.GraphModule, weights: Container[int]) -> None:
+    """For a device that takes its weights as inputs, and may prepare them."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    for position in freezable(module, weights):
+        inputs[position].meta[nodes.IS_WEIGHT] = not symbols_of(inputs[position])
+
+
 def freeze(
     module: fx.GraphModule, symbols: Mapping[sympy.Symbol, int], weights: Mapping[int, torch.Tensor]
 ) -> fx.GraphModule:

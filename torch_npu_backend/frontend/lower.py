@@ -17,6 +17,7 @@ from npu_codegen.ir.sizes import dense_order, dense_strides
 from torch_npu_backend.errors import CompileError
 from torch_npu_backend.frontend.nodes import (
     DTYPES,
+    IS_WEIGHT,
     NO_OP,
     attribute_of,
     is_control,
@@ -53,7 +54,8 @@ class Lowering:
         if is_subgraph(node):
             return
         if isinstance(value, torch.Tensor):
-            made = ops.graph_input(self.sizes.type(value), self.sizes.strides(value))
+            type_, strides = self.sizes.type(value), self.sizes.strides(value)
+            made = ops.graph_input(type_, strides, node.meta.get(IS_WEIGHT, False))
         else:
             made = ops.graph_input(TensorType(SCALAR_DTYPES[type(value)], ()), ())
         self.values[node] = self.inputs[node] = made

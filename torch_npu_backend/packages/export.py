@@ -17,7 +17,7 @@ from torch_npu_backend.backend import Job, add_record
 from torch_npu_backend.devices import choose_device
 from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import DeviceError, OptionError, PackageError, UnsupportedError
-from torch_npu_backend.frontend.freeze import freezable, freeze
+from torch_npu_backend.frontend.freeze import freezable, freeze, mark_weights
 from torch_npu_backend.notices import warn_once
 from torch_npu_backend.options import one_of, read_options
 from torch_npu_backend.packages import files
@@ -114,6 +114,7 @@ def _job(given: Mapping[str, Any] | None) -> Job:
 def _divisions(job: Job, traced: Traced) -> Iterator[tuple[list[int] | None, Division]]:
     """One for all sizes, or else one for each value of the symbols."""
     if not job.device.specializes:
+        mark_weights(traced.module, traced.weights)
         yield None, divide_and_build(job, traced.module, traced.sources)
         return
     fixed = [] if job.options.freeze is False else freezable(traced.module, traced.weights)

@@ -14,20 +14,13 @@ from torch_npu_backend.frontend.capture import AtenGraph
 from torch_npu_backend.frontend.freeze import freezable, freeze
 from torch_npu_backend.frontend.symbols import find_sources
 from torch_npu_backend.options import Options
+from torch_npu_backend.runtime.refresh import holders
 
 Compiled = Callable[[list[Any]], Any]
 Stamps = list[tuple[int, int]]
 
 # A weight that has changed this often is state, and is passed on each call from then on.
 MAX_CHANGES = 3
-
-_specializers: "weakref.WeakSet[Specializer]" = weakref.WeakSet()
-
-
-def refresh_weights() -> None:
-    """Re-read frozen weights at the next call, after a write that can't be detected."""
-    for specializer in list(_specializers):
-        specializer.forget()
 
 
 @dataclass
@@ -60,7 +53,7 @@ class Specializer:
         # Instances of a model share one graph, and are told apart by their weights' identities.
         self._instances: dict[tuple[int, ...], Instance] = {}
         self._lock = threading.Lock()
-        _specializers.add(self)
+        holders.add(self)
 
     def __call__(self, arguments: list[Any]) -> Any:
         sizes = tuple(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -153,12 +153,22 @@ def users_of(graph: Graph) -> dict[Node, list[Node]]:
 
 def rewrite(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
     """A new graph in which each node, after its inputs, is replaced by what `rule` returns."""
+    return rebuild(graph, lambda _old, copy, _new: rule(copy))
+
+
+def rebuild(
+    graph: Graph,
+    rule: Callable[[Node, Node, Mapping[Node, Node]], Node],
+    first: Container[Node] = (),
+) -> Graph:
+    """As `rewrite`, but `rule` gets the old node, its copy, and the replacements so far. The nodes
+    in `first`, which must read no others, come before the rest."""
     new: dict[Node, Node] = {}
     settled: set[Node] = set()
-    for node in graph.nodes:
+    for node in sorted(graph.nodes, key=lambda node: node not in first):
         inputs = tuple(new[source] for source in node.inputs)
         copy = Node(node.op, inputs, node.type, node.attrs, node.origin)
-        new[node] = copy if node.op == "input" else rule(copy)
+        new[node] = copy if node.op == "input" else rule(node, copy, new)
         for added in ancestors([new[node]], settled):
             added.origin = added.origin or node.origin
             settled.add(added)

@@ -46,8 +46,9 @@ class Function(Blob):
     is_source: bool
 
 
-def graph_input(type: TensorType, strides: Shape) -> Node:
-    return Node("input", (), type, {"strides": strides})
+def graph_input(type: TensorType, strides: Shape, weight: bool = False) -> Node:
+    """A `weight` is a parameter or buffer in inference, which the graph only reads."""
+    return Node("input", (), type, {"strides": strides} | ({"weight": True} if weight else {}))
 
 
 def constant(type: TensorType, data: bytes | memoryview) -> Node:

@@ -76,6 +76,7 @@ def with_operands(node: Node, x: Node, scale: Node, zero_point: Node | None = No
 
 def as_primitives(node: Node) -> Node:
     x, *parameters = node.inputs
+    x = integers_of(node) if node.op == "dequantize" else x
     grid, block = parameters[0].shape or (1,) * node.rank, block_of(node)
     grouped = [count != 1 and size != 1 for count, size in zip(grid, block, strict=True)]
 
@@ -84,8 +85,6 @@ def as_primitives(node: Node) -> Node:
         axes = zip(grouped, outer, inner, whole, strict=True)
         return [n for two, first, second, one in axes for n in ((first, second) if two else (one,))]
 
-    if node.attrs.get("packed"):
-        x = _unpacked(x, grid[-1], block[-1]) + node.attrs["low"]
     x = ops.reshape(ops.cast(x, DType.f32), split(grid, block, node.shape))
     spread = split(grid, (1,) * node.rank, grid)
     scale, *zero_point = (ops.reshape(ops.cast(p, DType.f32), spread) for p in parameters)
@@ -97,6 +96,15 @@ def as_primitives(node: Node) -> Node:
     )
     steps = ops.pointwise("minimum", steps, node.attrs["high"])
     return ops.reshape(ops.cast(steps, node.dtype), node.shape)
+
+
+def integers_of(node: Node) -> Node:
+    """What a `dequantize` reads, one to an element."""
+    if not node.attrs["packed"]:
+        return node.inputs[0]
+    length = block_of(node)[-1]
+    unpacked = _unpacked(node.inputs[0], node.shape[-1] // length, length)
+    return ops.reshape(unpacked + node.attrs["low"], node.shape)
 
 
 def _unpacked(q: Node, groups: Size, length: Size) -> Node:

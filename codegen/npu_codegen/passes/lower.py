@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import ROW_OPS
@@ -23,7 +24,7 @@ from npu_codegen.ir.loops import (
     readdress,
     walk,
 )
-from npu_codegen.ir.sizes import Size, canonical, dense_strides, may_be_negative, product
+from npu_codegen.ir.sizes import Shape, Size, canonical, dense_strides, may_be_negative, product
 from npu_codegen.passes.control import lower_control
 from npu_codegen.passes.rows import reduction, row_expression
 from npu_codegen.passes.sharing import shared_nodes
@@ -218,10 +219,34 @@ def _tiled(values: Values, node: Node) -> None:
     else:
         shape = (*node.shape[:2], product(node.shape[2:]))
         attrs["output"] = node.shape[2:]
+    _emit_tiled(values, node, shape, operands, attrs)
+
+
+def _emit_tiled(
+    values: Values, node: Node, shape: Shape, operands: list[View], attrs: dict[str, Any]
+) -> None:
     target = temporary(node.type)
     place = load(target.buffer, Affine.of(shape, dense_strides(shape)))
     epilogue = Nest(shape, place, Expr("tile", node.dtype))
     values.emit(Kernel(node.op, [epilogue], operands, attrs=attrs), node, target)
+
+
+def _dense(values: Values, node: Node) -> None:
+    stored = values.view(node.inputs[0], range(node.rank))
+    values.define(node, load(stored.buffer, stored.address))
+
+
+def _pack(values: Values, node: Node) -> None:
+    target, operands = temporary(node.type), [values.view(node.inputs[0])]
+    values.emit(Kernel("pack", [], operands, {0: target}, node.attrs), node, target)
+
+
+def _packed(values: Values, node: Node) -> None:
+    x, *rest = node.inputs
+    # Pairs of integers are read as words, so their strides must be even too.
+    adjacent = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
+    operands = [values.view(x, None if adjacent else range(x.rank)), *map(values.view, rest)]
+    _emit_tiled(values, node, (1, *node.shape), operands, node.attrs)
 
 
 def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
@@ -252,4 +277,7 @@ STORED: dict[str, Callable[[Values, Node], None]] = {
     **dict.fromkeys(ops.CHECKS, _check),
     **dict.fromkeys(ROW_OPS, _row_op),
     **dict.fromkeys(("matmul", "convolution", "pool"), _tiled),
+    **dict.fromkeys(("packed_product", "channelwise"), _packed),
+    "pack": _pack,
+    "dense": _dense,
 }

@@ -21,15 +21,19 @@ _idle: list[Arena] = []  # pop and append are atomic, so this needs no lock, eve
 
 
 def take(nbytes: int) -> Arena:
-    with contextlib.suppress(IndexError):
+    try:
         arena = _idle.pop()
-        if arena.nbytes >= nbytes:
-            return arena
+    except IndexError:
+        return new(nbytes)
+    return arena if arena.nbytes >= nbytes else new(nbytes)
+
+
+def new(nbytes: int) -> Arena:
     nbytes += -nbytes % HUGE_PAGE
     try:
         memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise DeviceError(f"can't allocate a workspace of {nbytes:,} bytes: {error}") from error
+        raise DeviceError(f"can't allocate {nbytes:,} bytes: {error}") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

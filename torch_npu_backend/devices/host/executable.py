@@ -1,6 +1,7 @@
 """A loaded program: one native call, with the GIL released, runs all of its tasks."""
 
 import _ctypes
+import copy
 import ctypes
 import functools
 import struct
@@ -16,8 +17,10 @@ from torch.autograd import _profiler_enabled
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import Fault
 from torch_npu_backend.devices.host import arenas
+from torch_npu_backend.devices.host.frozen import FrozenWeights
 from torch_npu_backend.devices.host.loading import address_of, torch_library
-from torch_npu_backend.devices.host.manifest import LIBRARY
+from torch_npu_backend.devices.host.manifest import LIBRARY, preparation_of
+from torch_npu_backend.devices.host.tuning import Tuner
 from torch_npu_backend.devices.toolchain import open_library
 from torch_npu_backend.errors import DeviceError
 from torch_npu_backend.runtime import tracing
@@ -30,14 +33,15 @@ FAULTS: dict[int, tuple[type[Exception], str]] = {
 }
 CUSTOM_FAULT = 4
 SCRATCH_BYTES = 4 << 20
-Call = ctypes.c_int64 * 7
+Call = ctypes.c_int64 * 8
 Trace = ctypes.c_int64 * 5
 
+_fill_call = struct.Struct("8q").pack_into  # several times quicker than Call's own constructor
 _data_ptr = torch.Tensor.data_ptr
 
 
 class HostExecutable:
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, tuner: Tuner | None = None) -> None:
         library = open_library(artifact.files[LIBRARY])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         # The idle arenas may have grown for this program. The others will map what they need.
@@ -56,6 +60,13 @@ class HostExecutable:
         self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")
         self._sizes = struct.Struct(f"{manifest['symbols']}q")
         self._scratch = manifest["streams"] * SCRATCH_BYTES
+        self._fixed_bytes = None if manifest["symbols"] else self.workspace_bytes(())
+        self._tuner, self._tilings = tuner, np.zeros(len(manifest["tasks"]), np.uint8)
+        self._tilings_address = self._tilings.ctypes.data
+        preparation = preparation_of(artifact)
+        self._frozen = preparation and FrozenWeights(
+            manifest["preparation"], HostExecutable(preparation)._run_on
+        )
 
     def _constant(self, entry: dict[str, str], artifact: Artifact) -> int:
         data = artifact.files[entry["file"]]
@@ -70,10 +81,19 @@ class HostExecutable:
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        table = self._table.pack(*map(_data_ptr, (*inputs, *outputs)), *self._constants)
+        addresses = list(map(_data_ptr, inputs))
+        if self._frozen:
+            instance = self._frozen.instance(inputs, addresses)  # held until the call is over
+            addresses += instance.addresses
         values = self._sizes.pack(*sizes)
+        if tuner := self._tuner:
+            self._tuner = None
+            trial = functools.partial(self._trial, inputs, addresses, outputs, values)
+            kernels = [task["name"] for task in self._manifest["tasks"]]
+            self._tilings[:] = list(tuner.tilings(kernels, sizes, trial))
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
         if not (tracing.recordings or _profiler_enabled()):
-            return self._launch(table, values, 0)
+            return self._launch(table, values, 0, self._tilings_address)
         timings = np.zeros((len(self._manifest["tasks"]), 3), np.int64)
         trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
         if _profiler_enabled():
@@ -82,14 +102,40 @@ class HostExecutable:
             )
             trace[2:] = [ctypes.addressof(self._names), *hooks]
         before = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-        self._launch(table, values, ctypes.addressof(trace))
+        self._launch(table, values, ctypes.addressof(trace), self._tilings_address)
         tracing.record(functools.partial(self._spans, timings, values, before))
 
-    def _launch(self, table: bytes, values: bytes, trace: int) -> None:
+    def _run_on(self, addresses: list[int]) -> None:
+        self._launch(self._table.pack(*addresses, *self._constants), b"", 0, 0)
+
+    def _trial(
+        self,
+        inputs: Sequence[torch.Tensor],
+        addresses: list[int],
+        outputs: Sequence[torch.Tensor],
+        values: bytes,
+        tilings: bytes,
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        copies = {
+            at: copy.deepcopy(inputs[at].detach()) for at in self._manifest.get("updated", ())
+        }
+        addresses = [copies[at].data_ptr() if at in copies else a for at, a in enumerate(addresses)]
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
+        timings, chosen = np.zeros((len(tilings), 3), np.int64), np.frombuffer(tilings, np.uint8)
+        trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
+        with torch.random.fork_rng(devices=[]):
+            self._launch(table, values, ctypes.addressof(trace), chosen.ctypes.data)
+        return timings[:, 1].tolist(), [*(output.clone() for output in outputs), *copies.values()]
+
+    def _launch(self, table: bytes, values: bytes, trace: int, tilings: int) -> None:
         threads = torch.get_num_threads()
         scratch = threads * self._scratch
-        arena = arenas.take(scratch + self._workspace_bytes(values))
-        call = Call(self._parallel_for, threads, arena.address, arena.address + scratch, trace)
+        arena = arenas.take(scratch + (self._fixed_bytes or self._workspace_bytes(values)))
+        start = arena.address
+        call = Call()
+        _fill_call(
+            call, 0, self._parallel_for, threads, start, start + scratch, trace, 0, 0, tilings
+        )
         try:
             fault = self._run(call, table, values)
         except SystemError as wrapper:
@@ -98,7 +144,7 @@ class HostExecutable:
         finally:
             arenas.give_back(arena)
         if fault:
-            task, detail = call[5:]
+            task, detail = call[5:7]
             origins = self._origins(self._manifest["tasks"][task])
             where = "{op} at {source}".format(**origins[-1]) if origins else f"task {task}"
             if fault == CUSTOM_FAULT:

@@ -8,6 +8,7 @@ from torch_npu_backend.artifacts.format import Artifact
 
 LIBRARY = "program.so"
 SOURCES = "src/"
+PREPARATION = "preparation/"
 
 
 def describe(program: Program, sources: dict[str, bytes]) -> Artifact:
@@ -47,3 +48,21 @@ def describe(program: Program, sources: dict[str, bytes]) -> Artifact:
         ],
     }
     return Artifact(manifest, files)
+
+
+def with_preparation(main: Artifact, preparation: Artifact, described: dict[str, Any]) -> Artifact:
+    """One artifact of a program and the one that prepares its weights."""
+    files = {PREPARATION + name: data for name, data in preparation.files.items()}
+    nested = described | {"manifest": preparation.manifest}
+    return Artifact(main.manifest | {"preparation": nested}, main.files | files)
+
+
+def preparation_of(artifact: Artifact) -> Artifact | None:
+    if "preparation" not in artifact.manifest:
+        return None
+    return Artifact(artifact.manifest["preparation"]["manifest"], files_in(artifact, PREPARATION))
+
+
+def files_in(artifact: Artifact, folder: str) -> dict[str, bytes]:
+    files = artifact.files.items()
+    return {name.removeprefix(folder): data for name, data in files if name.startswith(folder)}

@@ -3,8 +3,7 @@
 from npu_codegen.ir.dtypes import DType, item_bytes
 from npu_codegen.ir.kernels import Kernel, View
 from npu_codegen.ir.sizes import dense_strides
-from npu_codegen.render.cpp.expressions import size_list
-from npu_codegen.render.cpp.tiled import Pointers, start_of
+from npu_codegen.render.cpp.expressions import Pointers, size_list, start_of
 
 # DLPack's type codes, by the letters of our names.
 TYPE_CODES = {"i": 0, "u": 1, "f": 2, "bf": 4, "c": 5, "b": 6}

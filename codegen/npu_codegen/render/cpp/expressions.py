@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, Number, arithmetic_type, convert
+from npu_codegen.ir.kernels import View
 from npu_codegen.ir.loops import Affine, Buffer, Expr
 from npu_codegen.ir.ops import CHECKS
 from npu_codegen.ir.sizes import Size
+
+Pointers = Mapping[Buffer, str]
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
@@ -28,6 +31,10 @@ def size_code(size: Size) -> str:
 
 def size_list(sizes: Iterable[Size]) -> str:
     return "{" + ", ".join(map(size_code, sizes)) + "}"
+
+
+def start_of(view: View, pointers: Pointers) -> str:
+    return f"{pointers[view.buffer]} + {size_code(view.address.offset)}"
 
 
 def literal(value: "Number | Size", dtype: DType) -> str:

@@ -8,6 +8,7 @@ from npu_codegen.ir.kernels import Kernel
 from npu_codegen.render.cpp.custom import render_custom_call
 from npu_codegen.render.cpp.library import render_library_call
 from npu_codegen.render.cpp.nests import render_nest
+from npu_codegen.render.cpp.packed import render_pack
 from npu_codegen.render.cpp.tiled import render_attention, render_tiled
 
 
@@ -30,6 +31,8 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         body = render_library_call(kernel, pointers)
     elif kernel.op == "custom":
         body = render_custom_call(kernel, pointers)
+    elif kernel.op == "pack":
+        body = render_pack(kernel, pointers)
     elif kernel.op == "attention":
         body = render_attention(kernel, pointers)
     else:

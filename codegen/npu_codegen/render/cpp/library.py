@@ -3,8 +3,7 @@
 from npu_codegen.ir.composites import Argument
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.kernels import Kernel, View
-from npu_codegen.render.cpp.expressions import literal, size_code, size_list
-from npu_codegen.render.cpp.tiled import Pointers, start_of
+from npu_codegen.render.cpp.expressions import Pointers, literal, size_code, size_list, start_of
 
 ATEN_DTYPES = {
     **{DType.bool: "bool", DType.u8: "uint8", DType.i8: "int8", DType.i16: "int16"},

@@ -1,6 +1,7 @@
 """A Program as translation units: the kernels, and the task code that launches them."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,15 +11,18 @@ from npu_codegen.render.cpp.kernels import declare_sizes, indent
 
 NATIVE = Path(__file__).with_name("native")
 
-# The hand-written units that a call in generated code needs.
+# The hand-written units that generated code needs, by what it calls or names.
 NATIVE_UNITS = {
-    "matmul(": ("matmul", "gemm"),
-    "convolution(": ("convolution", "gemm"),
-    "attention(": ("attention", "gemm"),
-    "depthwise(": ("window",),
-    "window_max(": ("window",),
-    "window_sum(": ("window",),
-    "aten::call(": ("bridge",),
+    r"\bmatmul\(context": ("matmul", "gemm"),
+    r"\bconvolution\(context": ("convolution", "gemm"),
+    r"\battention\(context": ("attention", "gemm"),
+    r"\b(depthwise|window_max|window_sum)\(context": ("window",),
+    r"\bpack\w*\(context": ("packed_product",),
+    r"\bpacked_winograd\(context": ("packed_winograd",),
+    r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
+    r"\bkPairs\b": ("packed_integer",),
+    r"\bchannelwise_\w+\(context": ("channelwise",),
+    r"\baten::call\(context": ("bridge",),
 }
 
 # Below this much code, starting another compiler costs more than it saves.
@@ -27,8 +31,8 @@ MIN_UNIT_CHARACTERS = 12_000
 
 def native_units(generated: Sequence[str]) -> list[str]:
     names = {"program", "parallel"}
-    for call, units in NATIVE_UNITS.items():
-        if any(f"{call}context" in code for code in generated):
+    for pattern, units in NATIVE_UNITS.items():
+        if any(re.search(pattern, code) for code in generated):
             names.update(units)
     return [f"{name}.cpp" for name in sorted(names)]
 

@@ -1,15 +1,18 @@
 """Calls of the hand-written kernels of `native/tiled.h`, with their generated epilogues."""
 
-from collections.abc import Mapping
-
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.kernels import Kernel, View
-from npu_codegen.ir.loops import Buffer
 from npu_codegen.ir.sizes import Shape, Size
-from npu_codegen.render.cpp.expressions import Statements, literal, size_code, size_list
+from npu_codegen.render.cpp.expressions import (
+    Pointers,
+    Statements,
+    literal,
+    size_code,
+    size_list,
+    start_of,
+)
 from npu_codegen.render.cpp.nests import SIMD
-
-Pointers = Mapping[Buffer, str]
+from npu_codegen.render.cpp.packed import channelwise_call, packed_product_call
 
 
 def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
@@ -17,7 +20,12 @@ def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list
     tiles = {e: ("data[lane]", True) for e in nest.expressions() if e.op == "tile"}
     statements = Statements(pointers, ["n0", "n1", "n2"], 2, tiles)
     statements.store(nest.target, nest.value)
-    call = _matmul(kernel, pointers) if kernel.op == "matmul" else _window(kernel, pointers)
+    calls = {
+        "matmul": _matmul,
+        "packed_product": packed_product_call,
+        "channelwise": channelwise_call,
+    }
+    call = calls.get(kernel.op, _window)(kernel, pointers)
     return [
         "const Frame frame{context, arguments};",
         "const Epilogue epilogue{[](const void* closure, const Tile& tile) {",
@@ -37,10 +45,6 @@ def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list
         "}, &frame};",
         *call,
     ]
-
-
-def start_of(view: View, pointers: Pointers) -> str:
-    return f"{pointers[view.buffer]} + {size_code(view.address.offset)}"
 
 
 def _padded(sizes: Shape, filler: Size) -> Shape:

@@ -1,0 +1,91 @@
+"""Operations on packed weights and on channels-last images. Only a CPU's passes make them.
+
+Each gives a matrix with a row for every position of every image, and a column for every filter.
+"""
+
+from dataclasses import dataclass
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.composites import Window
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.sizes import Shape, product
+
+# As in native/packed.h.
+DEPTH_UNIT, COLUMN_UNIT, MIN_CHANNELS, MAX_WINOGRAD_CHANNELS = 8, 32, 16, 768
+# The bits of a step of depth, and the elements in it.
+FORMATS = {
+    "Float32": (32, 1),
+    "Float16": (16, 1),
+    "Bfloat16": (16, 1),
+    "Int8": (8, 1),
+    "Int4": (4, 1),
+    "Pairs": (16, 2),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A [depth, columns] matrix as it is to be stored.
+
+    Integers stand for (values - zeros) * scales, which have a row for each `group` rows of values.
+    The product is then multiplied by `factors`, one for each column.
+    """
+
+    format: str
+    values: Node
+    scales: Node | None = None
+    zeros: Node | None = None
+    group: int = 0
+    factors: Node | None = None
+
+
+def dense(x: Node) -> Node:
+    """A row-major copy. Unlike a view, it can be made ahead of the calls."""
+    return Node("dense", (x,), x.type)
+
+
+def pack(matrices: Node, format: str = "Float32") -> Node:
+    """[count, depth, columns], or one matrix, as bytes in an order that the kernels choose."""
+    count, depth, columns = shape = (1, *matrices.shape)[-3:]
+    bits, elements = FORMATS[format]
+    steps = depth // elements
+    size = count * (steps + -steps % DEPTH_UNIT) * (columns + -columns % COLUMN_UNIT) * bits // 8
+    source = ops.reshape(matrices, shape)
+    return Node("pack", (source,), TensorType(DType.u8, (size,)), {"format": format})
+
+
+def packed_product(
+    x: Node,
+    weights: Weights,
+    window: Window | None = None,
+    output: Shape = (),
+    transformed: Node | None = None,
+) -> Node:
+    """A matrix times `weights`; or with `window`, the windows of [batch, height, width, channels].
+
+    `transformed` is the same filters for Winograd's method, as [points, channels, filters].
+    """
+    depth, columns = weights.values.shape
+    parts = {"scales": weights.scales, "zeros": weights.zeros, "transformed": transformed}
+    extras = {name: pack(part) for name, part in parts.items() if part}
+    attrs = {
+        "format": weights.format,
+        "depth": depth,
+        "group": weights.group,
+        "extras": tuple(extras),
+        "points": transformed.shape[0] if transformed else 0,
+        "window": window,
+        "output": output,
+    }
+    inputs = (x, pack(weights.values, weights.format), *extras.values())
+    type = TensorType(DType.f32, (product((x.shape[0], *output)), columns))
+    result = Node("packed_product", inputs, type, attrs)
+    return result * weights.factors if weights.factors else result
+
+
+def channelwise(x: Node, kind: str, window: Window, output: Shape, *weight: Node) -> Node:
+    """The `maximum`, the `sum`, or the `product` with [taps, channels], of each window."""
+    type = TensorType(DType.f32, (product((x.shape[0], *output)), x.shape[3]))
+    attrs = {"kind": kind, "window": window, "output": output}
+    return Node("channelwise", (x, *weight), type, attrs)

@@ -1,0 +1,31 @@
+"""What a CPU can do with weights before it meets the data: fold, lay out, merge and pack them."""
+
+from collections.abc import Collection
+
+from npu_codegen.ir.graph import Graph
+from npu_codegen.passes.simplify import simplify
+from npu_codegen.passes.weights.fixed import Fixed, Split, hoist
+from npu_codegen.passes.weights.folding import fold_padding, fold_scales
+from npu_codegen.passes.weights.images import channels_last
+from npu_codegen.passes.weights.integers import round_in_floats
+from npu_codegen.passes.weights.matmuls import pack_matmuls
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(n.op == "dequantize" and n.inputs[0].op != "quantize" for n in graph.nodes)
+
+
+def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool) -> Split:
+    """`frozen` has the positions of the inputs that may be read once, ahead of the calls. With
+    `halve`, their matrices are kept as float16."""
+    has_quantized_weights = is_quantized(graph)
+    if any(node.op == "convolution" for node in graph.nodes):
+        graph = fold_padding(graph)
+        graph = fold_scales(graph, Fixed(graph, frozen)) if frozen else graph
+        graph = channels_last(graph, frozen, halve)
+    if not frozen:
+        return Split(graph)
+    graph = pack_matmuls(graph, Fixed(graph, frozen), halve)
+    if has_quantized_weights:
+        graph = simplify(round_in_floats(graph))  # layers that read one tensor round it once
+    return hoist(graph, Fixed(graph, frozen))

@@ -1,0 +1,78 @@
+"""Quantized layers as products with integer weights, and where it can be, integer inputs."""
+
+from collections.abc import Callable
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Graph, Node, rewrite
+from npu_codegen.ir.packed import DEPTH_UNIT, Weights
+from npu_codegen.ir.quantization import integers_of
+from npu_codegen.ir.sizes import nominal
+from npu_codegen.passes.quantized import is_requantized
+
+# With so few rows, time goes on reading the weights, and integer products gain nothing.
+MAX_FLOAT_ROWS = 2
+
+
+def quantized_operands(
+    x: Node, weight: Node, as_matrix: Callable[[Node], Node]
+) -> tuple[Node, Weights] | None:
+    """What to multiply, if `weight` has a packed form. `as_matrix` makes [depth, columns] of it.
+    The second axis of `x` is its depth, or its channels."""
+    if weight.op != "dequantize" or not -128 <= weight.attrs["low"] <= weight.attrs["high"] <= 255:
+        return None
+    grid = weight.inputs[1].shape or (1,) * weight.rank
+    if weight.rank > 2 and any(count != 1 for count in grid[1:]):
+        return None
+    shift = 128 if weight.attrs["high"] > 127 else 0
+    if weight.attrs["low"] - shift < -128:
+        return None
+    integers = integers_of(weight)
+    values = as_matrix(
+        ops.cast(ops.cast(integers, DType.i32) - shift if shift else integers, DType.i8)
+    )
+    depth, columns = values.shape
+    scales, *rest = (
+        as_matrix(ops.reshape(ops.cast(p, DType.f32), grid)) for p in weight.inputs[1:]
+    )
+    scales = ops.expand(scales, (scales.shape[0], columns))
+    zeros = rest[0] if rest else ops.full((), 0, DType.f32) if shift else None
+    zeros = ops.expand(zeros - shift, scales.shape) if zeros else None
+    group = depth // scales.shape[0]
+    if group == depth and _takes_integers(x):
+        factors = scales * x.inputs[1]
+        return ops.cast(_centred(x), DType.i16), Weights(
+            "Pairs", values, None, zeros, group, factors
+        )
+    fits = weight.attrs["low"] >= -8 and weight.attrs["high"] <= 7 and group % DEPTH_UNIT == 0
+    return x, Weights("Int4" if fits else "Int8", values, scales, zeros, group)
+
+
+def _takes_integers(x: Node) -> bool:
+    if not is_requantized(x) or x.attrs["high"] - x.attrs["low"] > 255:
+        return False
+    rows = nominal(x.numel) // nominal(x.shape[1])
+    per_row = x.rank == 2 and x.inputs[1].shape == (x.shape[0], 1)
+    return (per_row or x.inputs[1].rank == 0) and x.shape[1] % 2 == 0 and rows > MAX_FLOAT_ROWS
+
+
+def _centred(requantized: Node) -> Node:
+    """The integers less their zero point, as floats: narrowing them would only slow the loop."""
+    quantize = requantized.inputs[0]
+    x, scale, *zero_point = quantize.inputs
+    zero = ops.cast(zero_point[0], DType.f32) if zero_point else ops.full((), 0, DType.f32)
+    low, high = quantize.attrs["low"] - zero, quantize.attrs["high"] - zero
+    steps = ops.pointwise("round", x * (1 / scale))
+    steps = ops.where(steps > low, steps, low)
+    return ops.where(steps < high, steps, high)
+
+
+def round_in_floats(graph: Graph) -> Graph:
+    """For results that are quantized only to be dequantized again."""
+
+    def rounded(node: Node) -> Node:
+        plain = is_requantized(node) and node.inputs[1].rank == 0
+        # Adding zero turns the -0.0 that rounding can leave into the integers' 0.
+        return (_centred(node) + 0.0) * node.inputs[1] if plain else node
+
+    return rewrite(graph, rounded)

@@ -1,0 +1,20 @@
+"""The form in which a matrix of weights is kept."""
+
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.ops import pointwise
+from npu_codegen.ir.packed import Weights
+
+FLOAT_FORMATS = {DType.f32: "Float32", DType.f16: "Float16", DType.bf16: "Bfloat16"}
+
+
+def float_weights(matrix: Node, halve: bool) -> Weights:
+    if not halve or matrix.dtype is not DType.f32:
+        return Weights(FLOAT_FORMATS[matrix.dtype], matrix)
+    # A power of two brings each column into float16's range, and changes no digit.
+    size = pointwise("abs", matrix)
+    largest = ops.reduce(ops.where(size < float("inf"), size, 0), "maximum", [0])
+    exponent = pointwise("ceil", pointwise("log2", pointwise("maximum", largest, 2.0**-100)))
+    factors = pointwise("exp2", exponent - 15)
+    return Weights("Float16", ops.cast(matrix / factors, DType.f16), factors=factors)

@@ -1,0 +1,191 @@
+"""What `freeze=True` prepares gives eager's results, and never goes stale."""
+
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torch_npu_backend as npu
+from support import assert_like_eager, compiled, placed
+from torch_npu_backend.devices.host import frozen
+
+FREEZE = {"freeze": True}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def launches():
+    counts = {}
+    for kernel in npu.report().kernels:
+        name = kernel["name"].rpartition("_")[0]
+        counts[name] = counts.get(name, 0) + kernel["launches"]
+    return counts
+
+
+def normalised(channels):
+    norm = nn.BatchNorm2d(channels)
+    for tensor in (norm.weight, norm.bias, norm.running_mean):
+        nn.init.normal_(tensor)
+    nn.init.uniform_(norm.running_var, 0.5, 2)
+    return norm
+
+
+class Vision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 40, 3, 2), normalised(40), nn.ReLU()
+        )
+        self.wide = nn.Sequential(nn.Conv2d(40, 40, 3, padding=1), normalised(40))
+        self.depthwise = nn.Conv2d(40, 40, 5, padding=2, groups=40)
+        self.mix = nn.Conv2d(80, 18, 1)
+
+    def forward(self, image):
+        x = functional.max_pool2d(self.stem(image), 3, 1, 1)
+        joined = torch.cat([self.wide(x) + x, self.depthwise(x).relu()], 1)
+        return self.mix(functional.avg_pool2d(joined, 2))
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(24, 40), nn.Linear(24, 8, bias=False)
+        self.value = nn.Linear(24, 17)
+        self.table = nn.Parameter(torch.randn(17))
+
+    def forward(self, x):
+        return self.query(x).tanh(), self.key(x), self.value(x) * self.table.exp().cumsum(0)
+
+
+def test_convolutions_are_folded_and_stay_channels_last(tmp_path):
+    options = FREEZE | {"dump_dir": tmp_path}
+    assert_like_eager(Vision().eval(), torch.randn(2, 3, 32, 28), options=options)
+    # The loops put the image's channels last, join the two branches, and put the result's first.
+    assert launches() == {"packed_product": 3, "channelwise": 3, "loops": 3}
+    assert any("packed_winograd(" in path.read_text() for path in tmp_path.rglob("*.cpp"))
+
+
+def test_values_that_are_not_finite_spread_as_in_eager():
+    model, image = nn.Conv2d(32, 32, 3, padding=1), torch.randn(1, 32, 16, 16)
+    image[0, 3, 5, 5], image[0, 7, 12, 1] = math.inf, math.nan
+    got = assert_like_eager(model, image, options=FREEZE)
+    assert got.isinf().sum() == got.isnan().sum() == 9 * 32
+
+
+def test_depthwise_models_go_channels_last_with_weights_in_place():
+    model, image = Vision().eval(), torch.randn(1, 3, 20, 20)
+    fast = compiled(model)
+    torch.testing.assert_close(fast(image), model(image))
+    assert "channelwise" in launches()
+    for weight in model.parameters():
+        weight.data.mul_(0.5)
+    torch.testing.assert_close(fast(image), model(image))
+
+
+def test_grouped_convolutions_keep_their_layout():
+    model = nn.Sequential(nn.Conv1d(8, 32, 3), nn.Conv1d(32, 32, 3, groups=4))
+    assert_like_eager(model, torch.randn(2, 8, 30), options=FREEZE)
+    assert launches() == {"convolution": 2}
+
+
+@pytest.mark.parametrize(("rows", "products"), [(5, 1), (70, 3)])
+def test_projections_of_a_few_rows_are_merged(rows, products):
+    on = ("aicore", "aicpu")
+    assert_like_eager(Projections(), torch.randn(rows, 24), on=on, options=FREEZE)
+    assert launches()["packed_product"] == products
+    assert "library" not in launches()  # the cumsum ran once, ahead of the calls
+
+
+def test_symbolic_sizes_share_the_packed_weights():
+    model = nn.Sequential(nn.Conv1d(20, 24, 3, 2), nn.GELU(), nn.Conv1d(24, 8, 1))
+    fast, counts = compiled(model, dynamic=True, freeze=True), set()
+    for length in (9, 40, 23):
+        x = torch.randn(2, 20, length)
+        torch.testing.assert_close(fast(x), model(x))
+        counts.add(len(frozen._shared))
+    assert counts == {2}
+    assert npu.report().builds == 2
+    assert set(launches()) == {"packed_product", "loops"}
+
+
+CHANGES = {
+    "in place": lambda model: model.weight.mul_(2),
+    "state": lambda model: model.load_state_dict(nn.Linear(6, 9).state_dict()),
+    "data": lambda model: setattr(model.weight, "data", torch.randn(9, 6)),
+    "parameter": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(9, 6))),
+    "refreshed": lambda model: (model.weight.data.mul_(2), npu.refresh_weights()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_are_packed_again_without_a_build(change):
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    fast = compiled(model, freeze=True)
+    for _ in range(5):
+        torch.testing.assert_close(fast(x), model(x))
+        CHANGES[change](model)
+    assert launches() == {"packed_product": 1}
+
+
+def test_instances_have_their_own_weights_and_free_them():
+    x, models = torch.randn(3, 6), [nn.Linear(6, 9) for _ in range(2)]
+    run = compiled(lambda model, x: model(x), freeze=True)
+    for index in (0, 1, 0):
+        torch.testing.assert_close(run(models[index], x), models[index](x))
+    assert placed() == {"aicore": 1}
+    values = [weakref.ref(value) for value in frozen._shared.values()]
+    del models[1]
+    gc.collect()
+    assert [bool(value()) for value in values] == [True, False]
+
+
+def test_weights_made_in_inference_mode():
+    with torch.inference_mode():
+        assert_like_eager(nn.Linear(6, 9), torch.randn(3, 6), options=FREEZE)
+    assert launches() == {"packed_product": 1}
+
+
+def test_training_reads_weights_in_place():
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    twin = copy.deepcopy(model)
+    with torch.enable_grad():
+        compiled(model, freeze=True)(x).square().sum().backward()
+        twin(x).square().sum().backward()
+    torch.testing.assert_close(model.weight.grad, twin.weight.grad)
+    assert "packed_product" not in launches()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_models_in_halves(dtype):
+    model, x = nn.Linear(32, 20).to(dtype), torch.randn(4, 32).to(dtype)
+    assert_like_eager(model, x, options=FREEZE)
+    assert launches()["packed_product"] == 1
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_fp16_halves_weights_of_any_magnitude(rows):
+    model, x = nn.Linear(64, 32, bias=False), torch.randn(rows, 64)
+    magnitudes = 2.0 ** torch.arange(-64, 64, 4)
+    rounded = model.weight.mul(1024).half().float() / 1024
+    model.weight.mul_(magnitudes[:, None])
+    got = compiled(model, precision="fp16")(x)
+    torch.testing.assert_close(got / magnitudes, x @ rounded.T)
+    assert not torch.allclose(got, model(x), rtol=1e-5, atol=0)
+    assert launches() == {"packed_product": 1}
+
+
+def test_a_package_packs_its_weights_when_it_first_runs(tmp_path):
+    model, image = Vision().eval(), torch.randn(1, 3, 20, 20)
+    npu.export(model, (image,), tmp_path / "model.npu", options=FREEZE)
+    torch.compiler.reset()
+    torch.testing.assert_close(npu.load(tmp_path / "model.npu")(image), model(image))
+    assert launches()["packed_product"] == 3
