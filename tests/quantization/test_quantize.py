@@ -181,3 +181,10 @@ def test_all_else_works_without_torchao():
     )
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "UnsupportedError: npu.quantize needs torchao" in child.stderr
+
+
+def test_the_bias_takes_back_the_mean_of_the_rounding():
+    model, x = nn.Sequential(nn.Conv2d(64, 8, 3, groups=2)), torch.rand(4, 64, 6, 6) + 5
+    quantized = npu.quantize(model, [(x,)], scheme="w8a16", reduce_range=True)
+    uncorrected = npu.quantize(model, scheme="w8", reduce_range=True)
+    assert error(quantized(x), model(x)) < error(uncorrected(x), model(x)) / 5

@@ -38,6 +38,7 @@ _MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
+_QUANTIZED_LAYERS = str(PurePath(__file__).parents[1] / "quantization" / "layers.py")
 
 
 def value_of(node: fx.Node) -> Any:
@@ -113,7 +114,7 @@ def called_as(node: fx.Node) -> str:
 def origin_of(node: fx.Node) -> Origin:
     """The op, and the innermost line outside PyTorch itself that led to it."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    own = [f for f in frames if not f[0].startswith((_TORCH_FOLDER, _QUANTIZED_LAYERS))] or frames
     source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return Origin(

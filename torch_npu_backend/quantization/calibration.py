@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_npu_backend.errors import OptionError
 from torch_npu_backend.quantization.flow import RELU, watch
-from torch_npu_backend.quantization.layers import Range
-from torch_npu_backend.quantization.scales import Observer
+from torch_npu_backend.quantization.layers import CONVOLUTIONS, Activations, Range
+from torch_npu_backend.quantization.scales import MASKED, Observer
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Example:
 def _copies(values: Any) -> dict[int, Any]:
     """`deepcopy` refuses a tensor that has a gradient's history."""
     return {id(x): x.detach().clone() for x in tree_leaves(values) if isinstance(x, Tensor)}
+
+
+def input_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("input")
 
 
 def read_examples(calibration: Iterable[Any] | None) -> list[Example]:
@@ -55,8 +59,8 @@ def read_examples(calibration: Iterable[Any] | None) -> list[Example]:
 
 def calibrate(
     model: nn.Module, names: Mapping[nn.Module, str], examples: Sequence[Example], bits: int
-) -> dict[nn.Module, dict[str, Range]]:
-    """The ranges of those layers among `names` that the examples reach."""
+) -> dict[nn.Module, Activations]:
+    """For those layers among `names` that the examples reach."""
     layers = [layer for layer in names if not isinstance(layer, nn.MultiheadAttention)]
     flow = watch(lambda: examples[0].run(model), layers)
     observers = {layer: {"input": Observer(bits), "output": Observer(bits)} for layer in layers}
@@ -66,6 +70,8 @@ def calibrate(
         readers = flow.readers[layer, layer in rectified]
         if readers and readers <= observers.keys():
             del observers[layer]["output"]
+
+    means: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers}
 
     def observe(side: str, layer: nn.Module, x: Any) -> None:
         if side not in observers[layer] or not isinstance(x, Tensor):
@@ -78,7 +84,11 @@ def calibrate(
         observers[layer][side].add(x.relu() if side == "output" and layer in rectified else x)
 
     def before(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        observe("input", layer, args[0] if args else kwargs.get("input"))
+        observe("input", layer, x := input_of(args, kwargs))
+        if isinstance(x, Tensor) and x.numel():
+            axis = -1 - len(layer.kernel_size) if isinstance(layer, CONVOLUTIONS) else -1
+            channels = x.float().movedim(axis, 0).reshape(x.shape[axis], -1)
+            means[layer].append(channels.where(channels >= MASKED, 0).mean(1))
 
     def after(layer: nn.Module, args: Any, result: Any) -> None:
         observe("output", layer, result)
@@ -98,9 +108,11 @@ def calibrate(
         return shared.setdefault((chosen.scale.item(), chosen.zero_point.item()), chosen)
 
     return {
-        layer: {
-            side: choose(observer) for side, observer in sides.items() if observer.has_seen_values
-        }
+        layer: Activations(
+            {side: choose(seen) for side, seen in sides.items() if seen.has_seen_values},
+            torch.stack(means[layer]).mean(0),
+            layer in rectified,
+        )
         for layer, sides in observers.items()
         if sides["input"].has_seen_values
     }

@@ -27,7 +27,9 @@ def fold_batch_norms(
     for layer in convolutions:
         readers = flow.readers[layer, False]
         norm = next(iter(readers)) if len(readers) == 1 else None
-        if type(norm) is NORMS[type(layer)] and flow.sources[norm] == {(layer, False)}:
+        if not isinstance(norm, nn.Module) or type(norm) is not NORMS[type(layer)]:
+            continue
+        if flow.sources[norm] == {(layer, False)}:
             _fold(layer, norm)
             folded.add(norm)
     for parent in list(model.modules()):

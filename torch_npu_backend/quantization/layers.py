@@ -32,6 +32,15 @@ class Range:
     zero_point: Tensor  # of the integers' dtype
 
 
+@dataclass(frozen=True)
+class Activations:
+    """What calibration found out about a layer."""
+
+    ranges: dict[str, Range]  # of its "input" and, unless other layers round that, its "output"
+    input_mean: Tensor  # for each channel
+    rectified: bool  # whether only a ReLU reads the output
+
+
 def weight_name(module: nn.Module) -> str | None:
     """The parameter that `module` multiplies its input by, if it is a layer that we quantize."""
     if isinstance(module, nn.MultiheadAttention):
@@ -55,6 +64,7 @@ class QuantizedLayer(nn.Module):
     weight_transposed: bool
     weight_error: float
     rounded: tuple[str, ...]  # which of "input" and "output" become integers
+    rectified: bool
 
     def expanded_weight(self) -> Tensor:
         weight = DEQUANTIZE(self.weight_integers, self.weight_scale, None, *self.weight_format)
@@ -92,9 +102,10 @@ class RoundingLayer(QuantizedLayer):
         return self.round("output", super().forward(self.round("input", input), *args, **kwargs))
 
 
-def install(layer: nn.Module, name: str, weight: Weight, ranges: dict[str, Range]) -> None:
+def install(layer: nn.Module, name: str, weight: Weight, found: Activations | None) -> None:
     """Replace the parameter `name` of `layer`. Layers given the same tensors share them."""
     dtype, transposed = getattr(layer, name).dtype, is_transposed(layer)
+    ranges = found.ranges if found else {}
     delattr(layer, name)
     base: type = type(layer)
     layer.__class__ = _quantized_class(base, name, bool(ranges))
@@ -103,7 +114,7 @@ def install(layer: nn.Module, name: str, weight: Weight, ranges: dict[str, Range
     layer.register_buffer("weight_scale", weight.scale)
     layer.weight_format = weight.low, weight.high, weight.packed, dtype
     layer.weight_transposed, layer.weight_error = transposed, weight.error
-    layer.rounded = tuple(ranges)
+    layer.rounded, layer.rectified = tuple(ranges), bool(found and found.rectified)
     for side, chosen in ranges.items():
         layer.register_buffer(f"{side}_scale", chosen.scale)
         layer.register_buffer(f"{side}_zero_point", chosen.zero_point)

@@ -16,8 +16,8 @@ from torch_npu_backend.quantization import scales
 from torch_npu_backend.quantization.calibration import calibrate, read_examples
 from torch_npu_backend.quantization.folding import fold_batch_norms
 from torch_npu_backend.quantization.layers import (
+    Activations,
     QuantizedLayer,
-    Range,
     Weight,
     install,
     is_transposed,
@@ -64,17 +64,17 @@ def quantize(
     model = _copy_for_inference(model)
     spared = exempted(model, exempt)
     layers = _layers(model, spared)
-    ranges: dict[nn.Module, dict[str, Range]] = {}
+    found: dict[nn.Module, Activations] = {}
     with torch.no_grad():
         if examples:
             fold_batch_norms(model, layers, lambda: examples[0].run(model))
         if activation_bits:
-            ranges = calibrate(model, layers, examples, activation_bits)
-            missed = [layers.pop(layer) for layer in list(layers) if layer not in ranges]
+            found = calibrate(model, layers, examples, activation_bits)
+            missed = [layers.pop(layer) for layer in list(layers) if layer not in found]
             if not layers:
                 raise OptionError("there is nothing to quantize: calibration called no layer")
             _warn("stay in floats, since calibration didn't call them as layers", missed)
-        _replace_weights(model, layers, spared, ranges, Format(bits, group_size, reduce_range))
+        _replace_weights(model, layers, spared, found, Format(bits, group_size, reduce_range))
     return model
 
 
@@ -137,30 +137,32 @@ def _replace_weights(
     model: nn.Module,
     layers: Mapping[nn.Module, str],
     spared: set[nn.Module],
-    ranges: Mapping[nn.Module, dict[str, Range]],
+    found: Mapping[nn.Module, Activations],
     format: Format,
 ) -> None:
     rounded: dict[Tensor, Weight] = {}  # tensors hash by identity
     wider = []
     for layer, name in layers.items():
         attribute = str(weight_name(layer))
-        parameter, own_ranges = getattr(layer, attribute), ranges.get(layer, {})
+        parameter, seen = getattr(layer, attribute), found.get(layer)
         weight = parameter.t() if is_transposed(layer) else parameter
-        if own_ranges and isinstance(bias := layer.bias, Tensor):
-            least = bias.float().abs() / (own_ranges["input"].scale * MAX_BIAS_STEPS)
+        if seen and isinstance(bias := layer.bias, Tensor):
+            least = bias.float().abs() / (seen.ranges["input"].scale * MAX_BIAS_STEPS)
             chosen = _round(weight, format, least)
+            shift = scales.mean_error(weight, chosen, seen.input_mean)
+            layer.bias = nn.Parameter((bias - shift).to(bias.dtype), requires_grad=False)
         else:
             chosen = rounded.get(weight) or _round(weight, format, None)
         rounded[weight] = chosen
         if format.bits == 4 and not chosen.packed:
             wider.append(name)
-        install(layer, attribute, chosen, own_ranges)
+        install(layer, attribute, chosen, seen)
     # A table that is tied to a layer would otherwise keep all its floats alive.
     for module in model.modules():
         if not isinstance(module, nn.Embedding) or module in spared or module.max_norm:
             continue
         if module._parameters.get("weight") in rounded:
-            install(module, "weight", rounded[module.weight], {})
+            install(module, "weight", rounded[module.weight], None)
     why = f"they are convolutions, or group_size={format.group_size} doesn't divide their inputs"
     _warn(f"have 8-bit weights, since {why}", wider)
 

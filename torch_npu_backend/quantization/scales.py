@@ -68,19 +68,26 @@ def _best_scale(groups: Tensor, low: int, high: int) -> Tensor:
     return torch.where(scale.abs() < TINY, TINY, scale)
 
 
+def mean_error(weight: Tensor, rounded: Weight, input_mean: Tensor) -> Tensor:
+    """What rounding adds to each output on average, which the bias can take back. Inputs after a
+    ReLU are never negative, so this is most of the error, and a deep network adds it up."""
+    error = (rounded.integers * rounded.scale - weight).reshape(*weight.shape[:2], -1).sum(2)
+    groups = input_mean.view(-1, weight.shape[1], 1)
+    return (error.view(len(groups), -1, weight.shape[1]) @ groups).flatten()
+
+
 def _error(rounded: Tensor, weight: Tensor) -> float:
     return float(rounded.sub_(weight).norm() / weight.norm().clamp(min=TINY))
 
 
 class Observer:
-    """Finds the range of one activation. At 8 bits, clipping rare values pays."""
+    """Finds the range of one activation."""
 
     def __init__(self, bits: int) -> None:
-        from torchao.quantization.pt2e.observer import HistogramObserver, MinMaxObserver
+        from torchao.quantization.pt2e.observer import MinMaxObserver
 
-        self._bits = bits
-        kind = HistogramObserver if bits == 8 else MinMaxObserver
-        self._observer = kind(dtype=torch.uint8 if bits == 8 else torch.int16)
+        self._headroom = 1 if bits == 8 else HEADROOM
+        self._observer = MinMaxObserver(dtype=torch.uint8 if bits == 8 else torch.int16)
         self.has_seen_values = False
 
     def add(self, x: Tensor) -> None:
@@ -88,7 +95,7 @@ class Observer:
         if x.numel() and x.min() < MASKED:
             x = x[x >= MASKED]
         if x.numel():
-            self._observer(x if self._bits == 8 else x * HEADROOM)
+            self._observer(x * self._headroom)
             self.has_seen_values = True
 
     def range(self) -> Range:

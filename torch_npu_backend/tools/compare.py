@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,12 @@ from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.capture import AtenGraph, capture
 from torch_npu_backend.frontend.partition import Region, partition
 from torch_npu_backend.frontend.placement import place
+from torch_npu_backend.frontend.quantized import schemes
+from torch_npu_backend.frontend.quantized.operators import QUANTIZE
 from torch_npu_backend.frontend.regions import lower_region
 from torch_npu_backend.frontend.symbols import Sizes
 from torch_npu_backend.options import Options, read_options
+from torch_npu_backend.quantization.losses import LayerLoss, format_losses, layer_losses
 from torch_npu_backend.report import records
 
 # Over the largest value of the op's result. Rounding stays well below these.
@@ -43,12 +46,17 @@ class OpError:
 @dataclass(frozen=True)
 class Comparison:
     ops: list[OpError]  # in order of execution
+    layers: list[LayerLoss] = field(default_factory=list)  # quantized ones, the worst first
 
     @property
     def first_mismatch(self) -> OpError | None:
         return next((op for op in self.ops if op.mismatch), None)
 
     def __str__(self) -> str:
+        losses = [format_losses(self.layers)] if self.layers else []
+        return "\n\n".join([self._format_ops(), *losses])
+
+    def _format_ops(self) -> str:
         rows = [(o.op, o.module, o.source, o.error, "mismatch" * o.mismatch) for o in self.ops]
         table = tabulate(rows, ("op", "module", "source", "error", ""), floatfmt=".1e")
         if (first := self.first_mismatch) is None:
@@ -68,6 +76,7 @@ def compare(
 ) -> Comparison:
     """Call `model` once without gradients, running each graph in eager and on the device."""
     chosen, errors = read_options(options), []
+    layers = layer_losses(model, args, kwargs or {})
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         def compare_graph(graph: AtenGraph) -> Callable[[list[Any]], Any]:
@@ -85,7 +94,7 @@ def compare(
         compile_(model, backend=backend, dynamic=False, isolate_recompiles=True)(
             *args, **kwargs or {}
         )
-    return Comparison(errors)
+    return Comparison(errors, layers)
 
 
 def _run_both(
@@ -106,6 +115,8 @@ def _run_both(
         for node in _comparable(graph.module, options)
         if not (narrow and _is_mask(eager.env[node]))
     ]
+    # A sum in another order can round to the next integer.
+    narrow = narrow or bool(graph.module.graph.find_nodes(op="call_function", target=QUANTIZE))
     known = len(records)
     with torch.random.fork_rng(devices=[]), keep_saturated():
         torch.set_rng_state(generator)
@@ -137,6 +148,7 @@ def _comparable(module: fx.GraphModule, options: Options) -> list[fx.Node]:
     def computes(node: fx.Node) -> bool:
         op = node.all_input_nodes[0] if nodes.is_item(node) else node
         shows = op.name not in vanished and "empty" not in nodes.op_name(op)
+        shows = shows and not schemes.stays_integer(op)
         return (
             shows and op.op == "call_function" and not nodes.is_view(op) and not nodes.mutates(op)
         )

@@ -70,8 +70,11 @@ def _block(size: Size, count: Size) -> Size:
 def with_operands(node: Node, x: Node, scale: Node, zero_point: Node | None = None) -> Node:
     """The same quantization, of other tensors."""
     if node.op == "quantize":
-        return quantize(x, scale, zero_point, **node.attrs, dtype=node.dtype)
-    return dequantize(x, scale, zero_point, **node.attrs)
+        made = quantize(x, scale, zero_point, **node.attrs, dtype=node.dtype)
+    else:
+        made = dequantize(x, scale, zero_point, **node.attrs)
+    made.origin = node.origin
+    return made
 
 
 def as_primitives(node: Node) -> Node:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.render.onnx import integer_layers
 from npu_codegen.render.onnx.legalize import legalize
 from npu_codegen.render.onnx.ranges import objections
 from npu_codegen.render.onnx.support import why_not
@@ -24,6 +25,7 @@ from torch_npu_backend.options import Options
 class HexagonDevice:
     min_region_size = 1
     specializes = True
+    schemes = ("w8a8", "w8a16")
 
     def __init__(self, options: Options) -> None:
         self._options, self._info = options, target.discover()
@@ -55,7 +57,8 @@ class HexagonDevice:
         return why_not(node)
 
     def objections(self, graph: Graph) -> dict[Node, str]:
-        return objections(legalize(graph))
+        graph = legalize(graph)
+        return integer_layers.objections(graph) or objections(graph)
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
         return build(graph, self._target, dump)

@@ -50,7 +50,13 @@ def _as_ours(op: OpOverload, grid: Grid) -> Callable[..., Any]:
         shape = grid(x, given)
         if zero_point is not None:
             zero_point = zero_point.reshape(shape)
-        operands = x, scale.reshape(shape), zero_point, given["quant_min"], given["quant_max"]
+        operands = (
+            x,
+            scale.float().reshape(shape),
+            zero_point,
+            given["quant_min"],
+            given["quant_max"],
+        )
         if op._opname.startswith("quantize"):
             return QUANTIZE(*operands, given["dtype"])
         dtype = given.get("out_dtype") or given.get("output_dtype") or torch.float32

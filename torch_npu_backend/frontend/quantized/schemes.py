@@ -37,7 +37,7 @@ def scheme_of(node: fx.Node) -> str | None:
     """Such as "w4" or "w8a8", if `node` is a layer with a quantized weight."""
     if node.target not in LAYERS:
         return None
-    x, weight = map(dequantization_of, node.args[LAYERS[node.target] :][:2])
+    x, weight = map(_dequantization_of, node.args[LAYERS[node.target] :][:2])
     if weight is None or _is_activation(weight):
         return None
     if x is None:
@@ -47,7 +47,15 @@ def scheme_of(node: fx.Node) -> str | None:
     return f"{kind}{'grouped ' * grouped}w{_bits(weight)}a{_bits(x)}"
 
 
-def dequantization_of(node: object) -> fx.Node | None:
+def stays_integer(node: fx.Node) -> bool:
+    """Whether `node` is an activation's integers, or a weight that its layer never expands."""
+    if node.target is QUANTIZE:
+        return True
+    source = _viewed(node)
+    return source.target is DEQUANTIZE and not _is_activation(source)
+
+
+def _dequantization_of(node: object) -> fx.Node | None:
     assert isinstance(node, fx.Node)
     source = _viewed(node)
     return source if source.target is DEQUANTIZE else None
@@ -60,8 +68,7 @@ def _viewed(node: fx.Node) -> fx.Node:
 
 
 def _is_activation(dequantized: fx.Node) -> bool:
-    integers = _viewed(dequantized.all_input_nodes[0])
-    return integers.target is QUANTIZE and _is_computed(integers.all_input_nodes[0])
+    return _viewed(dequantized.all_input_nodes[0]).target is QUANTIZE
 
 
 def _is_computed(node: fx.Node) -> bool:

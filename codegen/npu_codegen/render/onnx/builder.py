@@ -1,5 +1,6 @@
 """Collects ONNX nodes and weights. Reshapes and constants are written only when they are read."""
 
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -64,6 +65,16 @@ class Builder:
     def add(self, op: str, inputs: Sequence[Value], shape: Sequence[int], **attrs: Any) -> Value:
         name = self._node(op, [self.name(value) for value in inputs], attrs)
         return Value(name, storable(tuple(shape)), tuple(shape))
+
+    def exact(self, array: np.ndarray) -> Value:
+        """A constant that is written as it is, such as a scale, which float16 would spoil."""
+        dense = np.ascontiguousarray(array).reshape(array.shape)
+        key = ("exact", dense.dtype, dense.shape, hashlib.sha256(dense.data).digest())
+        if key not in self._names:
+            name = self._names[key] = f"constant_{len(self.initializers)}"
+            write = proto.tensor if dense.nbytes <= INLINE_BYTES else self._external
+            self.initializers.append(write(dense, name))
+        return Value(self._names[key], storable(array.shape), array.shape)
 
     def name(self, value: Value) -> str:
         shape = storable(value.shape)

@@ -9,6 +9,7 @@ from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.ops import cast, pointwise, where
 from npu_codegen.ir.sizes import Shape, inverse, product
 from npu_codegen.passes.constants import is_constant, scalar_of, value_of
+from npu_codegen.render.onnx.integer_layers import find_integer_layers
 from npu_codegen.render.onnx.patterns import find_patterns, unexpanded
 from npu_codegen.render.onnx.ranges import LARGEST_HALF, MASKED, MASKED_INFINITELY
 from npu_codegen.render.onnx.support import LOWEST_EXPONENT, finds_masked_rows
@@ -20,7 +21,7 @@ def legalize(graph: Graph) -> Graph:
             return node
         return next(filter(None, (rule(node) for rule in RULES)), node)
 
-    return rewrite(find_patterns(graph), replace)
+    return rewrite(find_patterns(find_integer_layers(graph)), replace)
 
 
 def _clamp(x: Node, low: float, high: float) -> Node:

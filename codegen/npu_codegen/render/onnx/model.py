@@ -7,7 +7,7 @@ import numpy as np
 
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.passes.constants import compact, value_of
-from npu_codegen.render.onnx import operators, proto
+from npu_codegen.render.onnx import operators, proto, qdq
 from npu_codegen.render.onnx.builder import (
     Builder,
     Dims,
@@ -89,6 +89,8 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Valu
         if node.op == "check_index":
             values[node], excess = operators.check_index(builder, node, read(node.inputs[0]))
             excesses.append(excess)
+        elif node.op in qdq.OPERATORS:
+            values[node] = qdq.OPERATORS[node.op](builder, node, read_dense(node.inputs[0]))
         elif node.op in operators.BROADCASTING:
             values[node] = operators.BROADCASTING[node.op](builder, node, *map(read, node.inputs))
         else:

@@ -6,6 +6,7 @@ from npu_codegen.ir.composites import ROW_OPS
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import COMPARISONS
+from npu_codegen.ir.quantization import QUANTIZATION
 from npu_codegen.passes.constants import is_constant, scalar_of
 
 SMALLEST_NORMAL = 2.0**-14  # of float16
@@ -40,7 +41,7 @@ def _why_not_computed(node: Node) -> str | None:
         return "a tensor is empty"
     if node.dtype not in CARRIED:
         return f"the NPU has no {node.dtype}"
-    if node.op in MOVES:
+    if node.op in MOVES | QUANTIZATION:
         return None
     source = node.inputs[0] if node.inputs else node
     match node.op:
