@@ -247,7 +247,7 @@ def minilm(arguments: argparse.Namespace) -> list[Row]:
 
     model = Embeddings().eval()
     quantized = npu.quantize(model, batches("calibration", 32), scheme="w8a16")
-    return on_each_device(model, quantized, batches("evaluation", 16), cosines, arguments)
+    return on_each_device(model, quantized, batches("evaluation", 8), cosines, arguments)
 
 
 PARTS = {

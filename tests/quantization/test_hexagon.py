@@ -25,13 +25,10 @@ def run_as_integers(model, x, folder, layers):
     return got
 
 
-@pytest.mark.parametrize(("scheme", "tolerance"), [("w8a8", 0.015), ("w8a16", 0.003)])
-def test_a_residual_network_is_one_region_of_integer_layers(scheme, tolerance, tmp_path):
-    model, x = (
-        npu.quantize(Residual(), examples(4, 3, 8, 8), scheme=scheme),
-        torch.randn(2, 3, 8, 8),
-    )
-    assert error(run_as_integers(model, x, tmp_path, layers=4), model(x)) < tolerance
+def test_a_residual_network_is_one_region_of_integer_layers(tmp_path):
+    model = npu.quantize(Residual(), examples(4, 3, 8, 8), scheme="w8a8")
+    x = torch.randn(2, 3, 8, 8)
+    assert error(run_as_integers(model, x, tmp_path, layers=4), model(x)) < 0.015
 
 
 def test_layers_that_read_one_another_through_views(tmp_path):

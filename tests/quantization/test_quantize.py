@@ -2,8 +2,9 @@
 
 import copy
 import pickle
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,13 +175,12 @@ def test_a_compiled_forward_is_not_copied():
         npu.quantize(model, scheme="w8")
 
 
-def test_all_else_works_without_torchao():
-    program = (
-        "import sys; sys.modules['torchao'] = None; import torch, torch_npu_backend as npu;"
-        "npu.quantize(torch.nn.Linear(2, 2), scheme='w8')"
-    )
-    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "UnsupportedError: npu.quantize needs torchao" in child.stderr
+def test_only_quantize_needs_torchao(monkeypatch):
+    sources = (path.read_text("utf-8") for path in Path(npu.__file__).parent.rglob("*.py"))
+    assert not any(re.search(r"^(from|import) torchao", text, re.MULTILINE) for text in sources)
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(npu.UnsupportedError, match="needs torchao"):
+        npu.quantize(mlp(), scheme="w8")
 
 
 def test_the_bias_takes_back_the_mean_of_the_rounding():
