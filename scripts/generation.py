@@ -1,6 +1,9 @@
 """Greedy `generate()` with a KV cache: eager's tokens, and tokens per second beside eager."""
 
 import copy
+import statistics
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 import harness
 import torch_npu_backend as npu
 import zoo
+from torch_npu_backend.devices.host.limits import measure_limits
 
 PROMPT = "Explain why the sky is blue, and why sunsets are red."
 COLUMNS = {
@@ -16,6 +20,8 @@ COLUMNS = {
     "eager": ("eager\ntokens/s", ".1f"),
     "npu": ("npu\ntokens/s", ".1f"),
     "ratio": ("npu\nvs eager", ".2f"),
+    "graph_share": ("graph's share\nof bandwidth", ".0%"),
+    "whole_share": ("generate()'s\nshare", ".0%"),
     "graphs": ("graphs", "d"),
     "cpu": ("cpu\nops", "d"),
 }
@@ -39,6 +45,27 @@ def generate(model: Any, inputs: zoo.Inputs, cache: str, tokens: int) -> torch.T
     )
 
 
+def bandwidth_shares(model: Any, call: Callable[[], Any], tokens: int) -> harness.Row:
+    """The rate at which a step reads the weights, over that of a plain read of memory: for the
+    compiled graph's call, and for all of `generate()`. Memory is timed between the calls."""
+    weights = sum(m.weight.nbytes for m in model.modules() if _multiplies(m))
+    shares: dict[str, list[float]] = {"graph_share": [], "whole_share": []}
+    for _ in range(5):
+        limits = measure_limits.__wrapped__(torch.get_num_threads())
+        start = time.perf_counter()
+        with npu.profile() as profile:
+            call()
+        whole = (time.perf_counter() - start) / tokens
+        graph = profile.to_dict()["call_us"] / 1e6 / tokens
+        for key, seconds in zip(shares, (graph, whole), strict=True):
+            shares[key] += [weights / seconds / limits["bytes_per_s"]] if limits else []
+    return {key: statistics.median(values) for key, values in shares.items() if values}
+
+
+def _multiplies(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear | zoo.hugging_face().pytorch_utils.Conv1D)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = harness.argument_parser(__doc__, models=False)
@@ -60,9 +87,11 @@ def main() -> None:
             if not torch.equal(calls["npu"](), calls["eager"]()):
                 raise harness.MeasurementError(f"with a {cache} cache the tokens differ")
         times = harness.median_milliseconds(calls, rounds=2)
-        rates = {name: 1e3 * arguments.tokens / time for name, time in times.items()}
+        rates = {name: 1e3 * arguments.tokens / ms for name, ms in times.items()}
         report = npu.report()
         placement = {"graphs": report.graphs, "cpu": report.ops["cpu"]}
+        if report.mode == "cpu":
+            placement |= bandwidth_shares(model, calls["npu"], arguments.tokens)
         rows.append({"cache": cache, **rates, "ratio": rates["npu"] / rates["eager"], **placement})
     if arguments.json:
         harness.print_json(model=arguments.model, caches=rows)

@@ -10,6 +10,9 @@ import torch
 
 from torch_npu_backend.notices import warn_once
 
+# As untyped_storage().data_ptr(), without making an object. A decoder has hundreds of inputs.
+_storage_address = torch._C._data_address  # type: ignore[attr-defined]
+
 
 def guard_overlap(
     traced: Callable[..., Any],
@@ -23,10 +26,12 @@ def guard_overlap(
         i for i, x in enumerate(examples) if type(x) in plain and x.layout == torch.strided
     ]
     targets = set(written).intersection(positions)
+    places = [place for place, position in enumerate(positions) if position in targets]
 
     def overlaps(arguments: Sequence[Any]) -> set[tuple[int, int]]:
-        storages = [arguments[i].untyped_storage().data_ptr() for i in positions]
-        if len(set(storages)) == len(storages):
+        storages = list(map(_storage_address, map(arguments.__getitem__, positions)))
+        own = set(map(storages.__getitem__, places))
+        if sum(map(own.__contains__, storages)) == len(own):
             return set()
         sharing: dict[int, list[int]] = {}
         for position, storage in zip(positions, storages, strict=True):

@@ -10,19 +10,24 @@ void expand_halves(const Weights& weights, i64 panel, i64 first, i64 depth, floa
   for (i64 i = 0; i < depth * kPanel; i += kLanes) store(to + i, load_widened(from + i));
 }
 
-// The scales and zeros of one panel.
+// The scales and zeros of the panels from one on, by their vectors.
 struct Groups {
   const float *scales, *zeros;
+  i64 stride;
 
-  Groups(const Weights& weights, i64 panel) {
-    i64 offset = panel * panel_bytes(ceil_div(weights.depth, weights.group), 32) / sizeof(float);
-    scales = weights.scales + offset;
-    zeros = weights.zeros ? weights.zeros + offset : nullptr;
+  Groups(const Weights& weights, i64 panel, i64 step = 1) {
+    stride = panel_bytes(ceil_div(weights.depth, weights.group), 32) / sizeof(float);
+    scales = weights.scales + panel * stride;
+    zeros = weights.zeros ? weights.zeros + panel * stride : nullptr;
+    stride *= step;
   }
 
-  Vec scale(i64 group, int vector) const { return load(scales + group * kPanel + vector * kLanes); }
-  Vec zero(i64 group, int vector) const {
-    return zeros ? load(zeros + group * kPanel + vector * kLanes) : Vec{};
+  NPU_INLINE i64 offset(i64 group, int vector) const {
+    return vector / kPanelVectors * stride + group * kPanel + vector % kPanelVectors * kLanes;
+  }
+  NPU_INLINE Vec scale(i64 group, int vector) const { return load(scales + offset(group, vector)); }
+  NPU_INLINE Vec zero(i64 group, int vector) const {
+    return zeros ? load(zeros + offset(group, vector)) : Vec{};
   }
 };
 
@@ -64,27 +69,28 @@ void expand_bytes(const Weights& weights, i64 panel, i64 first, i64 depth, float
                 [&](i64 k, int j) { return load_bytes(from + k * kPanel + j * kLanes); });
 }
 
-void multiply_byte_row(const Weights& weights, i64 panel, const float* row, float* sums) {
-  auto* from = reinterpret_cast<const i8*>(panels_of(weights, panel, 0).data);
-  const Groups groups(weights, panel);
-  Vec totals[kPanelVectors] = {};
-  for (i64 first = 0, group = 0; first < weights.depth; first += weights.group, group++) {
-    const i64 end = lesser(weights.depth, first + weights.group);
-    Vec part[kPanelVectors];
-    if (groups.zeros) {
-      auto centred = [&](const i8* at) {
-        return load_bytes(at) - groups.zero(group, u64(at - from) / kLanes % kPanelVectors);
-      };
-      multiply_run(from, row, first, end, centred, part);
-    } else {
-      multiply_run(from, row, first, end, [](const i8* at) { return load_bytes(at); }, part);
+struct ByteRow {
+  template <int kCount>
+  static void run(const Weights& weights, Spread spread, const float* row, float* to) {
+    const Panels panels = panels_of(weights, spread);
+    const Groups groups(weights, spread.first, spread.step);
+    for (i64 first = 0, group = 0; first < weights.depth; first += weights.group, group++) {
+      const i64 end = lesser(weights.depth, first + weights.group);
+      Vec sums[kCount * kPanelVectors] = {};
+      auto plain = [](const i8* at, int) { return load_bytes(at); };
+      auto centred = [&](const i8* at, int v) { return load_bytes(at) - groups.zero(group, v); };
+      if (groups.zeros) {
+        add_row_product<i8>(panels, row, first, end, centred, sums);
+      } else {
+        add_row_product<i8>(panels, row, first, end, plain, sums);
+      }
+      NPU_UNROLL
+      for (int v = 0; v < kCount * kPanelVectors; v++)
+        store(to + v * kLanes,
+              (group ? load(to + v * kLanes) : Vec{}) + sums[v] * groups.scale(group, v));
     }
-    NPU_UNROLL
-    for (int j = 0; j < kPanelVectors; j++) totals[j] += part[j] * groups.scale(group, j);
   }
-  NPU_UNROLL
-  for (int j = 0; j < kPanelVectors; j++) store(sums + j * kLanes, totals[j]);
-}
+};
 
 // A word holds eight steps of depth of one column, lowest first, each with 8 added. Groups and the
 // depth are multiples of eight.
@@ -112,62 +118,72 @@ void expand_nibbles(const Weights& weights, i64 panel, i64 first, i64 depth, flo
   });
 }
 
-// Masking a nibble leaves it multiplied by a power of 16, which the row is divided by instead.
-// After the row come the sums of its groups, for the zeros. An infinity would meet both a nibble
-// and the zero, and lose its sign, so such a row is refused.
+// Masking a nibble leaves it multiplied by a power of 16, which the row makes up for. It is scaled
+// up by kRowScale, so that nothing underflows. After it come the sums of its groups, for the zeros.
+constexpr float kRowScale = 0x1p12f;
+
+// An infinity would meet both a nibble and the zero, and lose its sign. So it refuses a row that
+// has one, or that is near enough to overflow.
 bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
-  const Quad factors = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f};
-  float *sums = to + weights.depth, check = 0;
+  const Quad factors = {0x1p12f, 0x1p8f, 0x1p4f, 1};
+  float* sums = to + weights.depth;
+  Quad check = {};
   for (i64 k = 0; k < weights.depth;) {
     Quad sum = {};
-    for (i64 end = lesser(k + weights.group, weights.depth); k < end; k += 4) {
-      sum += load_quad(row + k);
-      store_quad(to + k, load_quad(row + k) * factors);
+    for (i64 end = lesser(k + weights.group, weights.depth); k < end; k += kNibbles) {
+      const Quad first = load_quad(row + k), second = load_quad(row + k + 4);
+      sum += first + second;
+      check += first * first + second * second;
+      store_quad(to + k, first * factors), store_quad(to + k + 4, second * factors);
     }
-    *sums = (sum[0] + sum[1]) + (sum[2] + sum[3]);
-    check += *sums++ * 0;
+    *sums++ = (sum[0] + sum[1]) + (sum[2] + sum[3]);
   }
-  return check == 0;
+  return ((check[0] + check[1]) + (check[2] + check[3])) * 0 == 0;
 }
 
-void multiply_nibble_row(const Weights& weights, i64 panel, const float* row, float* sums) {
-  auto* from = reinterpret_cast<const float*>(panels_of(weights, panel, 0).data);
-  const Groups groups(weights, panel);
+// A panel at a time: this is bound by its instructions, and not by memory.
+void multiply_nibble_row(const Weights& weights, Spread panels, const float* row, float* to) {
+  constexpr i64 kAhead = 512;
   const i64 depth = weights.depth, group_depth = weights.group;
-  Vec totals[kPanelVectors] = {};
-  for (i64 k = 0, group = 0; k < depth; group++) {
-    Vec parts[2][kPanelVectors] = {};
-    __builtin_prefetch(groups.scales + (group + 8) * kPanel);
-    for (i64 end = lesser(k + group_depth, depth); k < end; k += kNibbles, from += kPanel) {
-      __builtin_prefetch(reinterpret_cast<const char*>(from) + kRowPrefetchBytes);
-      NPU_UNROLL
-      for (int i = 0; i < kNibbles; i++) {
-        const int half = i % 2, place = i / 2;
-        const Vec element = splat(row[k + 4 * half + place]);
+  for (; panels.count > 0; panels.count--, panels.first += panels.step, to += kPanel) {
+    auto* from = reinterpret_cast<const float*>(panels_of(weights, panels).data);
+    const Groups groups(weights, panels.first);
+    Vec totals[kPanelVectors] = {};
+    for (i64 k = 0, group = 0; k < depth; group++) {
+      Vec parts[2][kPanelVectors] = {};
+      __builtin_prefetch(groups.scales + group * kPanel + kAhead);
+      for (i64 end = lesser(k + group_depth, depth); k < end; k += kNibbles, from += kPanel) {
+        __builtin_prefetch(from + kAhead);
         NPU_UNROLL
-        for (int j = 0; j < kPanelVectors; j++) {
-          Words words = Words(load(from + j * kLanes)) >> 16 * half;
-          parts[half][j] += element * to_floats(IntVec(words & 15u << 4 * place));
+        for (int i = 0; i < kNibbles; i++) {
+          const int half = i % 2, place = i / 2;
+          const Vec element = splat(row[k + 4 * half + place]);
+          NPU_UNROLL
+          for (int j = 0; j < kPanelVectors; j++) {
+            const Words words = Words(load(from + j * kLanes)) >> 16 * half;
+            parts[half][j] += element * to_floats(IntVec(words & 15u << 4 * place));
+          }
         }
+      }
+      NPU_UNROLL
+      for (int j = 0; j < kPanelVectors; j++) {
+        const Vec offset = (groups.zero(group, j) + float(kNibbleBias)) * row[depth + group];
+        totals[j] +=
+            ((parts[0][j] + parts[1][j]) * (1 / kRowScale) - offset) * groups.scale(group, j);
       }
     }
     NPU_UNROLL
-    for (int j = 0; j < kPanelVectors; j++) {
-      Vec offset = (groups.zero(group, j) + float(kNibbleBias)) * row[depth + group];
-      totals[j] += (parts[0][j] + parts[1][j] - offset) * groups.scale(group, j);
-    }
+    for (int j = 0; j < kPanelVectors; j++) store(to + j * kLanes, totals[j]);
   }
-  NPU_UNROLL
-  for (int j = 0; j < kPanelVectors; j++) store(sums + j * kLanes, totals[j]);
 }
 
 }  // namespace
 
 const Format kFloat16 = {
-    16, 1, pack_elements<f16>, kFloatStrips, expand_halves<f16>, multiply_float_row<f16>};
+    16, 1, pack_elements<f16>, kFloatStrips, expand_halves<f16>, multiply_row<FloatRow<f16>>};
 const Format kBfloat16 = {
-    16, 1, pack_elements<bf16>, kFloatStrips, expand_halves<bf16>, multiply_float_row<bf16>};
-const Format kInt8 = {8, 1, pack_elements<i8>, kFloatStrips, expand_bytes, multiply_byte_row};
+    16, 1, pack_elements<bf16>, kFloatStrips, expand_halves<bf16>, multiply_row<FloatRow<bf16>>};
+const Format kInt8 = {8, 1, pack_elements<i8>, kFloatStrips, expand_bytes, multiply_row<ByteRow>};
 const Format kInt4 = {
     4, 1, pack_nibbles, kFloatStrips, expand_nibbles, multiply_nibble_row, prepare_nibble_row};
 

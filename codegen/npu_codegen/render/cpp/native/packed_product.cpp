@@ -21,9 +21,9 @@ constexpr Tiling kTilings[kTilingCount] = {
 };
 
 constexpr i64 kMaxRows = 288, kMaxColumns = 512, kMaxBlockFloats = 96 << 10;
-constexpr i64 kGatheredFloats = 640 << 10, kGatheredInCache = 48 << 10;
+constexpr i64 kGatheredFloats = 640 << 10, kGatheredInCache = 48 << 10, kReadsWorthCopying = 8;
 // With more rows, expanding a panel once is cheaper than widening it for each.
-constexpr i64 kMaxSingleRows = 2, kSingleRowBytes = 32 << 10;
+constexpr i64 kMaxSingleRows = 2;
 
 struct Scratch {
   alignas(kLineBytes) i64 gathered_block;  // which block of rows `gathered` holds
@@ -41,8 +41,8 @@ struct Job {
   const float* left;  // null if the rows are the windows of `image`
   i64 left_stride;
   const Image* image;
-  i64 panels, block_depth, row_blocks, column_blocks;
-  bool keeps_gathered;
+  i64 panels, block_depth, row_blocks, column_blocks, turns;
+  bool gathers, keeps_gathered;
 };
 
 struct Span {
@@ -64,10 +64,21 @@ Span rows_of(const Job& job, i64 block) {
   return {strips.first * kStrip, lesser(strips.count * kStrip, job.rows - strips.first * kStrip)};
 }
 
-void gather_rows(const Image& image, Span rows, Span depth, float* to) {
+// An odd number of lines, so that rows spread over all the sets of the caches.
+i64 gathered_pitch(const Job& job) {
+  return (ceil_div(job.block_depth, kLineFloats) | 1) * kLineFloats;
+}
+
+void gather_rows(const Job& job, Span rows, Span depth, float* to, i64 pitch) {
+  if (!job.image) {
+    for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch)
+      copy_floats(job.left + row * job.left_stride + depth.first, depth.count, to);
+    return;
+  }
+  const Image& image = *job.image;
   const i64 height = image.output[0], width = image.output[1];
   i64 x = rows.first % width, y = rows.first / width % height, batch = rows.first / width / height;
-  for (i64 row = 0; row < rows.count; row++, to += depth.count) {
+  for (i64 row = 0; row < rows.count; row++, to += pitch) {
     gather_window(image, batch, y, x, depth.first, depth.count, to);
     if (++x < width) continue;
     x = 0;
@@ -100,10 +111,12 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     const bool last = first + depth == weights.depth;
     Product product = {nullptr, job.left_stride, depth, panels.count};
     const float* left = job.left + rows.first * job.left_stride + first;
-    if (job.image) {
-      float* to = scratch.gathered + (job.keeps_gathered ? first * rows.count : 0);
-      if (!gathered) gather_rows(*job.image, rows, {first, depth}, to);
-      left = to, product.left_stride = depth;
+    if (job.gathers) {
+      const i64 pitch = gathered_pitch(job);
+      float* to = scratch.gathered +
+                  (job.keeps_gathered ? first / job.block_depth * rows.count * pitch : 0);
+      if (!gathered) gather_rows(job, rows, {first, depth}, to, pitch);
+      left = to, product.left_stride = pitch;
     }
     product.panels = panels_of(weights, panels.first, first);
     if (format.expand) {
@@ -131,16 +144,20 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   }
 }
 
+// Each thread has a block of columns, and its items go through the kRowPanels parts of that side by
+// side.
 void compute_single_rows(const void* closure, i64 item, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
-  const Weights& weights = job.weights;
-  Scratch& scratch = scratch_of(job, thread);
-  const Span panels = share(job.panels, item, job.column_blocks);
+  float* sums = scratch_of(job, thread).sums;
+  const Span block = share(job.panels, item / job.turns, job.column_blocks);
+  const i64 turn = item % job.turns;
+  const Spread panels = {block.first + turn, job.turns, ceil_div(block.count - turn, job.turns)};
+  for (i64 row = 0; row < job.rows; row++)
+    job.weights.format.multiply_row(job.weights, panels, job.left + row * job.left_stride,
+                                    sums + row * kMaxColumns);
   for (i64 i = 0; i < panels.count; i++)
-    for (i64 row = 0; row < job.rows; row++)
-      weights.format.multiply_row(weights, panels.first + i, job.left + row * job.left_stride,
-                                  scratch.sums + row * kMaxColumns + i * kPanel);
-  hand_over(job, scratch.sums, kMaxColumns, {0, job.rows}, panels);
+    hand_over(job, sums + i * kPanel, kMaxColumns, {0, job.rows},
+              {panels.first + i * panels.step, 1});
 }
 
 // Enough blocks of `width` columns at most, and with `parts`, a multiple of it.
@@ -165,7 +182,11 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
     job.row_blocks = round_up(greater(job.row_blocks, wanted), threads);
     job.row_blocks = lesser(job.row_blocks, strips);
   }
-  job.keeps_gathered = ceil_div(strips, job.row_blocks) * kStrip * depth <= kGatheredFloats;
+  const i64 row_floats = ceil_div(depth, job.block_depth) * gathered_pitch(job);
+  job.keeps_gathered = ceil_div(strips, job.row_blocks) * kStrip * row_floats <= kGatheredFloats;
+  // Rows that are whole pages apart compete for the same few sets, so they are worth copying.
+  const bool collides = job.left_stride % 1024 == 0 && job.column_blocks >= kReadsWorthCopying;
+  job.gathers = job.image || (collides && job.keeps_gathered);
 }
 
 // Every thread reads the prepared rows from the first one's scratch.
@@ -187,23 +208,17 @@ void multiply(Context& context, Job& job) {
   const Weights& weights = job.weights;
   if (job.rows == 0) return;
   job.panels = ceil_div(weights.columns, kPanel);
-  const i64 bits = weights.format.step_bits;
-  const bool single =
-      weights.format.multiply_row && job.left && job.rows <= kMaxSingleRows && prepare_rows(job);
-  if (single) {
-    job.row_blocks = 1;
-    i64 width = kSingleRowBytes * 8 / bits / weights.depth;
-    job.column_blocks = count_column_blocks(job, width, context.threads);
-  } else {
-    plan_blocks(job, kTilings[context.tiling], context.threads);
-  }
-  if (job.image)
-    for (i64 thread = 0; thread < context.threads; thread++)
-      scratch_of(job, thread).gathered_block = -1;
   // Reading the weights costs as much as multiplying them by a few rows.
-  i64 cycles = (job.rows + 3) * weights.columns * (weights.depth + 4) / (2 * kLanes);
-  parallel(context, job.row_blocks * job.column_blocks, cycles,
-           single ? compute_single_rows : compute_block, &job);
+  const i64 cycles = (job.rows + 3) * weights.columns * (weights.depth + 4) / (2 * kLanes);
+  if (weights.format.multiply_row && job.left && job.rows <= kMaxSingleRows && prepare_rows(job)) {
+    job.column_blocks = lesser(context.threads, ceil_div(job.panels, kRowPanels));
+    job.turns = ceil_div(job.panels, job.column_blocks * kRowPanels);
+    return parallel(context, job.column_blocks * job.turns, cycles, compute_single_rows, &job);
+  }
+  plan_blocks(job, kTilings[context.tiling], context.threads);
+  for (i64 thread = 0; thread < context.threads && job.gathers; thread++)
+    scratch_of(job, thread).gathered_block = -1;
+  parallel(context, job.row_blocks * job.column_blocks, cycles, compute_block, &job);
 }
 
 }  // namespace
@@ -211,7 +226,7 @@ void multiply(Context& context, Job& job) {
 const StripKernel kFloatStrips[] = NPU_STRIPS(FloatArithmetic);
 
 const Format kFloat32 = {32,           1,       pack_elements<float>,
-                         kFloatStrips, nullptr, multiply_float_row<float>};
+                         kFloatStrips, nullptr, multiply_row<FloatRow<float>>};
 
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to) {
   const i64 channels = image.channels, tap_step = image.dilation[1] * image.input_strides[1];

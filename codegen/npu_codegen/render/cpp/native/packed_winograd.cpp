@@ -106,9 +106,8 @@ void redo_directly(const Job& job, Scratch& scratch, Square square, i64 panel, i
   for (i64 pixel = 0; pixel < job.size * job.size; pixel++) {
     gather_window(job.image, square.batch, square.y + pixel / job.size, square.x + pixel % job.size,
                   0, job.weights.depth, scratch.window);
-    for (i64 i = 0; i < panels; i++)
-      job.weights.format.multiply_row(job.weights, panel + i, scratch.window,
-                                      scratch.output + pixel * kBlockFilters + i * kPanel);
+    job.weights.format.multiply_row(job.weights, {panel, 1, panels}, scratch.window,
+                                    scratch.output + pixel * kBlockFilters);
   }
 }
 

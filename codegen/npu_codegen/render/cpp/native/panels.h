@@ -15,6 +15,11 @@ struct Panels {
   i64 stride;  // bytes
 };
 
+// The panels first, first + step, and so on.
+struct Spread {
+  i64 first, step, count;
+};
+
 // Some rows times some panels, all small enough to stay in cache.
 struct Product {
   const float* left;
@@ -37,8 +42,8 @@ struct Format {
   const StripKernel* strips;  // by the number of rows, less one
   // Writes a panel as the strips read it. Null if it is stored like that.
   void (*expand)(const Weights& weights, i64 panel, i64 first, i64 depth, float* to);
-  // One row times a whole panel, straight from storage. May be null.
-  void (*multiply_row)(const Weights& weights, i64 panel, const float* row, float* sums);
+  // One row times a few whole panels, straight from storage. May be null.
+  void (*multiply_row)(const Weights& weights, Spread panels, const float* row, float* sums);
   // If not null, `multiply_row` takes a row that has gone through this, at most twice as long.
   // It returns false for a row that has to go the usual way.
   bool (*prepare_row)(const Weights& weights, const float* row, float* to);
@@ -60,8 +65,10 @@ NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
           stride};
 }
 
-// Far enough ahead of a row's product to hide the latency of memory.
-constexpr i64 kRowPrefetchBytes = 2048;
+// A single row is multiplied by several distant panels at once. The processor's own prefetcher
+// reads a few long runs of memory a fifth faster than it reads one, with or without prefetch
+// instructions.
+constexpr int kRowPanels = 4;
 
 // Calls `visit(first, count)` for each strip. They are of nearly equal height, since short ones
 // have too few sums to hide the latency of a multiply-add.
@@ -160,40 +167,52 @@ void pack_elements(const Unpacked& from, i64 matrix, i64 panel, char* to) {
           column < columns ? source[k * depth_stride + column * stride] : T{};
 }
 
-// A row times a panel whose vectors `widen` loads, from depth `first` to `end`.
-template <class T, class Widen>
-NPU_INLINE void multiply_run(const T* panel, const float* row, i64 first, i64 end, Widen widen,
-                             Vec (&total)[kPanelVectors]) {
-  constexpr int kSteps = 4;
-  Vec sums[kSteps][kPanelVectors] = {};
-  auto step = [&](i64 k, Vec(&sum)[kPanelVectors]) __attribute__((always_inline)) {
+template <class Kernel>
+void multiply_row(const Weights& weights, Spread panels, const float* row, float* sums) {
+  if (panels.count == kRowPanels)
+    return Kernel::template run<kRowPanels>(weights, panels, row, sums);
+  if (panels.count == kRowPanels - 1)
+    return Kernel::template run<kRowPanels - 1>(weights, panels, row, sums);
+  for (; panels.count > 0; panels.count--, panels.first += panels.step, sums += kPanel)
+    Kernel::template run<1>(weights, panels, row, sums);
+}
+
+NPU_INLINE Panels panels_of(const Weights& weights, Spread spread) {
+  const Panels adjacent = panels_of(weights, spread.first, 0);
+  return {adjacent.data, adjacent.stride * spread.step};
+}
+
+// Adds a row's elements from `first` to `end` times those of some panels, of elements of type T.
+// `widen(from, vector)` loads one of their vectors.
+template <class T, int kVectors, class Widen>
+NPU_INLINE void add_row_product(Panels panels, const float* row, i64 first, i64 end, Widen widen,
+                                Vec (&sums)[kVectors]) {
+  for (i64 k = first; k < end; k++) {
+    const Vec element = splat(row[k]);
     NPU_UNROLL
-    for (int j = 0; j < kPanelVectors; j++)
-      sum[j] += splat(row[k]) * widen(panel + k * kPanel + j * kLanes);
-  };
-  i64 k = first;
-  for (; k + kSteps <= end; k += kSteps) {
-    NPU_UNROLL
-    for (i64 byte = 0; byte < kSteps * kPanel * i64(sizeof(T)); byte += kLineBytes)
-      __builtin_prefetch(reinterpret_cast<const char*>(panel + k * kPanel) + kRowPrefetchBytes +
-                         byte);
-    NPU_UNROLL
-    for (int i = 0; i < kSteps; i++) step(k + i, sums[i]);
+    for (int v = 0; v < kVectors; v++) {
+      auto* panel = reinterpret_cast<const T*>(panels.data + v / kPanelVectors * panels.stride);
+      add_product(sums[v], element, widen(panel + k * kPanel + v % kPanelVectors * kLanes, v));
+    }
   }
-  for (; k < end; k++) step(k, sums[0]);
-  NPU_UNROLL
-  for (int j = 0; j < kPanelVectors; j++)
-    total[j] = (sums[0][j] + sums[1][j]) + (sums[2][j] + sums[3][j]);
 }
 
 template <class T>
-void multiply_float_row(const Weights& weights, i64 panel, const float* row, float* sums) {
-  Vec total[kPanelVectors];
-  multiply_run(
-      reinterpret_cast<const T*>(panels_of(weights, panel, 0).data), row, 0, weights.depth,
-      [](const T* from) { return load_widened(from); }, total);
-  NPU_UNROLL
-  for (int j = 0; j < kPanelVectors; j++) store(sums + j * kLanes, total[j]);
-}
+struct FloatRow {
+  template <int kCount>
+  static void run(const Weights& weights, Spread panels, const float* row, float* to) {
+    // In runs, so that a long sum rounds no worse than it does in blocks.
+    constexpr i64 kRun = 512;
+    for (i64 first = 0; first < weights.depth; first += kRun) {
+      Vec sums[kCount * kPanelVectors] = {};
+      add_row_product<T>(
+          panels_of(weights, panels), row, first, lesser(first + kRun, weights.depth),
+          [](const T* from, int) { return load_widened(from); }, sums);
+      NPU_UNROLL
+      for (int v = 0; v < kCount * kPanelVectors; v++)
+        store(to + v * kLanes, first ? load(to + v * kLanes) + sums[v] : sums[v]);
+    }
+  }
+};
 
 }  // namespace npu
