@@ -21,6 +21,7 @@ FORMATS = {
     "Int8": (8, 1),
     "Int4": (4, 1),
     "Pairs": (16, 2),
+    "Quads": (32, 4),
 }
 
 
@@ -29,7 +30,8 @@ class Weights:
     """A [depth, columns] matrix as it is to be stored.
 
     Integers stand for (values - zeros) * scales, which have a row for each `group` rows of values.
-    The product is then multiplied by `factors`, one for each column.
+    The product is then multiplied by `factors`, one for each column. An integer input whose zero is
+    `input_zero` is padded with that, and what it adds to the product is taken off again.
     """
 
     format: str
@@ -38,6 +40,7 @@ class Weights:
     zeros: Node | None = None
     group: int = 0
     factors: Node | None = None
+    input_zero: Node | None = None
 
 
 def dense(x: Node) -> Node:
@@ -69,6 +72,8 @@ def packed_product(
     depth, columns = weights.values.shape
     parts = {"scales": weights.scales, "zeros": weights.zeros, "transformed": transformed}
     extras = {name: pack(part) for name, part in parts.items() if part}
+    zero = weights.input_zero
+    filler = [ops.cast(zero, DType.u8)] if zero and window else []
     attrs = {
         "format": weights.format,
         "depth": depth,
@@ -77,10 +82,13 @@ def packed_product(
         "points": transformed.shape[0] if transformed else 0,
         "window": window,
         "output": output,
+        "filled": bool(filler),
     }
-    inputs = (x, pack(weights.values, weights.format), *extras.values())
+    inputs = (x, pack(weights.values, weights.format), *extras.values(), *filler)
     type = TensorType(DType.f32, (product((x.shape[0], *output)), columns))
     result = Node("packed_product", inputs, type, attrs)
+    if zero:
+        result = result - ops.reduce(ops.cast(weights.values, DType.f32), "sum", [0]) * zero
     return result * weights.factors if weights.factors else result
 
 

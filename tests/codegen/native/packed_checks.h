@@ -102,6 +102,21 @@ void check_pairs(i64 m, i64 n, i64 words) {
   });
 }
 
+void check_quads(i64 m, i64 n, i64 words) {
+  DESCRIBE("quads, m %ld, n %ld, %ld words", long(m), long(n), long(words));
+  const i64 k = 4 * words;
+  const bool extreme = one_in(8);
+  auto a = filled<u8>(m * k, [&](i64) { return extreme ? 255 : between(0, 255); });
+  auto values = filled<i8>(k * n, [&](i64) { return extreme ? -64 : between(-64, 63); });
+  Packed packed(kQuads, 32, values.data(), 1, k, n, 4);
+  compare_product(a.data(), m, words, {kQuads, words, n, packed.data}, 0,
+                  [&](i64, i64 row, i64 column) {
+                    double sum = 0;
+                    for (i64 i = 0; i < k; i++) sum += a[row * k + i] * values[i * n + column];
+                    return sum;
+                  });
+}
+
 void check_packed() {
   auto rows = [] { return one_in(3) ? between(1, 3) : some_size(100); };
   for (int i = 0; i < 200; i++) {
@@ -109,6 +124,7 @@ void check_packed() {
     check_integer_weights(rows(), between(1, 100), between(1, 5),
                           one_in(3) ? between(1, 40) : 8 * between(1, 5));
     check_pairs(rows(), between(1, 100), between(1, 80));
+    check_quads(rows(), between(1, 100), between(1, 40));
   }
   const i64 large[][3] = {{1, 2100, 530}, {700, 40, 1100}, {20, 1700, 64}, {2, 3, 400008}};
   for (auto [m, n, k] : large) {

@@ -41,6 +41,10 @@ def quantized_operands(
     group = depth // scales.shape[0]
     if group == depth and _takes_integers(x):
         factors = scales * x.inputs[1]
+        if not zeros and _fits_bytes(x, weight):
+            zero = _zero_point(x) - x.attrs["low"]
+            unsigned = ops.cast(ops.cast(_centred(x) + zero, DType.i32), DType.u8)
+            return unsigned, Weights("Quads", values, factors=factors, input_zero=zero)
         return ops.cast(_centred(x), DType.i16), Weights(
             "Pairs", values, None, zeros, group, factors
         )
@@ -56,11 +60,20 @@ def _takes_integers(x: Node) -> bool:
     return (per_row or x.inputs[1].rank == 0) and x.shape[1] % 2 == 0 and rows > MAX_FLOAT_ROWS
 
 
+def _fits_bytes(x: Node, weight: Node) -> bool:
+    low, high = weight.attrs["low"], weight.attrs["high"]
+    pair = 2 * (x.attrs["high"] - x.attrs["low"])
+    return x.shape[1] % 4 == 0 and pair * low >= -(2**15) and pair * high < 2**15
+
+
+def _zero_point(node: Node) -> Node:
+    return ops.cast(node.inputs[2], DType.f32) if node.inputs[2:] else ops.full((), 0, DType.f32)
+
+
 def _centred(requantized: Node) -> Node:
     """The integers less their zero point, as floats: narrowing them would only slow the loop."""
     quantize = requantized.inputs[0]
-    x, scale, *zero_point = quantize.inputs
-    zero = ops.cast(zero_point[0], DType.f32) if zero_point else ops.full((), 0, DType.f32)
+    (x, scale, *_), zero = quantize.inputs, _zero_point(quantize)
     low, high = quantize.attrs["low"] - zero, quantize.attrs["high"] - zero
     steps = ops.pointwise("round", x * (1 / scale))
     steps = ops.where(steps > low, steps, low)

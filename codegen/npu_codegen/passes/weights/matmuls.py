@@ -89,7 +89,13 @@ def _joined(parts: Sequence[Weights]) -> Weights:
     values = _side_by_side([part.values for part in parts])
     first = parts[0]
     return Weights(
-        first.format, values, join("scales"), join("zeros"), first.group, join("factors")
+        first.format,
+        values,
+        join("scales"),
+        join("zeros"),
+        first.group,
+        join("factors"),
+        first.input_zero,
     )
 
 

@@ -18,7 +18,7 @@ def render_pack(kernel: Kernel, pointers: Pointers) -> list[str]:
 
 def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     attrs, (x, packed, *rest) = kernel.attrs, kernel.operands
-    extras = {name: _floats(v, pointers) for name, v in zip(attrs["extras"], rest, strict=True)}
+    extras = {name: _floats(v, pointers) for name, v in zip(attrs["extras"], rest, strict=False)}
     _, per_word = FORMATS[attrs["format"]]
     _, rows, columns = kernel.nests[0].shape
     fields = [
@@ -35,7 +35,8 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
             weights,
             f"packed_matmul(context, {start_of(x, pointers)}, {sizes}, weights, epilogue);",
         ]
-    lines = [weights, _image(kernel, pointers, per_word)]
+    filler = f"*({start_of(rest[-1], pointers)})" if attrs["filled"] else "0"
+    lines = [weights, _image(kernel, pointers, per_word, filler)]
     if not attrs["points"]:
         return [*lines, "packed_convolution(context, image, weights, epilogue);"]
     squares = f"{math.isqrt(attrs['points']) - 2}, {extras['transformed']}"
@@ -45,7 +46,7 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
 def channelwise_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     weight = "".join(f"{start_of(view, pointers)}, " for view in kernel.operands[1:])
     name = CHANNELWISE.get(kernel.attrs["kind"], "channelwise_product")
-    return [_image(kernel, pointers, 1), f"{name}(context, image, {weight}epilogue);"]
+    return [_image(kernel, pointers), f"{name}(context, image, {weight}epilogue);"]
 
 
 def _floats(view: View, pointers: Pointers) -> str:
@@ -56,11 +57,11 @@ def _words(size: Size, per_word: int) -> Size:
     return size // per_word if isinstance(size, int) else canonical(size / per_word)
 
 
-def _image(kernel: Kernel, pointers: Pointers, per_word: int) -> str:
+def _image(kernel: Kernel, pointers: Pointers, per_word: int = 1, filler: str = "0") -> str:
     x, window = kernel.operands[0], kernel.attrs["window"]
     strides = tuple(_words(stride, per_word) for stride in x.address.strides[:3])
     sizes = x.shape[0], _words(x.shape[3], per_word), strides[0]
     pairs = [x.shape[1:3], strides[1:], kernel.attrs["output"]]
     pairs += [window.kernel, window.stride, window.padding, window.dilation]
-    fields = [_floats(x, pointers), *map(size_code, sizes), *map(size_list, pairs)]
+    fields = [_floats(x, pointers), *map(size_code, sizes), *map(size_list, pairs), filler]
     return f"const Image image{{{', '.join(fields)}}};"

@@ -7,10 +7,11 @@
 
 namespace npu {
 
-// How weights are stored and multiplied. `kInt4` holds -8 to 7. `kPairs` is for integer products:
-// its weights are int8, its left operand is int16, and a step of depth is two elements of each.
+// How weights are stored and multiplied. `kInt4` holds -8 to 7. Two are for integer products, whose
+// weights are int8, and whose step of depth is a word of the left operand: two int16 for `kPairs`,
+// and four uint8 for `kQuads`, where any two products must add up to an int16.
 struct Format;
-extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kPairs;
+extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kPairs, kQuads;
 
 // The layout depends on the processor, but the room that it needs doesn't: a matrix has its depth
 // and columns rounded up to these.
@@ -45,6 +46,7 @@ struct Image {
   i64 batch, channels, batch_stride;
   i64 input[2], input_strides[2], output[2];
   i64 kernel[2], stride[2], padding[2], dilation[2];
+  u8 filler;  // each byte of the padding
 };
 
 // The weights' depth is [*kernel, channels].

@@ -1,5 +1,5 @@
-// Integer products. Pairs of 16-bit elements are multiplied into 32-bit sums, which is exact: the
-// instruction for bytes that AVX2 has is no faster, and saturates.
+// Integer products, summed exactly in 32 bits. Bytes take fewer instructions than 16-bit elements,
+// but AVX2's instruction for them saturates unless one operand has only seven bits.
 #include "panels.h"
 
 namespace npu {
@@ -32,6 +32,24 @@ struct PairArithmetic {
   static NPU_INLINE Vec to_float(IntVec sum) { return __builtin_convertvector(sum, Vec); }
 };
 
+struct QuadArithmetic : PairArithmetic {
+  static NPU_INLINE void add(IntVec& sum, Vec a, Vec b) {
+#if NPU_FULL_X86_VECTORS && NPU_LANES == 16 && defined(__AVX512VNNI__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif NPU_FULL_X86_VECTORS
+    static const Shorts ones = Shorts{} + 1;  // there is no register to spare
+    IntVec product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(product)
+        : "v"(a), "v"(b), "m"(ones));
+#else
+    const Shorts x = Shorts(a), y = Shorts(b);
+    const IntVec pairs = IntVec((x & 255) * (y << 8 >> 8) + (x >> 8 & 255) * (y >> 8));
+    sum += (pairs << 16 >> 16) + (pairs >> 16);
+#endif
+  }
+};
+
 void expand_pairs(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
   typedef i8 Bytes __attribute__((vector_size(2 * NPU_LANES), aligned(1)));
   auto* from = reinterpret_cast<const Bytes*>(panels_of(weights, panel, first).data);
@@ -51,10 +69,12 @@ void expand_pairs(const Weights& weights, i64 panel, i64 first, i64 depth, float
   }
 }
 
+const StripKernel kQuadStrips[] = NPU_STRIPS(QuadArithmetic);
 const StripKernel kPairStrips[] = NPU_STRIPS(PairArithmetic);
 
 }  // namespace
 
+const Format kQuads = {32, 4, pack_elements<i8, 4>, kQuadStrips};
 const Format kPairs = {16, 2, pack_elements<i8, 2>, kPairStrips, expand_pairs};
 
 }  // namespace npu

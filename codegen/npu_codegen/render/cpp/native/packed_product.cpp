@@ -248,7 +248,7 @@ void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 d
         copy_floats(corner + row * image.input_strides[0] + across * tap_step + begin - start,
                     count, to + begin);
       } else {
-        __builtin_memset(to + begin, 0, count * sizeof(float));
+        __builtin_memset(to + begin, image.filler, count * sizeof(float));
       }
     }
   }

@@ -82,7 +82,7 @@ NPU_INLINE void for_each_strip(i64 rows, Visit visit) {
   }
 }
 
-// Copies depth [first, first + depth) of the window at an output position, with zeros for padding.
+// Copies depth [first, first + depth) of the window at an output position, padding included.
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to);
 
 // `Arithmetic` has a `Sum` vector, which `add` adds a product of words to, and `to_float`.

@@ -1,0 +1,60 @@
+"""Which kernels quantized layers take on `host`."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import torch_npu_backend as npu
+from quantization_support import error, examples
+from support import compiled, placed
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(64, 40), nn.Linear(64, 40, bias=False)
+
+    def forward(self, x):
+        return self.gate(x).sigmoid() * self.up(x)
+
+
+def formats_used(model, x, folder, **options):
+    with torch.no_grad():
+        # A sum in another order can round to the next integer.
+        assert error(compiled(model, dump_dir=folder, **options)(x), model(x)) < 2e-3
+    assert set(placed()) == {"aicore"}
+    code = "".join(path.read_text() for path in folder.rglob("*.cpp"))
+    return set(re.findall(r"Weights weights\{k(\w+)", code))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "reduce_range", "rows", "format"),
+    [
+        ("w8", False, 1, "Int8"),
+        ("w4", False, 1, "Int4"),
+        ("w4", False, 40, "Int4"),
+        ("w8a8", False, 9, "Pairs"),
+        ("w8a8", True, 9, "Quads"),
+        ("w8a8", True, 1, "Int8"),
+    ],
+)
+def test_matmuls_keep_their_integers(scheme, reduce_range, rows, format, tmp_path):
+    model = npu.quantize(Gated(), examples(30, 64), scheme=scheme, reduce_range=reduce_range)
+    assert formats_used(model, torch.randn(rows, 64), tmp_path) == {format}
+
+
+@pytest.mark.parametrize(("reduce_range", "format"), [(False, "Pairs"), (True, "Quads")])
+def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
+    layers = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 20, 3, 2, 2)
+    calibration = examples(2, 3, 12, 12)
+    model = npu.quantize(
+        nn.Sequential(*layers), calibration, scheme="w8a8", reduce_range=reduce_range
+    )
+    assert formats_used(model, calibration[0][0], tmp_path) == {"Int8", format}
+
+
+def test_without_freezing_the_integers_are_read_in_place(tmp_path):
+    model = npu.quantize(Gated(), scheme="w8")
+    assert formats_used(model, torch.randn(3, 64), tmp_path, freeze=False) == set()
