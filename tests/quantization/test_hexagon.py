@@ -44,6 +44,16 @@ def test_layers_that_read_one_another_through_views(tmp_path):
     assert error(run_as_integers(model, x, tmp_path, layers=3), model(x)) < 0.003
 
 
+@pytest.mark.parametrize(("scheme", "tolerance"), [("w8a8", 0.005), ("w8a16", 0.001)])
+def test_channels_whose_weights_are_all_but_zero(scheme, tolerance, tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(16, 32, 1)), torch.randn(1, 16, 4, 4).relu()
+    with torch.no_grad():
+        model[0].weight.mul_(torch.logspace(0, -10, 32).view(-1, 1, 1, 1))[-2:].zero_()
+        model[0].bias[-1] = 0
+    model = npu.quantize(model, [(x,)], scheme=scheme)
+    assert error(run_as_integers(model, x, tmp_path, layers=1), model(x)) < tolerance
+
+
 def test_pt2e_layers_need_no_scale_for_their_output(tmp_path):
     x = torch.randn(2, 3, 8, 8)
     model = with_pt2e(Residual(), x)

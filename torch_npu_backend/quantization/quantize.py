@@ -27,8 +27,6 @@ from torch_npu_backend.quantization.selection import exempted
 
 # The bits of weights, and of activations.
 SCHEMES = {"w8": (8, None), "w4": (4, None), "w8a8": (8, 8), "w8a16": (8, 16)}
-# An NPU holds a bias as int32, in steps of the input's scale times the weight's.
-MAX_BIAS_STEPS = 2**30
 
 
 @dataclass(frozen=True)
@@ -146,14 +144,10 @@ def _replace_weights(
         attribute = str(weight_name(layer))
         parameter, seen = getattr(layer, attribute), found.get(layer)
         weight = parameter.t() if is_transposed(layer) else parameter
+        chosen = rounded[weight] = rounded.get(weight) or _round(weight, format)
         if seen and isinstance(bias := layer.bias, Tensor):
-            least = bias.float().abs() / (seen.ranges["input"].scale * MAX_BIAS_STEPS)
-            chosen = _round(weight, format, least)
             shift = scales.mean_error(weight, chosen, seen.input_mean)
             layer.bias = nn.Parameter((bias - shift).to(bias.dtype), requires_grad=False)
-        else:
-            chosen = rounded.get(weight) or _round(weight, format, None)
-        rounded[weight] = chosen
         if format.bits == 4 and not chosen.packed:
             wider.append(name)
         install(layer, attribute, chosen, seen)
@@ -167,10 +161,10 @@ def _replace_weights(
     _warn(f"have 8-bit weights, since {why}", wider)
 
 
-def _round(weight: Tensor, format: Format, least_scale: Tensor | None) -> Weight:
+def _round(weight: Tensor, format: Format) -> Weight:
     if format.bits == 4 and weight.dim() == 2 and weight.shape[1] % format.group_size == 0:
         return scales.in_groups(weight, format.group_size)
-    return scales.per_channel(weight, 7 if format.reduce_range else 8, least_scale)
+    return scales.per_channel(weight, 7 if format.reduce_range else 8)
 
 
 def _warn(what: str, names: list[str]) -> None:

@@ -16,7 +16,7 @@ OVERSHOOTS = (0.0, -0.6, -0.3, 0.3, 0.6, 0.9)
 ELEMENTS_AT_ONCE = 1 << 18  # so that the search stays in the CPU's caches
 
 
-def per_channel(weight: Tensor, bits: int, least_scale: Tensor | None) -> Weight:
+def per_channel(weight: Tensor, bits: int) -> Weight:
     from torchao.quantization import (
         MappingType,
         choose_qparams_affine_with_min_max,
@@ -30,7 +30,6 @@ def per_channel(weight: Tensor, bits: int, least_scale: Tensor | None) -> Weight
     scale, zero_point = choose_qparams_affine_with_min_max(
         least, most, mapping, block, torch.int8, low, high, zero_point_dtype=torch.int8
     )
-    scale = scale if least_scale is None else scale.maximum(least_scale)
     scale = scale.view(-1, *[1] * (weight.dim() - 1))
     integers = quantize_affine(weight, block, scale, zero_point, torch.int8, low, high)
     return Weight(integers, scale, low, high, False, _error(integers * scale, weight))

@@ -17,8 +17,8 @@ from npu_codegen.ir.graph import Graph, Node, TensorType, rewrite
 from npu_codegen.ir.quantization import QUANTIZATION, as_primitives
 from npu_codegen.passes.constants import compact, is_constant, scalar_of, value_of
 from npu_codegen.passes.quantized import is_requantized
+from npu_codegen.render.onnx.ranges import MASKED
 
-LARGEST_BIAS = 2**31 - 1  # in steps of the input's scale times the weight's
 LAYERS = ("matmul", "convolution")
 
 
@@ -55,10 +55,6 @@ class Layer:
         most = max(0.0, float((up * high + down * low + self.bias).max()))
         scale = (most - least) / (2**16 - 1) or 1.0
         return Grid(scale, round(-least / scale), 16)
-
-    @property
-    def bias_scale(self) -> np.ndarray:
-        return self.scale * np.float32(self.input.scale)
 
 
 def find_integer_layers(graph: Graph) -> Graph:
@@ -140,8 +136,8 @@ def fold_bias(node: Node) -> Node | None:
     if values.size != values.shape[axis]:
         return None
     bias = layer.bias + values.reshape(-1)
-    if not (np.abs(bias) < layer.bias_scale * (LARGEST_BIAS / 2)).all():
-        return None  # it is added in float16 instead
+    if not np.abs(bias).max() < -MASKED:
+        return None  # it may be a mask, which must stay where `ranges` can see it
     return ops.reshape(_changed(source, bias=bias), node.shape)
 
 

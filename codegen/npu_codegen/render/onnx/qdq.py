@@ -1,7 +1,6 @@
 """The ops of `integer_layers` in ONNX's QDQ form: an operator between DequantizeLinear and
 QuantizeLinear, which the provider turns into one op on integers."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,13 @@ from npu_codegen.ir.graph import Node
 from npu_codegen.render.onnx import operators, proto
 from npu_codegen.render.onnx.builder import Builder, Value
 from npu_codegen.render.onnx.integer_layers import Grid, Layer, grid_of
+
+# A bias is an int32, in steps of the input's scale times the weight's.
+MAX_BIAS_STEPS = 2.0**30
+# Of that product over the output's scale. Below about 2**-23, a 16-bit output is garbage.
+LEAST_MULTIPLIER = 2.0**-21
+# A channel of zeros has no scale to speak of, and products of scales must not underflow.
+LEAST_SCALE = 2.0**-64
 
 
 def to_integers(onnx: Builder, node: Node, x: Value) -> Value:
@@ -22,21 +28,33 @@ def to_floats(onnx: Builder, node: Node, x: Value) -> Value:
 
 def integer_layer(onnx: Builder, node: Node, x: Value) -> Value:
     layer: Layer = node.attrs["layer"]
-    x = _dequantize(onnx, x, layer.input)
-    if layer.output.bits != layer.input.bits:  # the NPU wants one width for both
-        wide = replace(layer.input, bits=layer.output.bits)
-        x = _dequantize(onnx, _quantize(onnx, x, wide), wide)
-    bias = np.rint(layer.bias / layer.bias_scale).astype(np.int32)
-    operands = [
-        x,
-        _per_output(onnx, layer.weight, layer.scale),
-        _per_output(onnx, bias, layer.bias_scale),
-    ]
+    grid, x = layer.input, _dequantize(onnx, x, layer.input)
+    if layer.output.bits != grid.bits:
+        # The NPU wants one width for both, and is coarse with the low byte of 16 bits.
+        grid = Grid(grid.scale / 256, grid.zero_point * 256, 16)
+        x = _dequantize(onnx, _quantize(onnx, x, grid), grid)
+    weight, scale = _without_tiny_scales(layer, grid)
+    bias_scale = scale * np.float32(grid.scale)
+    bias = np.rint(layer.bias / bias_scale).astype(np.int32)
+    operands = [x, _per_output(onnx, weight, scale), _per_output(onnx, bias, bias_scale)]
     if layer.op == "convolution":
         y = operators.convolution(onnx, node, *operands)
     else:
         y = onnx.add("Gemm", operands, node.shape, transB=1)
     return _quantize(onnx, y, layer.output)
+
+
+def _without_tiny_scales(layer: Layer, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The weight and its scales. Trained networks have channels whose weights are all but zero,
+    and rounding those more coarsely hardly moves a result."""
+    least = np.abs(layer.bias) / MAX_BIAS_STEPS
+    if grid.bits == 16:
+        least = np.maximum(least, LEAST_MULTIPLIER * layer.output.scale)
+    scale = np.maximum(layer.scale, np.maximum(least / grid.scale, LEAST_SCALE), dtype=np.float32)
+    weight, coarser = layer.weight.copy(), scale != layer.scale
+    ratios = (layer.scale / scale)[coarser].reshape(-1, *[1] * (weight.ndim - 1))
+    weight[coarser] = np.rint(weight[coarser] * ratios)
+    return weight, scale
 
 
 def _quantize(onnx: Builder, x: Value, grid: Grid) -> Value:
