@@ -33,6 +33,9 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
         follows = any(source in images and source.rank == old.rank for source in old.inputs)
         if old in fixed:
             return copy
+        if old.op == "expand" and _is_per_channel(old):
+            # With channels innermost, inlining would compute it again at every position.
+            return ops.expand(dense(copy.inputs[0]), old.shape)
         if old.op == "convolution":
             copy = _as_image(_convolution(copy, old.inputs[1] in fixed, halve), old.shape)
         elif follows and old.op == "pool" and _has_lanes(old):
@@ -48,6 +51,13 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
         return copy
 
     return rebuild(graph, rewritten)
+
+
+def _is_per_channel(expand: Node) -> bool:
+    return expand.rank > 2 and expand.inputs[0].shape[1:] == (
+        expand.shape[1],
+        *[1] * (expand.rank - 2),
+    )
 
 
 def _has_lanes(node: Node) -> bool:

@@ -16,6 +16,7 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
+BOUNDS = {"maximum": "at_least", "minimum": "at_most"}
 BOOL_INFIX = INFIX | {"add": "|"}
 
 
@@ -114,7 +115,16 @@ class Statements:
             return "({} ? {} : {})".format(*args)
         if expr.op == "cast":
             return f"{'is_true' if expr.dtype is DType.bool else f'cast<{expr.dtype}>'}({args[0]})"
+        if expr.op in BOUNDS and _is_plain_number(expr.args[1]):
+            bound = f"bound{len(self.hoisted)}"
+            self.hoisted.append(f"const f32 {bound} = hidden({args[1]});")
+            return f"{BOUNDS[expr.op]}({args[0]}, {bound})"
         if expr.op in INFIX:
             symbol = (BOOL_INFIX if expr.dtype is DType.bool else INFIX)[expr.op]
             return f"{args[0]} {symbol} {args[1]}"
         return f"op_{expr.op}({', '.join([*args, 'fault'] if expr.op in CHECKS else args)})"
+
+
+def _is_plain_number(expr: Expr) -> bool:
+    is_float = expr.op == "const" and expr.dtype is DType.f32 and isinstance(expr.value, float)
+    return is_float and expr.value == expr.value

@@ -91,6 +91,15 @@ template <class T> NPU_INLINE T op_maximum(T a, T b) { return (a < b) | (b != b)
 template <class T> NPU_INLINE T op_minimum(T a, T b) { return (b < a) | (b != b) ? b : a; }
 // clang-format on
 
+// For a bound that is not NaN. Each is one instruction, if the compiler can't see the bound's
+// value: with a constant it compares and blends.
+NPU_INLINE f32 at_least(f32 x, f32 bound) { return x < bound ? bound : x; }
+NPU_INLINE f32 at_most(f32 x, f32 bound) { return bound < x ? bound : x; }
+NPU_INLINE f32 hidden(f32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // The lowest integer over -1 would trap.
 template <class T>
 NPU_INLINE T op_div(T a, T b) {

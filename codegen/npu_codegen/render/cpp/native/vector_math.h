@@ -74,7 +74,12 @@ NPU_INLINE float exp_f32(float x) {
   return x > 89.0f ? __builtin_inff() : result;
 }
 
-NPU_INLINE float sigmoid_f32(float x) { return 1 / (1 + exp_f32(-x)); }
+// At these bounds the power of two is 0 and infinity, which give 1 and 0.
+NPU_INLINE float sigmoid_f32(float x) {
+  using namespace math;
+  Exponential e = split_exp(x > 88.0f ? -88.0f : x < -89.0f ? 89.0f : -x);
+  return 1 / fma(power_of_two(e.rounded), 1 + e.fraction, 1);
+}
 
 NPU_INLINE float tanh_f32(float x) {
   float magnitude = __builtin_fabsf(x), e = math::bounded_expm1(2 * magnitude);
