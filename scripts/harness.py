@@ -226,8 +226,8 @@ def wait_until_idle() -> None:
     """A runner's threads spin for a while after its call, and would take the next one's cores."""
     for _ in range(100):
         before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
+        time.sleep(0.02)  # a running thread's time is counted only at the kernel's ticks
+        if time.process_time() - before < 0.002:
             return
 
 
