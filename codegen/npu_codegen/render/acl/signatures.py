@@ -1,0 +1,104 @@
+"""The `aclnn` library ops that we call. No package that a test can install declares them.
+
+Each has two functions. `NAMEGetWorkspaceSize` takes the parameters below, then `uint64_t*` and
+`aclOpExecutor**`. `NAME` takes a workspace, its size, the executor and a stream.
+
+The sources are Huawei's headers and reference pages, from the repositories of CANN's operators:
+ops-math, ops-nn and ops-transformer. CANN installs the same headers in `include/aclnnop`, and a
+hardware test compares this table with those.
+"""
+
+from dataclasses import dataclass
+
+IN, OUT = "const aclTensor*", "aclTensor*"
+INTS, SCALAR, DTYPE = "const aclIntArray*", "const aclScalar*", "aclDataType"
+BOOL, INT8, INT64, DOUBLE, TEXT = "bool", "int8_t", "int64_t", "double", "char*"
+
+
+@dataclass(frozen=True)
+class Signature:
+    source: str
+    parameters: dict[str, str]  # `OUT` marks what is written, whatever the header's `const` says
+    spatial: bool = False  # whether its tensors must be labelled NCL, NCHW or NCDHW, and not ND
+
+
+UNARY = {"self": IN, "out": OUT}
+BINARY = {"self": IN, "other": IN, "out": OUT}
+SCALED = {"self": IN, "other": IN, "alpha": SCALAR, "out": OUT}
+EXTREME = {"self": IN, "dim": INTS, "keepDim": BOOL, "out": OUT}
+
+SIGNATURES = {
+    "aclnnAbs": Signature("aclnn_abs.h", UNARY),
+    "aclnnAdd": Signature("aclnn_add.h", SCALED),
+    "aclnnAmax": Signature("aclnn_amax.h", EXTREME),
+    "aclnnAmin": Signature("aclnn_amin.h", EXTREME),
+    "aclnnAvgPool2d": Signature(
+        "aclnnAvgPool2d.md",
+        {"self": IN, "kernelSize": INTS, "strides": INTS, "paddings": INTS, "ceilMode": BOOL}
+        | {"countIncludePad": BOOL, "divisorOverride": INT64, "cubeMathType": INT8, "out": OUT},
+        spatial=True,
+    ),
+    "aclnnCast": Signature("aclnn_cast.h", {"self": IN, "dtype": DTYPE, "out": OUT}),
+    "aclnnConvolution": Signature(
+        "aclnn_convolution.h",
+        {"input": IN, "weight": IN, "bias": IN, "stride": INTS, "padding": INTS, "dilation": INTS}
+        | {"transposed": BOOL, "outputPadding": INTS, "groups": INT64, "output": OUT}
+        | {"cubeMathType": INT8},
+        spatial=True,
+    ),
+    "aclnnCos": Signature("aclnn_cos.h", UNARY),
+    "aclnnDiv": Signature("aclnn_div.h", BINARY),
+    "aclnnEqTensor": Signature("aclnn_eq_tensor.h", BINARY),
+    "aclnnErf": Signature("aclnn_erf.h", UNARY),
+    "aclnnExp": Signature("aclnn_exp.h", UNARY),
+    "aclnnExpm1": Signature("aclnn_expm1.h", UNARY),
+    "aclnnFlashAttentionScore": Signature(
+        "aclnnFlashAttentionScore.md",
+        {"query": IN, "key": IN, "value": IN, "realShift": IN, "dropMask": IN, "paddingMask": IN}
+        | {"attenMask": IN, "prefix": INTS, "scaleValue": DOUBLE, "keepProb": DOUBLE}
+        | {"preTokens": INT64, "nextTokens": INT64, "headNum": INT64, "inputLayout": TEXT}
+        | {"innerPrecise": INT64, "sparseMode": INT64}
+        | {"softmaxMax": OUT, "softmaxSum": OUT, "softmaxOut": OUT, "attentionOut": OUT},
+    ),
+    "aclnnFloor": Signature("aclnn_floor.h", UNARY),
+    "aclnnIndexCopy": Signature(
+        "aclnn_index_copy.h", {"self": IN, "dim": INT64, "index": IN, "source": IN, "out": OUT}
+    ),
+    "aclnnIndexSelect": Signature(
+        "aclnn_index_select.h", {"self": IN, "dim": INT64, "index": IN, "out": OUT}
+    ),
+    "aclnnInplaceCopy": Signature("aclnn_copy.h", {"selfRef": OUT, "src": IN}),
+    "aclnnLeTensor": Signature("aclnn_le_tensor.h", BINARY),
+    "aclnnLog": Signature("aclnn_log.h", UNARY),
+    "aclnnLogicalAnd": Signature("aclnn_logical_and.h", BINARY),
+    "aclnnLogicalOr": Signature("aclnn_logical_or.h", BINARY),
+    "aclnnLtTensor": Signature("aclnn_lt_tensor.h", BINARY),
+    "aclnnMatmul": Signature(
+        "aclnn_matmul.h", {"self": IN, "mat2": IN, "out": OUT, "cubeMathType": INT8}
+    ),
+    "aclnnMaxPool": Signature(
+        "aclnnMaxPool.md",
+        {"self": IN, "kernelShape": INTS, "strides": INTS, "autoPad": INT64, "pads": INTS}
+        | {"dilations": INTS, "ceilMode": INT64, "out": OUT},
+        spatial=True,
+    ),
+    "aclnnMaximum": Signature("aclnn_maximum.h", BINARY),
+    "aclnnMinimum": Signature("aclnn_minimum.h", BINARY),
+    "aclnnMul": Signature("aclnn_mul.h", BINARY),
+    "aclnnNeTensor": Signature("aclnn_ne_tensor.h", BINARY),
+    "aclnnPowTensorTensor": Signature("aclnn_pow_tensor_tensor.h", BINARY),
+    "aclnnReduceSum": Signature(
+        "aclnn_reduce_sum.h",
+        {"self": IN, "dims": INTS, "keepDims": BOOL, "dtype": DTYPE, "out": OUT},
+    ),
+    "aclnnSWhere": Signature(
+        "aclnn_s_where.h", {"condition": IN, "self": IN, "other": IN, "out": OUT}
+    ),
+    "aclnnSin": Signature("aclnn_sin.h", UNARY),
+    "aclnnSqrt": Signature("aclnn_sqrt.h", UNARY),
+    "aclnnSub": Signature("aclnn_sub.h", SCALED),
+    "aclnnTanh": Signature("aclnn_tanh.h", UNARY),
+}
+
+# `cubeMathType`: multiply in the operands' own type, or in float16.
+KEEP_DTYPE, USE_FP16 = 0, 2

@@ -1,0 +1,1 @@
+"""Loop nests as MLIR, for the vector cores of Huawei's Ascend."""
