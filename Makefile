@@ -23,7 +23,7 @@ $(INSTALLED): pyproject.toml
 		echo "Python 3.11 or newer is needed. Name one with: make PYTHON=python3.11" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install torch==2.13.0
-	$(BIN)/python -m pip install -e ".[hexagon,quantize,zoo,dev]"
+	$(BIN)/python -m pip install -e ".[ascend,hexagon,quantize,zoo,dev]"
 	touch $@
 
 compiler:

@@ -110,7 +110,7 @@ def list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
         raise UnsupportedError(
             f"fallback=False, but {len(fallbacks)} op(s) can't run on {device.name}:{listed}"
         )
-    if fallbacks and not device.available:
+    if fallbacks and device.name == DEFAULT and not device.available:
         notices.warn_once(device.name, f"PyTorch will run everything, because {device.reason}")
     return fallbacks
 

@@ -18,6 +18,7 @@ DEFAULT = "host"
 BUILT_IN = {
     DEFAULT: "torch_npu_backend.devices.host.device:HostDevice",
     "hexagon": "torch_npu_backend.devices.hexagon.device:HexagonDevice",
+    "ascend": "torch_npu_backend.devices.ascend.device:AscendDevice",
 }
 
 
@@ -35,27 +36,31 @@ def open_device(name: str, options: Options) -> Device:
     return _entry_points()[name].load()(options)
 
 
-def choose_device(options: Options) -> Device:
-    device = _find_device(options)
+def choose_device(options: Options, to_export: bool = False) -> Device:
+    device = _find_device(options, to_export)
     name = device.info().name
     for option in device.check_options():
         warn_once(f"{name} {option}", f"the {name} device ignores the option {option!r}")
     return device
 
 
-def _find_device(options: Options) -> Device:
+def _find_device(options: Options, to_export: bool) -> Device:
     """`auto` takes working NPU hardware, else the default, and never an emulator."""
     name, _, index = options.device.partition(":")
     if name == "auto":
         for other in device_names():
             device = open_device(other, options)
-            if device.info().available and device.info().mode == "hardware":
+            trusted = getattr(device, "has_passed_selftest", lambda: True)()
+            if trusted and device.info().available and device.info().mode == "hardware":
                 return device
         name = DEFAULT
     if int(index or 0) != 0:
         raise DeviceError(f"there is no {name}:{index}; the only {name} device has index 0")
     device = open_device(name, options)
+    if to_export:
+        if reason := getattr(device, "why_no_build", lambda: device.info().reason)():
+            raise DeviceError(f"nothing can be built for {name}: {reason}")
     # Without its tools, the default device leaves the work to PyTorch. Others were asked for.
-    if name != DEFAULT and not device.info().available:
+    elif name != DEFAULT and not device.info().available:
         raise DeviceError(f"the {name} device is unavailable: {device.info().reason}")
     return device

@@ -76,10 +76,14 @@ class Executable(Protocol):
 class Device(Protocol):
     """Made from the `Options`, cheaply: vendor libraries load when they are first needed.
 
-    It may also have `load_foreign(path)`, by which `npu.load` opens what the vendor's own tools
-    built. That returns a callable, or None for a file of another kind.
+    It may also have these:
 
-    If it runs quantized layers it has `schemes`: their names, such as "w8a8", or None for all.
+    - `load_foreign(path)`, by which `npu.load` opens what the vendor's own tools built. It returns
+      a callable, or None for a file of another kind.
+    - `why_no_build()`, if it can build packages where it is unavailable: a reason, or None.
+    - `note_selftest(passed)` and `has_passed_selftest()`, if `auto` may take it only after that.
+    - `details()`, the facts that a bug report needs, as a dict of text.
+    - `schemes`, if it runs quantized layers: their names, such as "w8a8", or None for all.
     """
 
     min_region_size: int

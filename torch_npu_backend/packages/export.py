@@ -16,7 +16,7 @@ import torch
 from torch_npu_backend.backend import Job, add_record
 from torch_npu_backend.devices import choose_device
 from torch_npu_backend.dump import Dump
-from torch_npu_backend.errors import DeviceError, OptionError, PackageError, UnsupportedError
+from torch_npu_backend.errors import OptionError, PackageError, UnsupportedError
 from torch_npu_backend.frontend.freeze import freezable, freeze, mark_weights
 from torch_npu_backend.notices import warn_once
 from torch_npu_backend.options import one_of, read_options
@@ -103,10 +103,8 @@ def _job(given: Mapping[str, Any] | None) -> Job:
     if options.check_overflow:
         warn_once("package check_overflow", "a package ignores the option 'check_overflow'")
         options = dataclasses.replace(options, check_overflow=False)
-    device = choose_device(options)
+    device = choose_device(options, to_export=True)
     info = device.info()
-    if not info.available:
-        raise DeviceError(f"nothing can be built for {info.name}: {info.reason}")
     dump = Dump(options.dump_dir).part("package")
     return Job(device, options, GraphRecord(info.name, info.mode), dump, guarded_inputs=True)
 

@@ -11,11 +11,11 @@ from typing import Any
 from tabulate import tabulate
 
 from torch_npu_backend.artifacts.cache import Cache
-from torch_npu_backend.discovery import devices
+from torch_npu_backend.discovery import device_infos, name_clash
 from torch_npu_backend.errors import DeviceError, NpuError
 from torch_npu_backend.options import read_options
 from torch_npu_backend.packages.summary import format_summary, summarize
-from torch_npu_backend.tools.selftest import check_device
+from torch_npu_backend.tools.selftest import check_device, details_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Outcome:
 
 
 def list_devices(arguments: argparse.Namespace) -> Outcome:
-    found = devices()
+    found = device_infos()
+    if clash := name_clash():
+        print(clash, file=sys.stderr)
     rows = [(d.name, "yes" if d.available else "no", d.mode, d.reason) for d in found]
     table = tabulate(rows, ("device", "available", "mode", "reason"))
     return Outcome(list(map(asdict, found)), table)
@@ -34,7 +36,7 @@ def list_devices(arguments: argparse.Namespace) -> Outcome:
 
 def selftest(arguments: argparse.Namespace) -> Outcome:
     wanted = read_options({"device": arguments.device or "auto"}).device.partition(":")[0]
-    chosen = [device for device in devices() if wanted in ("auto", device.name)]
+    chosen = [device for device in device_infos() if wanted in ("auto", device.name)]
     checks = [check for device in chosen if device.available for check in check_device(device)]
     skipped = {device.name: device.reason for device in chosen if not device.available}
     notes = [f"{name} is unavailable: {reason}" for name, reason in skipped.items()]
@@ -43,12 +45,14 @@ def selftest(arguments: argparse.Namespace) -> Outcome:
     rows = [(c.device, c.mode, c.op, c.error, c.tolerance, c.problem or "ok") for c in checks]
     table = tabulate(rows, ("device", "mode", "op", "error", "limit", "result"), floatfmt=".1e")
     passed = sum(check.passed for check in checks)
-    data = {
+    data: dict[str, Any] = {
         "passed": passed == len(checks),
         "checks": list(map(asdict, checks)),
         "skipped": skipped,
+        "details": details_of(chosen),
     }
-    text = "\n".join([table, "", *notes, f"{passed} of {len(checks)} passed"])
+    facts = tabulate(data["details"].items(), tablefmt="plain", disable_numparse=True)
+    text = "\n".join([facts, "", table, "", *notes, f"{passed} of {len(checks)} passed"])
     return Outcome(data, text, failed=passed < len(checks))
 
 
