@@ -1,0 +1,204 @@
+"""The `aclnn` ops, in PyTorch, as Huawei's reference pages describe them.
+
+Their parameters are written out again here, apart from the product's table, and their annotations
+give the C types. Each returns the values of its `Out` tensors, in order.
+"""
+
+from typing import NewType
+
+import torch
+from torch.nn import functional
+
+from ascend_double.instructions import Violation
+
+In, Out = NewType("In", torch.Tensor), NewType("Out", torch.Tensor)
+Ints, Scalar = NewType("Ints", list), NewType("Scalar", float)
+Int8, DataType = NewType("Int8", int), NewType("DataType", torch.dtype)
+
+C_TYPES = {In: "void*", Out: "void*", Ints: "void*", Scalar: "void*", str: "char*", bool: "bool"}
+C_TYPES |= {int: "int64_t", Int8: "int8_t", float: "double", DataType: "aclDataType"}
+SPATIAL = {"aclnnConvolution", "aclnnMaxPool", "aclnnAvgPool2d"}
+
+
+def require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
+def _unary(function):
+    def op(self: In, out: Out):
+        return function(self)
+
+    return op
+
+
+def _binary(function):
+    def op(self: In, other: In, out: Out):
+        require(self.dtype == other.dtype, "the operands' types differ")
+        return function(self, other)
+
+    return op
+
+
+def _scaled(function):
+    def op(self: In, other: In, alpha: Scalar, out: Out):
+        require(self.dtype == other.dtype, "the operands' types differ")
+        return function(self, other, alpha=alpha)
+
+    return op
+
+
+def _extreme(function):
+    def op(self: In, dim: Ints, keep: bool, out: Out):
+        return function(self, dim, keep)
+
+    return op
+
+
+def _for_cube(math_type, *operands):
+    require(math_type in (0, 2), "an unexpected cubeMathType")
+    return [x.half().to(x.dtype) if math_type else x for x in operands]
+
+
+def copy(target: Out, source: In):
+    require(0 not in target.stride(), "the target repeats elements")
+    return source.to(target.dtype).expand(target.shape)
+
+
+def cast(self: In, dtype: DataType, out: Out):
+    return self.to(dtype)
+
+
+def where(condition: In, self: In, other: In, out: Out):
+    return torch.where(condition, self, other)
+
+
+def reduce_sum(self: In, dims: Ints, keep: bool, dtype: DataType, out: Out):
+    return self.sum(dims, keep, dtype=dtype)
+
+
+def index_select(self: In, dim: int, index: In, out: Out):
+    return self.index_select(dim, index)
+
+
+def index_copy(self: In, dim: int, index: In, source: In, out: Out):
+    return self.index_copy(dim, index, source)
+
+
+def matmul(self: In, mat2: In, out: Out, cube: Int8):
+    return torch.matmul(*_for_cube(cube, self, mat2))
+
+
+def convolution(
+    x: In,
+    weight: In,
+    bias: In,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+    output: Out,
+    cube: Int8,
+):
+    window = stride, padding, dilation, transposed, output_padding, groups
+    return torch.convolution(*_for_cube(cube, x, weight), bias, *window)
+
+
+def max_pool(
+    self: In,
+    kernel: Ints,
+    strides: Ints,
+    auto_pad: int,
+    pads: Ints,
+    dilations: Ints,
+    ceil_mode: int,
+    out: Out,
+):
+    require(auto_pad == 0 and set(dilations) == {1}, "the library has neither")
+    require(pads[:2] == pads[2:], "pads are top, left, bottom, right")
+    return functional.max_pool2d(self, kernel, strides, pads[:2], 1, bool(ceil_mode))
+
+
+def average_pool(
+    self: In,
+    kernel: Ints,
+    strides: Ints,
+    paddings: Ints,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int,
+    cube: Int8,
+    out: Out,
+):
+    window = kernel, strides, paddings, ceil_mode, count_padding, divisor or None
+    return functional.avg_pool2d(*_for_cube(cube, self), *window)
+
+
+def flash_attention(
+    query: In,
+    key: In,
+    value: In,
+    real_shift: In,
+    drop_mask: In,
+    padding_mask: In,
+    hidden: In,
+    prefix: Ints,
+    scale: float,
+    keep: float,
+    before: int,
+    after: int,
+    heads: int,
+    layout: str,
+    precision: int,
+    sparse_mode: int,
+    largest: Out,
+    total: Out,
+    reserved: Out,
+    out: Out,
+):
+    unused = (real_shift, drop_mask, padding_mask, prefix, reserved)
+    require(all(x is None for x in unused) and keep == 1, "it is not plain attention")
+    require((layout, heads, sparse_mode) == ("BNSD", query.shape[1], 0), "an unexpected layout")
+    require(before >= query.shape[2] and after >= key.shape[2], "the band hides keys")
+    require(hidden is None or hidden.dtype == torch.bool, "the mask is not boolean")
+    statistic = torch.full((*query.shape[:3], 8), torch.nan)
+    visible = None if hidden is None else ~hidden
+    result = functional.scaled_dot_product_attention(
+        query, key, value, visible, scale=scale, enable_gqa=True
+    )
+    return statistic, statistic, result
+
+
+_FUNCTIONS = ("abs", "floor", "sqrt", "exp", "expm1", "log", "erf", "tanh", "sin", "cos")
+OPERATORS = {
+    **{f"aclnn{name.title()}": _unary(getattr(torch, name)) for name in _FUNCTIONS},
+    **{
+        f"aclnn{n.title()}": _binary(getattr(torch, n))
+        for n in ("mul", "div", "maximum", "minimum")
+    },
+    **{f"aclnn{n.title()}Tensor": _binary(getattr(torch, n)) for n in ("eq", "ne", "lt", "le")},
+    "aclnnAdd": _scaled(torch.add),
+    "aclnnSub": _scaled(torch.sub),
+    "aclnnPowTensorTensor": _binary(torch.pow),
+    "aclnnLogicalAnd": _binary(torch.logical_and),
+    "aclnnLogicalOr": _binary(torch.logical_or),
+    "aclnnAmax": _extreme(torch.amax),
+    "aclnnAmin": _extreme(torch.amin),
+    "aclnnReduceSum": reduce_sum,
+    "aclnnInplaceCopy": copy,
+    "aclnnCast": cast,
+    "aclnnSWhere": where,
+    "aclnnIndexSelect": index_select,
+    "aclnnIndexCopy": index_copy,
+    "aclnnMatmul": matmul,
+    "aclnnConvolution": convolution,
+    "aclnnMaxPool": max_pool,
+    "aclnnAvgPool2d": average_pool,
+    "aclnnFlashAttentionScore": flash_attention,
+}
+
+
+def parameters_of(name):
+    return list(OPERATORS[name].__annotations__.values())

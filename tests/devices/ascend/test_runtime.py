@@ -1,0 +1,177 @@
+"""The task code's use of ACL: what it copies, what it does when a call fails, what it leaves."""
+
+import gc
+import re
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_npu_backend as npu
+from ascend_double import toolkit
+from ascend_support import launched, on_ascend
+from npu_codegen.render.acl.task_code import NATIVE
+from support import placed
+from torch_npu_backend.devices.ascend import build
+from torch_npu_backend.devices.ascend import cann as discovery
+
+
+def branches(x, weight):
+    """Two streams' worth of library ops, with kernels, scalars and arrays among their arguments."""
+    left, right = F.conv2d(x, weight), F.conv2d(x * 2, weight)
+    return left.expm1() + right
+
+
+def operands():
+    return torch.randn(1, 8, 24, 24), torch.randn(8, 8, 3, 3) / 9
+
+
+@pytest.fixture
+def quick_collections():
+    """Programs are unloaded when Python collects them, which need not look at older objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_weights_are_uploaded_once_for_all_calls_and_sizes(cann):
+    model = torch.nn.Linear(64, 256, bias=False)
+    fast, inputs = on_ascend(model, dynamic=True), [torch.randn(n, 64) for n in (3, 3, 40, 3)]
+    for x in inputs:
+        torch.testing.assert_close(fast(x), model(x))
+    assert npu.report().builds == 2 and set(placed()) == {"aicore"}
+    assert cann.uploaded == model.weight.nbytes + sum(x.nbytes for x in inputs)
+
+    with torch.no_grad():
+        model.weight.mul_(2)
+    torch.testing.assert_close(fast(inputs[0]), model(inputs[0]))
+
+
+def test_threads_take_turns(cann):
+    fast, results = on_ascend(lambda x: x @ x), {}
+    inputs = [torch.randn(9, 9) for _ in range(4)]
+    fast(inputs[0])
+    threads = [
+        threading.Thread(target=lambda x=x: results.update({x: [fast(x) for _ in range(5)]}))
+        for x in inputs
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for x in inputs:
+        torch.testing.assert_close(results[x], [x @ x] * 5)
+    assert cann.calls["aclnnMatmul"] == 21
+
+
+@pytest.mark.parametrize("watched", [False, True], ids=["two streams", "check_overflow"])
+def test_any_call_that_fails_is_a_device_error_and_leaks_nothing(cann, quick_collections, watched):
+    options = {"check_overflow": True} if watched else {"streams": 2}
+    x, weight = operands()
+    want = branches(x, weight)
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(weight)
+    module.forward = lambda x: branches(x, module.weight)
+    fast = on_ascend(module, **options)
+
+    def load_run_and_unload():
+        try:
+            torch.testing.assert_close(fast(x), want)
+        finally:
+            npu.refresh_weights()
+            gc.collect()
+
+    npu.devices()
+    cann.calls.clear()
+    load_run_and_unload()
+    calls = cann.calls.copy()
+    declared = set(re.findall(r"X\((acl\w+)", (NATIVE / "cann.h").read_text()))
+    declared -= {"aclGetRecentErrMsg", "aclDestroyAclOpExecutor"}
+    unused = "Event|Scalar" if watched else "Overflow|SetDeviceSatMode"
+    assert {name for name in declared if not re.search(unused, name)} <= set(calls)
+
+    for name, count in calls.items():
+        # Each allocation and copy has a part of its own to undo.
+        for which in range(1, count + 1) if name in ("aclrtMalloc", "aclrtMemcpy") else {1, count}:
+            cann.failing = name, which
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                npu.backend.reset()
+                try:
+                    load_run_and_unload()
+                    (message,) = (str(warning.message) for warning in caught)
+                    assert "can't unload" in message  # where there is no caller to raise to
+                except npu.DeviceError as error:
+                    message = str(error)
+            assert name in message and cann.failing is None
+            if re.match("aclnn|aclCreate|aclrtLaunch", name):
+                assert re.search(r"task \d+ \(\w+, for aten\..* at test_runtime.py:\d+\)", message)
+            assert not toolkit.leaks(cann), f"after call {which} of {name}"
+    load_run_and_unload()
+
+
+def test_a_task_that_fails_on_the_device(cann, monkeypatch):
+    fast, inputs = on_ascend(branches, streams=2), operands()
+    cann.failing_work = True
+    with pytest.raises(npu.DeviceError, match=r"aclrtSynchronizeStream.*ASCEND_LAUNCH_BLOCKING=1"):
+        fast(*inputs)
+    monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
+    cann.failing_work = True
+    with pytest.raises(npu.DeviceError, match=r"task 0 \(aclnnConvolution, for aten.convolution"):
+        fast(*inputs)
+    torch.testing.assert_close(fast(*inputs), branches(*inputs))
+
+
+@pytest.mark.parametrize(
+    "name", ["aclInit", "aclrtGetDeviceCount", "aclrtSetDevice", "aclrtGetCurrentContext"]
+)
+def test_a_failure_to_start(cann, name):
+    discovery._start.cache_clear()
+    cann.failing = name, 1
+    with pytest.raises(npu.DeviceError, match=f"{name} returned 507899: an injected failure"):
+        on_ascend(torch.neg)(torch.ones(3))
+
+
+def test_float_status_names_the_first_op_to_overflow(cann):
+    def chain(x):
+        return ((x + 1).exp() * 2).sum()
+
+    fast = on_ascend(chain, check_overflow=True)
+    npu.clear_float_status()
+    assert fast(torch.zeros(8)).item() == pytest.approx(16 * torch.e)
+    assert not npu.float_status().overflow
+    fast(torch.full((8,), 100.0))
+    assert (npu.float_status().overflow, npu.float_status().op) == (True, "aten.exp.default")
+    npu.clear_float_status()
+    fast(torch.zeros(8))
+    assert not npu.float_status().overflow and set(placed()) == {"aicore"}
+    assert cann.calls["aclrtGetOverflowStatus"] and cann.mode == 1  # it was put back
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "complaint"),
+    [
+        (r"Task::kWait", "Task::kRecord", "a missing event"),
+        (r"(npu_program\{.*, )\d+\}", r"\g<1>1024}", "out of range"),
+        (
+            r"(kTemporaries = \{\n)(    \d+,\n){2}",
+            r"\1 0, 0,",
+            "over its own operand|missing event",
+        ),
+    ],
+)
+def test_the_double_catches_wrong_task_code(cann, monkeypatch, pattern, damage, complaint):
+    render = build.render_task_code
+    monkeypatch.setattr(build, "render_task_code", lambda *a: re.sub(pattern, damage, render(*a)))
+    with pytest.raises(npu.DeviceError, match=complaint):
+        on_ascend(branches, streams=2, cache_version=pattern)(*operands())
+    assert "aclnnConvolution" in launched()
+    cann.violations.clear()
+
+
+def test_the_double_sees_what_is_still_allocated(cann):
+    fast = on_ascend(branches, streams=2)
+    fast(*operands())
+    assert set(cann.leaks()) == {"memory", "stream", "event", "binary"}
