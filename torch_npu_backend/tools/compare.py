@@ -117,6 +117,7 @@ def _run_both(
     ]
     # A sum in another order can round to the next integer.
     narrow = narrow or bool(graph.module.graph.find_nodes(op="call_function", target=QUANTIZE))
+    narrow = narrow or options.precision == "fp16"
     known = len(records)
     with torch.random.fork_rng(devices=[]), keep_saturated():
         torch.set_rng_state(generator)

@@ -117,12 +117,18 @@ def test_symbolic_sizes_share_the_packed_weights():
     assert set(launches()) == {"packed_product", "loops"}
 
 
+def fused_step(model):
+    model.weight.grad = torch.ones_like(model.weight)
+    torch.optim.SGD([model.weight], lr=0.1, fused=True).step()
+
+
 CHANGES = {
-    "in place": lambda model: model.weight.mul_(2),
+    "in place": lambda model: model.weight[-1].mul_(2),
     "state": lambda model: model.load_state_dict(nn.Linear(6, 9).state_dict()),
     "data": lambda model: setattr(model.weight, "data", torch.randn(9, 6)),
     "parameter": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(9, 6))),
-    "refreshed": lambda model: (model.weight.data.mul_(2), npu.refresh_weights()),
+    "fused optimizer": fused_step,
+    "refreshed": lambda model: (model.weight.data[-1].mul_(2), npu.refresh_weights()),
 }
 
 
@@ -133,6 +139,39 @@ def test_changed_weights_are_packed_again_without_a_build(change):
     for _ in range(5):
         torch.testing.assert_close(fast(x), model(x))
         CHANGES[change](model)
+    assert launches() == {"packed_product": 1}
+
+
+def test_statistics_that_eager_training_updates_are_folded_again():
+    model, image = nn.Sequential(nn.Conv2d(3, 8, 1), normalised(8)), torch.randn(2, 3, 4, 4)
+    fast = compiled(model, freeze=True)
+    for _ in range(2):
+        model.train()(image + 3)
+        torch.testing.assert_close(model.eval()(image), fast(image))
+    assert launches()["packed_product"] == 1
+
+
+def test_state_without_a_version_that_another_graph_writes():
+    with torch.inference_mode():
+        model, x = nn.Linear(6, 9), torch.randn(3, 6)
+        model.register_buffer("state", torch.zeros(3, 9))
+        write = compiled(lambda model: model.state[-1].add_(1).sum(), freeze=True)
+        read = compiled(lambda model: model(x) * model.state.exp(), freeze=True)
+        for _ in range(3):
+            torch.testing.assert_close(read(model), model(x) * model.state.exp())
+            write(model)
+    assert launches()["packed_product"] == 1
+
+
+def test_a_weight_that_moves_leaves_its_address_to_another():
+    memory, x, models = torch.randn(9, 6).numpy(), torch.randn(3, 6), []
+    run = compiled(lambda model, x: model(x), freeze=True)
+    for _ in range(2):
+        memory[-1] += 1
+        models.append(model := nn.Linear(6, 9))
+        model.weight = nn.Parameter(torch.from_numpy(memory))
+        torch.testing.assert_close(run(model, x), model(x))
+        model.share_memory()
     assert launches() == {"packed_product": 1}
 
 
@@ -181,6 +220,14 @@ def test_fp16_halves_weights_of_any_magnitude(rows):
     torch.testing.assert_close(got / magnitudes, x @ rounded.T)
     assert not torch.allclose(got, model(x), rtol=1e-5, atol=0)
     assert launches() == {"packed_product": 1}
+
+
+def test_compare_allows_for_the_halving_that_was_asked_for():
+    model, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, -1.0]])
+    model.weight.copy_(torch.tensor([1.0306, 1.0]))
+    compared = npu.compare(model, x, options={"precision": "fp16"})
+    assert compared.ops[0].error > 1e-3
+    assert compared.first_mismatch is None
 
 
 def test_a_package_packs_its_weights_when_it_first_runs(tmp_path):

@@ -17,7 +17,7 @@ from torch.autograd import _profiler_enabled
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.devices.contract import Fault
 from torch_npu_backend.devices.host import arenas
-from torch_npu_backend.devices.host.frozen import FrozenWeights
+from torch_npu_backend.devices.host.frozen import FrozenWeights, count_writes
 from torch_npu_backend.devices.host.loading import address_of, torch_library
 from torch_npu_backend.devices.host.manifest import LIBRARY, preparation_of
 from torch_npu_backend.devices.host.tuning import Tuner
@@ -55,6 +55,7 @@ class HostExecutable:
         self._parallel_for = address_of(torch_library(), "torch_parallel_for")
 
         self._manifest = manifest = artifact.manifest
+        self._updated = manifest.get("updated", ())
         self._tensors: list[torch.Tensor] = []
         self._constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
         self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")
@@ -85,6 +86,8 @@ class HostExecutable:
         if self._frozen:
             instance = self._frozen.instance(inputs, addresses)  # held until the call is over
             addresses += instance.addresses
+        if self._updated:
+            count_writes(map(inputs.__getitem__, self._updated))
         values = self._sizes.pack(*sizes)
         if tuner := self._tuner:
             self._tuner = None
@@ -116,9 +119,7 @@ class HostExecutable:
         values: bytes,
         tilings: bytes,
     ) -> tuple[list[int], list[torch.Tensor]]:
-        copies = {
-            at: copy.deepcopy(inputs[at].detach()) for at in self._manifest.get("updated", ())
-        }
+        copies = {at: copy.deepcopy(inputs[at].detach()) for at in self._updated}
         addresses = [copies[at].data_ptr() if at in copies else a for at, a in enumerate(addresses)]
         table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
         timings, chosen = np.zeros((len(tilings), 3), np.int64), np.frombuffer(tilings, np.uint8)

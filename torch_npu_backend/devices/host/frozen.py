@@ -1,9 +1,10 @@
 """Values that are prepared from weights once, and again when a weight is seen to have changed."""
 
+import ctypes
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,14 @@ from torch_npu_backend.devices.host import arenas
 from torch_npu_backend.runtime.refresh import holders
 
 ALIGNMENT = 128
+# Some writes count no version: a batch norm's to its statistics, a fused optimizer's, and those
+# through `.data`. Most change all of a weight, so each call compares its first few bytes.
+GLANCE_BYTES = 64
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 _version = operator.attrgetter("_version")
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Instance:
 
     counted: Picker  # the inputs that have a version: those made under inference_mode don't
     versions: list[int]
+    ids: list[int]  # a living weight may move, and leave its address to another
+    views: list[Any]  # of memory that changes when a weight does
+    seen: bytes  # in the views
     values: list[Value]
     addresses: list[int]
     watchers: list[weakref.ref[torch.UntypedStorage]]
@@ -38,6 +46,15 @@ class Instance:
 
 # Programs for other sizes of the same model find their packed weights here.
 _shared: "weakref.WeakValueDictionary[Hashable, Value]" = weakref.WeakValueDictionary()
+# By storage, for frozen weights that have no version: how often our programs have written to it.
+_writes: "weakref.WeakValueDictionary[int, ctypes.c_int64]" = weakref.WeakValueDictionary()
+
+
+def count_writes(tensors: Iterable[torch.Tensor]) -> None:
+    """One graph of a model may write the state that the next one has frozen."""
+    for tensor in tensors if _writes else ():
+        if (count := _writes.get(_storage_id(tensor))) is not None:
+            count.value += 1
 
 
 class FrozenWeights:
@@ -63,7 +80,12 @@ class FrozenWeights:
 
     def _current(self, key: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> Instance | None:
         found = self._instances.get(key)
-        if found and list(map(_version, found.counted(inputs))) == found.versions:
+        if (
+            found
+            and list(map(id, self._pick(inputs))) == found.ids
+            and list(map(_version, found.counted(inputs))) == found.versions
+            and b"".join(found.views) == found.seen
+        ):
             return found
         return None
 
@@ -71,7 +93,9 @@ class FrozenWeights:
         instances = self._instances
         weights = [inputs[position] for position in self._positions]
         versions = [None if weight.is_inference() else weight._version for weight in weights]
-        stamps = list(zip(key, versions, strict=True))
+        views = list(map(_views, weights))
+        seen = list(map(b"".join, views))
+        stamps = list(zip(key, versions, map(_storage_id, weights), seen, strict=True))
         names = [(v["digest"], *map(stamps.__getitem__, v["sources"])) for v in self._described]
         found = [_shared.get(name) for name in names]
         instances.pop(key, None)  # before its successor takes as much memory again
@@ -80,6 +104,9 @@ class FrozenWeights:
         instances[key] = instance = Instance(
             _picker([at for at, n in zip(self._positions, versions, strict=True) if n is not None]),
             [n for n in versions if n is not None],
+            list(map(id, weights)),
+            [view for own in views for view in own],
+            b"".join(seen),
             values,
             [value.address for value in values],
             # Freed memory may come back at the same address, with other weights in it.
@@ -100,6 +127,15 @@ class FrozenWeights:
         self._prepare([*weights, *(target.address for target in targets)])
         arenas.release()  # its workspace may be as large as a weight
         return [old or target for old, target in zip(found, targets, strict=True)]
+
+
+def _views(weight: torch.Tensor) -> list[Any]:
+    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
+    nbytes = min(GLANCE_BYTES, (last + 1) * weight.itemsize) if weight.numel() else 0
+    start = (ctypes.c_char * nbytes).from_address(weight.data_ptr())
+    if not weight.is_inference():
+        return [start]
+    return [start, _writes.setdefault(_storage_id(weight), ctypes.c_int64())]
 
 
 def _picker(positions: list[int]) -> Picker:
