@@ -28,6 +28,20 @@ def test_quantized_weights_reach_the_same_form(name):
     assert (forms, set(placed())) == ([form] * 2, {"aicore"})
 
 
+@torch.no_grad()
+def test_a_checkpoint_loaded_into_quantized_weights_is_noticed():
+    model, edited, x = nn.Linear(64, 32), nn.Linear(64, 32), torch.randn(3, 64)
+    edited.load_state_dict(model.state_dict())
+    edited.weight[-1].neg_()
+    for each in (model, edited):
+        ao.quantize_(each, CONFIGS["int8"][0])
+    fast = compiled(model)
+    fast(x)
+    model.load_state_dict(edited.state_dict())
+    assert error(fast(x), edited(x)) < 1e-5
+    assert set(placed()) == {"aicore"}
+
+
 def test_quantized_weights_go_into_a_package(tmp_path):
     model = nn.Sequential(nn.Embedding(10, 64), *mlp())
     ao.quantize_(model, CONFIGS["int4 in groups"][0], lambda module, _: hasattr(module, "weight"))

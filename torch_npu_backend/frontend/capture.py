@@ -13,6 +13,7 @@ from torch_npu_backend.frontend.ops import foreach
 from torch_npu_backend.frontend.overlap import guard_overlap
 from torch_npu_backend.frontend.quantized import pt2e
 from torch_npu_backend.frontend.shortcut import needs_no_wrappers, shortcut
+from torch_npu_backend.frontend.versions import pass_on_versions
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def capture(
     )
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False), faithful_tracing():
-        traced = trace(module, example_inputs)
+        traced = pass_on_versions(trace(module, example_inputs), example_inputs)
     if bare:
         return shortcut(traced, bare[0])
     return guard_overlap(traced, module, example_inputs, written) if written else traced
