@@ -58,3 +58,17 @@ def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
 def test_without_freezing_the_integers_are_read_in_place(tmp_path):
     model = npu.quantize(Gated(), scheme="w8")
     assert formats_used(model, torch.randn(3, 64), tmp_path, freeze=False) == set()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.encoder(x) @ self.encoder.weight
+
+
+def test_groups_along_the_columns_are_expanded(tmp_path):
+    model = npu.quantize(Tied(), scheme="w4")
+    assert formats_used(model, torch.randn(3, 64), tmp_path) == {"Int4", "Float32"}

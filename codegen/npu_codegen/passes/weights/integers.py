@@ -35,6 +35,8 @@ def quantized_operands(
     scales, *rest = (
         as_matrix(ops.reshape(ops.cast(p, DType.f32), grid)) for p in weight.inputs[1:]
     )
+    if scales.shape[1] not in (1, columns):  # the kernels' groups lie along the depth
+        return None
     scales = ops.expand(scales, (scales.shape[0], columns))
     zeros = rest[0] if rest else ops.full((), 0, DType.f32) if shift else None
     zeros = ops.expand(zeros - shift, scales.shape) if zeros else None
