@@ -33,7 +33,7 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
         follows = any(source in images and source.rank == old.rank for source in old.inputs)
         if old in fixed:
             return copy
-        if old.op == "expand" and _is_per_channel(old):
+        if old.op == "expand" and _is_per_channel(old) and old.inputs[0] not in fixed:
             # With channels innermost, inlining would compute it again at every position.
             return ops.expand(dense(copy.inputs[0]), old.shape)
         if old.op == "convolution":
