@@ -68,6 +68,42 @@ def test_a_batch_norm_stays_if_something_else_reads_its_input():
     assert max(map(error, quantized(x), model(x))) < 0.01
 
 
+def test_a_batch_norm_stays_if_something_else_reads_the_filters():
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)
+            nn.init.constant_(self.norm.weight, 3)
+
+        def forward(self, x):
+            return self.norm(self.conv(x)), torch.conv1d(x, self.conv.weight, dilation=2)
+
+    model, x = Shared().eval(), torch.randn(2, 4, 8)
+    quantized = npu.quantize(model, [(x,)], scheme="w8a16")
+    assert max(map(error, quantized(x), model(x))) < 0.01
+
+
+def test_measuring_a_model_leaves_its_state_alone():
+    class Streaming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(8, 8)
+            self.register_buffer("steps", torch.zeros(()))
+            self.register_buffer("previous", torch.zeros(2, 8))
+
+        def forward(self, x):
+            self.steps += 1
+            self.started = True
+            self.previous = self.linear(x + self.previous)
+            return self.previous
+
+    quantized = npu.quantize(Streaming(), examples(2, 8), scheme="w8a8")
+    assert (quantized.steps, quantized.previous.any()) == (0, False)
+    assert not hasattr(quantized, "started")
+    npu.compare(quantized, torch.randn(2, 8))
+    assert quantized.steps == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_strided_batch_of_any_size_keeps_the_form(dtype):
     quantized = npu.quantize(mlp(), scheme="w4").to(dtype)

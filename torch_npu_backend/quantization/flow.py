@@ -20,10 +20,12 @@ Result = tuple[nn.Module, bool]
 
 
 class Flow(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, modules: Collection[nn.Module]) -> None:
         super().__init__()
         self.readers: dict[Result, set[nn.Module | str]] = defaultdict(set)
         self.sources: dict[nn.Module, set[Result | None]] = defaultdict(set)
+        self.borrowed: set[nn.Module] = set()  # those whose weights are read outside any of them
+        self._owners = {x: m for m in modules for x in (*m.parameters(), *m.buffers())}
         self._results = WeakTensorKeyDictionary()
         self._depth = 0  # what a watched module does inside is its own reading
 
@@ -40,6 +42,8 @@ class Flow(TorchDispatchMode):
     def read(self, values: Any, reader: nn.Module | str) -> None:
         for value in tree_leaves(values):
             source = self._results.get(value) if isinstance(value, Tensor) else None
+            if isinstance(value, Tensor) and value in self._owners:
+                self.borrowed.add(self._owners[value])
             if source:
                 self.readers[source].add(reader)
             if isinstance(reader, nn.Module):
@@ -56,7 +60,7 @@ class Flow(TorchDispatchMode):
 
 
 def watch(run: Callable[[], Any], modules: Collection[nn.Module]) -> Flow:
-    flow = Flow()
+    flow = Flow(modules)
     with contextlib.ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(flow.enter, with_kwargs=True))

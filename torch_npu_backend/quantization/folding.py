@@ -29,7 +29,7 @@ def fold_batch_norms(
         norm = next(iter(readers)) if len(readers) == 1 else None
         if not isinstance(norm, nn.Module) or type(norm) is not NORMS[type(layer)]:
             continue
-        if flow.sources[norm] == {(layer, False)}:
+        if flow.sources[norm] == {(layer, False)} and not flow.borrowed & {layer, norm}:
             _fold(layer, norm)
             folded.add(norm)
     for parent in list(model.modules()):

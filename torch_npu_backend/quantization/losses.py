@@ -10,7 +10,7 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from torch_npu_backend.quantization.calibration import Example, input_of
+from torch_npu_backend.quantization.calibration import Example, input_of, keeping_state
 from torch_npu_backend.quantization.layers import QuantizedLayer, RoundingLayer
 
 SHOWN = 10
@@ -44,6 +44,7 @@ def layer_losses(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
     if rounding := [layer for layer in names if isinstance(layer, RoundingLayer)]:
         with contextlib.ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
+            stack.enter_context(keeping_state(model))
             for layer in rounding:
                 hook = layer.register_forward_hook(measure, prepend=True, with_kwargs=True)
                 stack.enter_context(hook)

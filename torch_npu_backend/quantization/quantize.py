@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_npu_backend.errors import OptionError, UnsupportedError
 from torch_npu_backend.options import one_of
 from torch_npu_backend.quantization import scales
-from torch_npu_backend.quantization.calibration import calibrate, read_examples
+from torch_npu_backend.quantization.calibration import calibrate, keeping_state, read_examples
 from torch_npu_backend.quantization.folding import fold_batch_norms
 from torch_npu_backend.quantization.layers import (
     Activations,
@@ -65,9 +65,11 @@ def quantize(
     found: dict[nn.Module, Activations] = {}
     with torch.no_grad():
         if examples:
-            fold_batch_norms(model, layers, lambda: examples[0].run(model))
+            with keeping_state(model):
+                fold_batch_norms(model, layers, lambda: examples[0].run(model))
         if activation_bits:
-            found = calibrate(model, layers, examples, activation_bits)
+            with keeping_state(model):
+                found = calibrate(model, layers, examples, activation_bits)
             missed = [layers.pop(layer) for layer in list(layers) if layer not in found]
             if not layers:
                 raise OptionError("there is nothing to quantize: calibration called no layer")
