@@ -1,4 +1,7 @@
-"""The `ascend` device's side of the contract."""
+"""The `ascend` device's side of the contract.
+
+`auto` opens every device, so the renderer is imported only once this one is used.
+"""
 
 import ctypes
 import functools
@@ -7,11 +10,9 @@ import threading
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.render.acl.support import why_not
 from torch_npu_backend.artifacts.cache import Cache
 from torch_npu_backend.artifacts.format import Artifact
 from torch_npu_backend.artifacts.keys import cache_key
-from torch_npu_backend.devices.ascend import build
 from torch_npu_backend.devices.ascend.cann import CHIPS, Cann, find_cann, open_session
 from torch_npu_backend.devices.ascend.executable import AscendExecutable
 from torch_npu_backend.devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
@@ -78,17 +79,23 @@ class AscendDevice:
         return f"ascend {self._chip} {compiler} {self._options.check_overflow}"
 
     def refusal(self, node: Node) -> str | None:
+        from npu_codegen.render.acl.support import why_not
+
         return why_not(node)
 
     def objections(self, graph: Graph) -> dict[Node, str]:
         return {}
 
     def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+        from torch_npu_backend.devices.ascend import build
+
         assert self._kernel_compiler
         return build.build(graph, self._options, self._kernel_compiler, self._chip, cache, dump)
 
     def load(self, artifact: Artifact) -> AscendExecutable:
         """Finishes the build, for this machine's chip and CANN."""
+        from torch_npu_backend.devices.ascend import build
+
         session, cann, cache, compiler = open_session(), self._cann, self._cache, find_compiler()
         assert cann and compiler and self._kernel_compiler  # the device is available
 
