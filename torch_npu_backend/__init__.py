@@ -40,3 +40,7 @@ __all__ = [
     "refresh_weights",
     "report",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import sympy
 from torch import fx
 
 from torch_npu_backend import notices
@@ -24,6 +25,7 @@ from torch_npu_backend.frontend.nodes import origin_of
 from torch_npu_backend.frontend.partition import Region, format_partition, partition
 from torch_npu_backend.frontend.placement import Placement, place
 from torch_npu_backend.frontend.stitch import stitch
+from torch_npu_backend.frontend.symbols import Source
 from torch_npu_backend.options import Options, read_options
 from torch_npu_backend.report import Fallback, GraphRecord, records
 from torch_npu_backend.runtime.culprits import blame
@@ -47,6 +49,22 @@ class Job:
     guarded_inputs: bool
 
 
+T = TypeVar("T")
+# Gives what it built for each region, and the ops that prevent building one, with the reasons.
+Builder = Callable[
+    [Sequence[Region], Placement, Programs], tuple[dict[Region, T], dict[fx.Node, str]]
+]
+
+
+@dataclass(frozen=True)
+class Division(Generic[T]):
+    placement: Placement
+    steps: Sequence[Region | fx.Node]
+    built: dict[Region, T]
+    regions: int  # on the chosen device
+    fallbacks: list[Fallback]
+
+
 def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
     device = choose_device(options)
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
@@ -65,33 +83,56 @@ def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
 def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None) -> Compiled:
     """`refusal` is a reason that keeps the whole graph off the device."""
     start = time.perf_counter()
-    device, options, record = job.device, job.options, job.record
-    programs = Programs(device, options, record, job.dump)
-    divide = offload.partition_for_offload if device.specializes else partition
-    refused: dict[fx.Node, str] = {}
-    while True:  # again for as long as building blames some ops
-        placement = place(module, device, options, refusal, refused=refused)
-        steps = divide(placement, options.min_region_size or device.min_region_size)
-        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
-        fallbacks = list_fallbacks(placement, job)
-        regions = [step for step in steps if isinstance(step, Region)]
-        runners, blamed = _build(regions, placement, programs, job)
-        if not blamed:
-            break
-        refused |= blamed
-    if device.specializes and fallbacks:
-        steps, helpers = _build_leftovers(steps, placement, job)
-        runners |= helpers
+    division = divide(job, module, functools.partial(_build, job), refusal)
+    placement, steps, runners, record = (
+        division.placement,
+        division.steps,
+        division.built,
+        job.record,
+    )
     functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
     compiled = stitch(placement, steps, functions)
 
     if record not in records:
-        record.regions, record.ops = len(regions), placement.counts()
+        record.regions, record.ops = division.regions, placement.counts()
         records.append(record)
-    record.add_fallbacks(fallbacks)
+    record.add_fallbacks(division.fallbacks)
     job.dump.write("page.html", functools.partial(render_page, placement, record))
     record.compile_seconds += time.perf_counter() - start
     return compiled
+
+
+def divide(
+    job: Job,
+    module: fx.GraphModule,
+    build: Builder[T],
+    refusal: str | None = None,
+    sources: dict[sympy.Symbol, Source] | None = None,
+) -> Division[T]:
+    """Place each op, group the device's into regions, and build those."""
+    device, options = job.device, job.options
+    programs = Programs(device, options, job.record, job.dump)
+    group = offload.partition_for_offload if device.specializes else partition
+    refused: dict[fx.Node, str] = {}
+    while True:  # again for as long as building blames some ops
+        placement = place(module, device, options, refusal, sources, refused)
+        steps = group(placement, options.min_region_size or device.min_region_size)
+        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
+        fallbacks = _list_fallbacks(placement, job)
+        built, blamed = build([s for s in steps if isinstance(s, Region)], placement, programs)
+        if not blamed:
+            break
+        refused |= blamed
+    regions = len(built)
+    if device.specializes and fallbacks:
+        # The default device compiles what an NPU leaves, so far as it can take it.
+        helper = open_device(DEFAULT, options)
+        leftovers = offload.place_leftovers(placement, helper, options)
+        steps = offload.group_leftovers(steps, leftovers)
+        record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+        helped = [step for step in steps if isinstance(step, Region) and step not in built]
+        built |= build(helped, leftovers, Programs(helper, options, record, job.dump))[0]
+    return Division(placement, steps, built, regions, fallbacks)
 
 
 def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:
@@ -100,7 +141,7 @@ def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compile
     return compiled
 
 
-def list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
+def _list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
     """The ops that leave the device. Raises if they may not."""
     device = job.device.info()
     origins = {node: origin_of(node) for node in placement.reasons}
@@ -116,7 +157,7 @@ def list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
 
 
 def _build(
-    regions: Sequence[Region], placement: Placement, programs: Programs, job: Job
+    job: Job, regions: Sequence[Region], placement: Placement, programs: Programs
 ) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
     """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
     runners = {r: RegionRunner(r, placement, programs, job.guarded_inputs) for r in regions}
@@ -138,19 +179,6 @@ def _build(
             blamed |= more
             bar.update()
     return runners, blamed
-
-
-def _build_leftovers(
-    steps: Sequence[Region | fx.Node], placement: Placement, job: Job
-) -> tuple[list[Region | fx.Node], dict[Region, RegionRunner]]:
-    """Compile what an NPU leaves for the default device, so far as that can take it."""
-    helper = open_device(DEFAULT, job.options)
-    leftovers = offload.place_leftovers(placement, helper, job.options)
-    grouped = offload.group_leftovers(steps, leftovers)
-    regions = [step for step in grouped if isinstance(step, Region) and step not in steps]
-    record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
-    runners, _ = _build(regions, leftovers, Programs(helper, job.options, record, job.dump), job)
-    return grouped, runners
 
 
 def _on_first_call(make: Callable[[], Compiled]) -> Compiled:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -109,6 +109,3 @@ class Device(Protocol):
         """`cache` is for parts that programs share. The program itself is cached by the caller."""
 
     def load(self, artifact: Artifact) -> Executable: ...
-
-
-DeviceFactory = Callable[..., Device]

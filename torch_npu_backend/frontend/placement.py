@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
 import sympy
 import torch
@@ -65,9 +64,6 @@ class Placement:
         known = isinstance(value, torch.SymInt) and symbols_of(node) <= self.sources.keys()
         return known or isinstance(value, int)
 
-    def constant(self, node: fx.Node) -> Any:
-        return nodes.attribute_of(node)
-
     def move_to_cpu(self, node: fx.Node, reason: str) -> None:
         self.places[node] = Place.python if is_item(node) or is_view(node) else Place.cpu
         if self.places[node] is Place.cpu:
@@ -125,7 +121,7 @@ def place(
     for node in module.graph.nodes:
         value = value_of(node)
         if node.op == "get_attr":
-            constant = placement.constant(node)
+            constant = nodes.attribute_of(node)
             plain = type(constant) is torch.Tensor and not nodes.why_not_plain(constant)
             places[node] = Place.free if plain or nodes.is_subgraph(node) else Place.python
         elif node.op != "call_function" or node.target is NO_OP:

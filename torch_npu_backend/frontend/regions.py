@@ -10,7 +10,7 @@ from torch import fx
 from npu_codegen.ir.graph import Graph, Output
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.frontend.lower import WRITE_INPUT, Lowering
-from torch_npu_backend.frontend.nodes import SYMBOLIC, value_of
+from torch_npu_backend.frontend.nodes import SYMBOLIC, attribute_of, value_of
 from torch_npu_backend.frontend.overflow import Watch, float_operands
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import Placement
@@ -35,7 +35,7 @@ def lower_region(
         lowering.add_input(node)
     for node in region.nodes:
         if node.op == "get_attr":
-            lowering.add_constant(node, placement.constant(node))
+            lowering.add_constant(node, attribute_of(node))
         elif watch:
             operands = float_operands(node, lowering)
             lowering.add(node)
@@ -69,7 +69,7 @@ def run_eagerly(
 
     for node in region.nodes:
         if node.op == "get_attr":
-            values[node] = placement.constant(node)
+            values[node] = attribute_of(node)
         elif node.target is WRITE_INPUT and not writes:
             values[node] = values[node.all_input_nodes[0]]
         else:

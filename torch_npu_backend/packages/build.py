@@ -1,8 +1,7 @@
-"""Places, partitions and builds a traced graph as the backend does, but for every size that the
-package will take, and keeping the programs as artifacts."""
+"""Builds a package's regions: for every size that it will take, and kept as artifacts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import sympy
@@ -10,18 +9,14 @@ from torch import fx
 
 from npu_codegen.errors import Unsupported
 from torch_npu_backend.artifacts.format import Artifact
-from torch_npu_backend.backend import Job, list_fallbacks
-from torch_npu_backend.devices import DEFAULT, open_device
 from torch_npu_backend.devices.contract import Device
 from torch_npu_backend.errors import UnsupportedError
-from torch_npu_backend.frontend import offload
 from torch_npu_backend.frontend.lower import Lowering
 from torch_npu_backend.frontend.nodes import is_item, origin_of
-from torch_npu_backend.frontend.partition import Region, format_partition, partition
-from torch_npu_backend.frontend.placement import Placement, place
+from torch_npu_backend.frontend.partition import Region
+from torch_npu_backend.frontend.placement import Placement
 from torch_npu_backend.frontend.regions import lower_region
-from torch_npu_backend.frontend.symbols import Sizes, Source, evaluate
-from torch_npu_backend.report import Fallback, GraphRecord
+from torch_npu_backend.frontend.symbols import Sizes, evaluate
 from torch_npu_backend.runtime.culprits import blame
 from torch_npu_backend.runtime.programs import Programs, Unbuildable
 
@@ -57,49 +52,10 @@ class Built:
     example_sizes: list[int]
 
 
-@dataclass(frozen=True)
-class Division:
-    placement: Placement
-    steps: Sequence[Region | fx.Node]
-    built: dict[Region, Built]
-    regions: int  # on the chosen device
-    fallbacks: list[Fallback]
-
-
-def divide_and_build(
-    job: Job, module: fx.GraphModule, sources: dict[sympy.Symbol, Source]
-) -> Division:
-    device, options = job.device, job.options
-    programs = _programs(device, job, job.record)
-    divide = offload.partition_for_offload if device.specializes else partition
-    refused: dict[fx.Node, str] = {}
-    while True:  # again for as long as building blames some ops
-        placement = place(module, device, options, None, sources, refused)
-        steps = divide(placement, options.min_region_size or device.min_region_size)
-        fallbacks = list_fallbacks(placement, job)
-        built, blamed = _build([s for s in steps if isinstance(s, Region)], placement, programs)
-        if not blamed:
-            break
-        refused |= blamed
-    job.dump.write("partition.txt", lambda: format_partition(placement, steps))
-    regions = len(built)
-    if device.specializes and fallbacks:
-        helper = open_device(DEFAULT, options)
-        leftovers = offload.place_leftovers(placement, helper, options)
-        steps = offload.group_leftovers(steps, leftovers)
-        record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
-        helped = [step for step in steps if isinstance(step, Region) and step not in built]
-        built |= _build(helped, leftovers, _programs(helper, job, record))[0]
-    return Division(placement, steps, built, regions, fallbacks)
-
-
-def _programs(device: Device, job: Job, record: GraphRecord) -> Programs:
-    return Programs(cast(Device, Keeper(device)), job.options, record, job.dump)
-
-
-def _build(
+def build_regions(
     regions: Sequence[Region], placement: Placement, programs: Programs
 ) -> tuple[dict[Region, Built], dict[fx.Node, str]]:
+    programs = replace(programs, device=cast(Device, Keeper(programs.device)))
     examples = {symbol: source.example for symbol, source in placement.sources.items()}
     built: dict[Region, Built] = {}
     blamed: dict[fx.Node, str] = {}

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_npu_backend.backend import Job, add_record
+from torch_npu_backend.backend import Division, Job, add_record, divide
 from torch_npu_backend.devices import choose_device
 from torch_npu_backend.dump import Dump
 from torch_npu_backend.errors import OptionError, PackageError, UnsupportedError
@@ -21,7 +21,7 @@ from torch_npu_backend.frontend.freeze import freezable, freeze, mark_weights
 from torch_npu_backend.notices import warn_once
 from torch_npu_backend.options import one_of, read_options
 from torch_npu_backend.packages import files
-from torch_npu_backend.packages.build import Division, divide_and_build
+from torch_npu_backend.packages.build import Built, build_regions
 from torch_npu_backend.packages.expressions import decode
 from torch_npu_backend.packages.plan import Parts, describe_plan
 from torch_npu_backend.packages.trace import Traced, trace
@@ -109,17 +109,17 @@ def _job(given: Mapping[str, Any] | None) -> Job:
     return Job(device, options, GraphRecord(info.name, info.mode), dump, guarded_inputs=True)
 
 
-def _divisions(job: Job, traced: Traced) -> Iterator[tuple[list[int] | None, Division]]:
+def _divisions(job: Job, traced: Traced) -> Iterator[tuple[list[int] | None, Division[Built]]]:
     """One for all sizes, or else one for each value of the symbols."""
     if not job.device.specializes:
         mark_weights(traced.module, traced.weights)
-        yield None, divide_and_build(job, traced.module, traced.sources)
+        yield None, divide(job, traced.module, build_regions, sources=traced.sources)
         return
     fixed = [] if job.options.freeze is False else freezable(traced.module, traced.weights)
     frozen = {position: traced.weights[position][1] for position in fixed}
     for sizes in _all_sizes(job, traced):
         module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
-        yield list(sizes), divide_and_build(job, module, {})
+        yield list(sizes), divide(job, module, build_regions, sources={})
 
 
 def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:

@@ -6,13 +6,14 @@ import torch
 from torch import fx
 
 from npu_codegen.errors import Unsupported
+from torch_npu_backend.backend import Division
 from torch_npu_backend.errors import UnsupportedError
 from torch_npu_backend.frontend import nodes
 from torch_npu_backend.frontend.lower import SCALAR_DTYPES, WRITE_INPUT
 from torch_npu_backend.frontend.nodes import TORCH_DTYPES, origin_of, value_of
 from torch_npu_backend.frontend.partition import Region
 from torch_npu_backend.frontend.placement import ON_DEVICE, Place
-from torch_npu_backend.packages.build import Built, Division, Kept
+from torch_npu_backend.packages.build import Built, Kept
 from torch_npu_backend.packages.expressions import Json, call, encode, function_name
 from torch_npu_backend.packages.trace import Traced, describe_tensor, input_name
 from torch_npu_backend.packages.weights import Store
@@ -33,7 +34,7 @@ class Parts:
         return list(self.programs).index(built.program)
 
 
-def describe_plan(division: Division, traced: Traced, parts: Parts) -> Json:
+def describe_plan(division: Division[Built], traced: Traced, parts: Parts) -> Json:
     placement = division.placement
     graph = placement.module.graph
     positions = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
