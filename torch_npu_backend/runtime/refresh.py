@@ -1,10 +1,19 @@
-"""All that holds values made from frozen weights, so that it can be told to let go of them."""
+"""Learning of writes to frozen weights that PyTorch doesn't count."""
 
+import ctypes
 import weakref
-from typing import Protocol
+from typing import Any, Protocol
+
+import torch
+
+# Some writes count no version: a batch norm's to its statistics, a fused optimizer's, and those
+# through `.data`. Most change all of a weight, so each call compares its first few bytes.
+GLANCE_BYTES = 64
 
 
 class Holder(Protocol):
+    """Holds values made from frozen weights."""
+
     def forget(self) -> None: ...
 
 
@@ -15,3 +24,10 @@ def refresh_weights() -> None:
     """Re-read frozen weights at the next call, after a write that can't be detected."""
     for holder in list(holders):
         holder.forget()
+
+
+def glance(weight: torch.Tensor) -> Any:
+    """A view of a weight's first bytes, which is valid while the weight stays where it is."""
+    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
+    nbytes = min(GLANCE_BYTES, (last + 1) * weight.itemsize) if weight.numel() else 0
+    return (ctypes.c_char * nbytes).from_address(weight.data_ptr())

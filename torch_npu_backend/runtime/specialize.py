@@ -14,10 +14,10 @@ from torch_npu_backend.frontend.capture import AtenGraph
 from torch_npu_backend.frontend.freeze import freezable, freeze
 from torch_npu_backend.frontend.symbols import find_sources
 from torch_npu_backend.options import Options
-from torch_npu_backend.runtime.refresh import holders
+from torch_npu_backend.runtime.refresh import glance, holders
 
 Compiled = Callable[[list[Any]], Any]
-Stamps = list[tuple[int, int]]
+Stamps = list[tuple[int, int, bytes]]
 
 # A weight that has changed this often is state, and is passed on each call from then on.
 MAX_CHANGES = 3
@@ -97,4 +97,6 @@ class Specializer:
 def _stamps(arguments: Sequence[Any], frozen: dict[int, torch.Tensor]) -> Stamps:
     weights = map(arguments.__getitem__, frozen)
     # A tensor made under inference_mode counts no versions.
-    return [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+    return [
+        (w.data_ptr(), 0 if w.is_inference() else w._version, bytes(glance(w))) for w in weights
+    ]

@@ -28,11 +28,19 @@ def test_changes_that_can_be_noticed():
     assert (npu.report().graphs, npu.report().builds) == (1, 3)
 
 
+def test_statistics_that_eager_training_updates_are_noticed():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=1)).eval()
+    fast = on_npu(model, fallback=False)
+    fast(X)
+    model.train()(torch.randn(32, 8) + 3)  # this counts no version
+    assert_near(fast(X), model.eval()(X))
+
+
 def test_refresh_weights_reads_a_change_that_cannot():
     model = nn.Linear(8, 8)
     fast = on_npu(model, fallback=False)
     before = fast(X)
-    model.weight.data.mul_(-3)
+    model.weight.data[-1].mul_(-3)
     assert torch.equal(fast(X), before)
     npu.refresh_weights()
     assert_near(fast(X), model(X))

@@ -11,12 +11,9 @@ from typing import Any
 import torch
 
 from torch_npu_backend.devices.host import arenas
-from torch_npu_backend.runtime.refresh import holders
+from torch_npu_backend.runtime.refresh import glance, holders
 
 ALIGNMENT = 128
-# Some writes count no version: a batch norm's to its statistics, a fused optimizer's, and those
-# through `.data`. Most change all of a weight, so each call compares its first few bytes.
-GLANCE_BYTES = 64
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -130,9 +127,7 @@ class FrozenWeights:
 
 
 def _views(weight: torch.Tensor) -> list[Any]:
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    nbytes = min(GLANCE_BYTES, (last + 1) * weight.itemsize) if weight.numel() else 0
-    start = (ctypes.c_char * nbytes).from_address(weight.data_ptr())
+    start = glance(weight)
     if not weight.is_inference():
         return [start]
     return [start, _writes.setdefault(_storage_id(weight), ctypes.c_int64())]
