@@ -1,5 +1,7 @@
 """Binding a call's tensors to a program: sizes, fresh outputs, and inputs in the traced layout."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from torch_npu_backend.devices.contract import Executable
 from torch_npu_backend.errors import DeviceError
 from torch_npu_backend.frontend.nodes import origin_of, value_of
 from torch_npu_backend.frontend.symbols import Sizes
+from torch_npu_backend.runtime import pages
 
 # As torch.empty_strided, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -28,7 +31,15 @@ class Layout:
         return Layout(sizes.type(tensor).shape, sizes.strides(tensor), tensor.dtype)
 
     def allocate(self) -> torch.Tensor:
-        return _empty_strided(self.shape, self.strides, self.dtype)
+        tensor = _empty_strided(self.shape, self.strides, self.dtype)
+        if self._is_large:
+            pages.prefer_huge_pages(tensor)
+        return tensor
+
+    @functools.cached_property
+    def _is_large(self) -> bool:
+        held = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return 0 not in self.shape and pages.is_large(math.prod(held) * self.dtype.itemsize)
 
     def conform(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, which has this shape and dtype, or a copy if it lacks these strides."""

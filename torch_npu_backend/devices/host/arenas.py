@@ -6,8 +6,7 @@ import mmap
 from dataclasses import dataclass
 
 from torch_npu_backend.errors import DeviceError
-
-HUGE_PAGE = 2 << 20
+from torch_npu_backend.runtime.pages import HUGE_PAGE
 
 
 @dataclass(frozen=True)

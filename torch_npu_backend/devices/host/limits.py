@@ -15,7 +15,7 @@ from torch_npu_backend.devices.toolchain import find_compiler, open_library
 
 STEPS = 2_000_000
 MEBIBYTES = 512  # well beyond the last-level cache
-REPEATS = 5
+REPEATS = 10
 
 
 @functools.cache
