@@ -49,8 +49,10 @@ COLUMNS = {
 }
 
 
-def compiled(model: nn.Module, arguments: argparse.Namespace, device: str = "host") -> Any:
-    options = harness.backend_options(arguments) | {"device": device}
+def compiled(
+    model: nn.Module, arguments: argparse.Namespace, device: str = "host", **more: Any
+) -> Any:
+    options = harness.backend_options(arguments) | {"device": device} | more
     compile_: Any = torch.compile
     return compile_(model, backend="npu", options=options, dynamic=False, isolate_recompiles=True)
 
@@ -175,16 +177,16 @@ def on_each_device(
     return rows
 
 
-def quantized_resnet(arguments: argparse.Namespace) -> tuple[nn.Module, nn.Module]:
-    model, calibration = Logits().eval(), samples.photographs("calibration")
-    return model, npu.quantize(
-        model, calibration, scheme="w8a8", reduce_range=arguments.reduce_range
-    )
+def quantized_resnet(model: nn.Module, reduce_range: bool) -> nn.Module:
+    calibration = samples.photographs("calibration")
+    return npu.quantize(model, calibration, scheme="w8a8", reduce_range=reduce_range)
 
 
 def resnet(arguments: argparse.Namespace) -> list[Row]:
     inputs = [(photo,) for photo in samples.photographs("evaluation")]
-    return on_each_device(*quantized_resnet(arguments), inputs, classes, arguments)
+    model = Logits().eval()
+    quantized = quantized_resnet(model, not arguments.full_range)
+    return on_each_device(model, quantized, inputs, classes, arguments)
 
 
 def onnx_runtime_int8(model: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -214,11 +216,13 @@ def onnx_runtime_int8(model: nn.Module) -> Callable[[torch.Tensor], torch.Tensor
 
 
 def resnet_speed(arguments: argparse.Namespace) -> list[Row]:
-    model, quantized = quantized_resnet(arguments)
+    model = Logits().eval()
     photos = samples.photographs("evaluation")[: arguments.batches]
     runners = {
         "fp32": compiled(model, arguments),
-        "w8a8": compiled(quantized, arguments),
+        "fp32, frozen": compiled(model, arguments, freeze=True),
+        "w8a8": compiled(quantized_resnet(model, True), arguments),
+        "w8a8, full range": compiled(quantized_resnet(model, False), arguments),
         "ONNX Runtime int8": onnx_runtime_int8(model),
     }
     want = torch.cat(list(map(model, photos)))
@@ -273,7 +277,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--exempt", nargs="+", default=[], help="layers of the language model")
     parser.add_argument("--group-size", type=count, default=32, help="for w4")
-    parser.add_argument("--reduce-range", action="store_true", help="7-bit weights in ResNet-50")
+    parser.add_argument("--full-range", action="store_true", help="8-bit weights in `resnet`")
     parser.add_argument("--windows", type=count, default=6, help=f"of {WINDOW} tokens each")
     parser.add_argument("--tokens", type=count, default=48, help="to generate")
     parser.add_argument("--check-tokens", type=count, default=8, help="to compare with eager's")

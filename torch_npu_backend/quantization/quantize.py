@@ -43,17 +43,18 @@ def quantize(
     scheme: str,
     exempt: Iterable[str] | str = (),
     group_size: int = 32,
-    reduce_range: bool = False,
+    reduce_range: bool | None = None,
 ) -> nn.Module:
     """A copy of `model`, for inference, whose linear and convolution layers hold integers.
 
     `scheme` is "w8" or "w4" (weights only), or "w8a8" or "w8a16", which need `calibration`: tuples
     of arguments, or dicts of keyword arguments. `exempt` names modules to leave as they are, and
     may use `*`. `group_size` weights share a scale in "w4". `reduce_range` keeps 8-bit weights
-    within -64..63.
+    within -64..63, which lets a CPU multiply bytes. It is the default for "w8a8".
     """
     scheme = _check_arguments(model, scheme, group_size, reduce_range)
     bits, activation_bits = SCHEMES[scheme]
+    reduce_range = scheme == "w8a8" if reduce_range is None else reduce_range
     examples = read_examples(calibration)
     if activation_bits and not examples:
         raise OptionError(
@@ -87,7 +88,7 @@ def _check_arguments(model: Any, scheme: Any, group_size: Any, reduce_range: Any
         raise OptionError(f"unknown scheme {scheme!r}: {error}") from None
     if type(group_size) is not int or group_size < 2 or group_size % 2:
         raise OptionError(f"group_size must be an even number, such as 32, not {group_size!r}")
-    if not isinstance(reduce_range, bool):
+    if not isinstance(reduce_range, bool | None):
         raise OptionError(f"reduce_range must be True or False, not {reduce_range!r}")
     if not importlib.util.find_spec("torchao"):
         raise UnsupportedError('npu.quantize needs torchao: pip install ".[quantize]"')
