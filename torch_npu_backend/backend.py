@@ -84,15 +84,11 @@ def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None)
     """`refusal` is a reason that keeps the whole graph off the device."""
     start = time.perf_counter()
     division = divide(job, module, functools.partial(_build, job), refusal)
-    placement, steps, runners, record = (
-        division.placement,
-        division.steps,
-        division.built,
-        job.record,
-    )
+    placement, steps, runners = division.placement, division.steps, division.built
     functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
     compiled = stitch(placement, steps, functions)
 
+    record = job.record
     if record not in records:
         record.regions, record.ops = division.regions, placement.counts()
         records.append(record)

@@ -1,5 +1,4 @@
-"""Leaves out AOTAutograd's wrappers where they have nothing to do. They are a fifth of the cost of
-calling a small model."""
+"""Leaves out AOTAutograd's wrappers where they have nothing to do: a small model feels them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,5 +1,6 @@
 """Packs the fixed operands of matmuls, and merges those that multiply the same few rows."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -50,25 +51,28 @@ def pack_matmuls(graph: Graph, fixed: Fixed, halve: bool) -> Graph:
             return packed_product(x, weights)
         parts = {node: operands(node, new)[1] for node in group}
         parts = {node: part for node, part in parts.items() if _kind(part) == _kind(weights)}
-        merged = packed_product(x, _joined(list(parts.values())))
-        ends = list(parts)
-        if any(adds := [biased(node) for node in parts]):
-            ends = [add or node for add, node in zip(adds, parts, strict=True)]
-            # Adding -0.0 changes nothing, not even a zero's sign.
-            rows = [
-                new[_row_of(end.inputs[1]) or end]
-                if end is not node
-                else ops.full((1, node.shape[1]), -0.0, DType.f32)
-                for node, end in zip(parts, ends, strict=True)
-            ]
-            merged = merged + ops.concat(rows, 1)
-        start = 0
-        for node, end in zip(parts, ends, strict=True):
-            made[node] = made[end] = ops.slice_axis(merged, 1, start, node.shape[1])
-            start += node.shape[1]
+        adds = {node: add for node in parts if (add := biased(node))}
+        biases = {node: new[_row_of(add.inputs[1]) or add] for node, add in adds.items()}
+        for node, result in _merged(x, parts, biases).items():
+            made[node] = made[adds.get(node, node)] = result
         return made[old]
 
     return rebuild(graph, pack, first=fixed) if matmuls else graph
+
+
+def _merged(
+    x: Node, parts: Mapping[Node, Weights], biases: Mapping[Node, Node]
+) -> dict[Node, Node]:
+    """Each matmul plus its bias, as a slice of one product."""
+    merged = packed_product(x, _joined(list(parts.values())))
+    if biases:
+        # Adding -0.0 changes nothing, not even a zero's sign.
+        rows = [biases.get(n) or ops.full((1, n.shape[1]), -0.0, DType.f32) for n in parts]
+        merged = merged + ops.concat(rows, 1)
+    starts = itertools.accumulate((node.shape[1] for node in parts), initial=0)
+    return {
+        n: ops.slice_axis(merged, 1, at, n.shape[1]) for n, at in zip(parts, starts, strict=False)
+    }
 
 
 def _row_of(node: Node) -> Node | None:
