@@ -234,6 +234,7 @@ def wait_until_idle() -> None:
 def warm_up(call: Callable[[], Any]) -> None:
     """The runner before left its own data in the CPU's caches, and the cores have slept since."""
     end = time.perf_counter() + 0.005
+    call()
     while time.perf_counter() < end:
         call()
 

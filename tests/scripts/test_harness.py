@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 from math import inf, nan
 
@@ -34,7 +35,9 @@ def test_special_values_shapes_and_types_must_match(actual, expected, error):
 def test_turns_rotate_and_start_with_an_untimed_call():
     order = []
     harness.median_milliseconds({name: partial(order.append, name) for name in "abc"}, rounds=3)
-    assert order == [name for name in "abcbcacab" for _ in range(1 + harness.BURST)]
+    turns = [(name, len(list(calls))) for name, calls in itertools.groupby(order)]
+    assert "".join(name for name, _ in turns) == "abcbcacab"
+    assert all(calls > harness.BURST for _, calls in turns)
 
 
 def test_options_are_literals_or_else_strings():

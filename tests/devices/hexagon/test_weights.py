@@ -33,7 +33,8 @@ def test_statistics_that_eager_training_updates_are_noticed():
     fast = on_npu(model, fallback=False)
     fast(X)
     model.train()(torch.randn(32, 8) + 3)  # this counts no version
-    assert_near(fast(X), model.eval()(X))
+    model.eval()
+    assert_near(fast(X), model(X))
 
 
 def test_refresh_weights_reads_a_change_that_cannot():
