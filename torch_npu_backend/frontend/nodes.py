@@ -29,8 +29,9 @@ DTYPES = {
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# Tracing has already checked what this asserts.
 IS_WEIGHT = "npu_weight"  # in the meta of an input that a device may freeze
+
+# Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
 
 # Dynamo spells a module as the way to it from a local variable: L['self'].encoder.layer.0

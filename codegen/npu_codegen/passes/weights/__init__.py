@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.simplify import simplify
-from npu_codegen.passes.weights.fixed import Fixed, Split, hoist
+from npu_codegen.passes.weights.fixed import Split, fixed_nodes, hoist
 from npu_codegen.passes.weights.folding import fold_padding, fold_scales
 from npu_codegen.passes.weights.images import channels_last
 from npu_codegen.passes.weights.integers import round_in_floats
@@ -21,11 +21,11 @@ def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool) -> Split
     has_quantized_weights = is_quantized(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
-        graph = fold_scales(graph, Fixed(graph, frozen)) if frozen else graph
+        graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
         graph = channels_last(graph, frozen, halve)
     if not frozen:
         return Split(graph)
-    graph = pack_matmuls(graph, Fixed(graph, frozen), halve)
+    graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve)
     if has_quantized_weights:
         graph = simplify(round_in_floats(graph))  # layers that read one tensor round it once
-    return hoist(graph, Fixed(graph, frozen))
+    return hoist(graph, fixed_nodes(graph, frozen))

@@ -17,17 +17,13 @@ from npu_codegen.ir.sizes import dense_strides, is_static
 FREE = ops.VIEWS | {"input", "constant", "full", "iota", "dequantize"}
 
 
-class Fixed:
+def fixed_nodes(graph: Graph, frozen: Collection[int]) -> set[Node]:
     """The nodes that depend on nothing but frozen inputs and plain numbers."""
-
-    def __init__(self, graph: Graph, frozen: Collection[int]) -> None:
-        self._nodes = {graph.inputs[position] for position in frozen}
-        for node in graph.nodes:
-            if _is_repeatable(node) and all(source in self._nodes for source in node.inputs):
-                self._nodes.add(node)
-
-    def __contains__(self, node: object) -> bool:
-        return node in self._nodes
+    fixed = {graph.inputs[position] for position in frozen}
+    for node in graph.nodes:
+        if _is_repeatable(node) and fixed.issuperset(node.inputs):
+            fixed.add(node)
+    return fixed
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -62,7 +58,7 @@ class Split:
     prepared: list[Prepared] = field(default_factory=list)
 
 
-def hoist(graph: Graph, fixed: Fixed) -> Split:
+def hoist(graph: Graph, fixed: set[Node]) -> Split:
     kept = _kept_values(graph, fixed)
     if not kept:
         return Split(graph)
@@ -88,7 +84,7 @@ def _computing(nodes: list[Node]) -> Graph:
     return Graph(inputs, [Output(node, dense_strides(node.shape)) for node in nodes])
 
 
-def _kept_values(graph: Graph, fixed: Fixed) -> list[Node]:
+def _kept_values(graph: Graph, fixed: set[Node]) -> list[Node]:
     """The last fixed values on the way to each call's work, before any view of them."""
     users, results = users_of(graph), set(graph.results)
     needed: set[Node] = set()  # computed in each call, or read by what is

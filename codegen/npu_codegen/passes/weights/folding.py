@@ -7,7 +7,6 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.graph import Graph, Node, rebuild, rewrite, users_of
 from npu_codegen.ir.sizes import canonical
 from npu_codegen.passes.simplify import number_in
-from npu_codegen.passes.weights.fixed import Fixed
 
 
 def fold_padding(graph: Graph) -> Graph:
@@ -29,7 +28,7 @@ def _without_padding(node: Node) -> Node:
     return node
 
 
-def fold_scales(graph: Graph, fixed: Fixed) -> Graph:
+def fold_scales(graph: Graph, fixed: set[Node]) -> Graph:
     """A bias and a batch norm become one factor in the filters, and one addition."""
     users, results = users_of(graph), set(graph.results)
     # The nodes that are a convolution plus a value for each filter.
@@ -40,7 +39,7 @@ def fold_scales(graph: Graph, fixed: Fixed) -> Graph:
             sums[old] = copy, None
         if old.op not in ("add", "sub", "mul") or (first := old.inputs[0]) not in sums:
             return copy
-        operand = _per_filter(copy.inputs[1])
+        operand = per_filter(copy.inputs[1])
         if len(users[first]) > 1 or first in results or old.inputs[1] not in fixed or not operand:
             return copy
         convolution, shift = sums[first]
@@ -63,6 +62,7 @@ def fold_scales(graph: Graph, fixed: Fixed) -> Graph:
     return rebuild(graph, fold)
 
 
-def _per_filter(node: Node) -> Node | None:
+def per_filter(node: Node) -> Node | None:
+    """What `node` is a broadcast of, if that has just one value for each place on axis 1."""
     source = node.inputs[0] if node.op == "expand" else node
     return source if source.numel == source.shape[1] == node.shape[1] else None

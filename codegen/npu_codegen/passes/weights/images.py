@@ -11,15 +11,15 @@ from npu_codegen.ir.composites import Window
 from npu_codegen.ir.graph import Graph, Node, rebuild
 from npu_codegen.ir.packed import MIN_CHANNELS, channelwise, dense, packed_product
 from npu_codegen.ir.sizes import Shape, inverse, is_static, product
-from npu_codegen.passes.weights.fixed import Fixed
+from npu_codegen.passes.weights.fixed import fixed_nodes
 from npu_codegen.passes.weights.integers import quantized_operands
 from npu_codegen.passes.weights.storage import float_weights
 from npu_codegen.passes.weights.winograd import transformed_filters
 
 
 def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
-    fixed = Fixed(graph, frozen)
-    learned = Fixed(graph, [at for at, x in enumerate(graph.inputs) if x.attrs.get("weight")])
+    fixed = fixed_nodes(graph, frozen)
+    learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.attrs.get("weight")])
     found = [node for node in graph.nodes if node.op == "convolution" and node not in fixed]
     # One convolution in the other layout would cost two transposes, so it is all or none.
     if not all(_has_kernel(node) and node.inputs[1] in learned for node in found):

@@ -9,7 +9,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, rebuild, users_of
 from npu_codegen.ir.packed import Weights, packed_product
 from npu_codegen.ir.sizes import nominal
-from npu_codegen.passes.weights.fixed import Fixed
+from npu_codegen.passes.weights.folding import per_filter
 from npu_codegen.passes.weights.integers import quantized_operands
 from npu_codegen.passes.weights.storage import float_weights
 
@@ -18,7 +18,7 @@ from npu_codegen.passes.weights.storage import float_weights
 MAX_MERGED_ROWS = 32
 
 
-def pack_matmuls(graph: Graph, fixed: Fixed, halve: bool) -> Graph:
+def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool) -> Graph:
     siblings: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.op == "matmul" and node.rank == 2 and node.inputs[1] in fixed and node not in fixed:
@@ -31,7 +31,7 @@ def pack_matmuls(graph: Graph, fixed: Fixed, halve: bool) -> Graph:
         """The addition that alone reads `matmul`, if it adds a fixed row."""
         if matmul in results or len(users[matmul]) != 1 or (add := users[matmul][0]).op != "add":
             return None
-        row = _row_of(add.inputs[1])
+        row = per_filter(add.inputs[1])
         return add if add.inputs[0] is matmul and row and row in fixed else None
 
     def operands(matmul: Node, new: Mapping[Node, Node]) -> tuple[Node, Weights]:
@@ -52,7 +52,7 @@ def pack_matmuls(graph: Graph, fixed: Fixed, halve: bool) -> Graph:
         parts = {node: operands(node, new)[1] for node in group}
         parts = {node: part for node, part in parts.items() if _kind(part) == _kind(weights)}
         adds = {node: add for node in parts if (add := biased(node))}
-        biases = {node: new[_row_of(add.inputs[1]) or add] for node, add in adds.items()}
+        biases = {node: new[per_filter(add.inputs[1]) or add] for node, add in adds.items()}
         for node, result in _merged(x, parts, biases).items():
             made[node] = made[adds.get(node, node)] = result
         return made[old]
@@ -73,11 +73,6 @@ def _merged(
     return {
         n: ops.slice_axis(merged, 1, at, n.shape[1]) for n, at in zip(parts, starts, strict=False)
     }
-
-
-def _row_of(node: Node) -> Node | None:
-    row = node.inputs[0] if node.op == "expand" else node
-    return row if row.shape == (1, node.shape[1]) else None
 
 
 def _kind(weights: Weights) -> tuple[object, ...]:

@@ -59,12 +59,8 @@ void transform_patch(const Image& image, Square square, float* to, i64 plane) {
       Line<kSize>::input(row, rows[y]);
     }
     for (int x = 0; x < kSide; x++) {
-      Vec column[kSide], points[kSide];
-      NPU_UNROLL
-      for (int y = 0; y < kSide; y++) column[y] = rows[y][x];
-      Line<kSize>::input(column, points);
       float* target = to + x * plane + channel;
-      store_points(points, target, kSide * plane);
+      store_column(rows, x, target, kSide * plane);
     }
   }
 }

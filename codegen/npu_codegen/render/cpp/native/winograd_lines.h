@@ -9,7 +9,7 @@ namespace {
 
 // The one-dimensional transforms. They evaluate polynomials at a few points and interpolate the
 // product; the divisions that this needs are all left to `output`. The filter transforms
-// are also in passes/winograd.py.
+// are also in passes/weights/winograd.py.
 template <int kSize>
 struct Line;
 
@@ -70,6 +70,16 @@ NPU_INLINE void store_points(const Vec (&points)[kCount], float*& to, i64 stride
     store(to, points[i]);
     advance(to, stride);
   }
+}
+
+// Finishes column `x` of a patch whose rows are transformed already, and stores its points.
+template <int kSide>
+NPU_INLINE void store_column(const Vec (&rows)[kSide][kSide], int x, float*& to, i64 stride) {
+  Vec column[kSide], points[kSide];
+  NPU_UNROLL
+  for (int y = 0; y < kSide; y++) column[y] = rows[y][x];
+  Line<kSide - 2>::input(column, points);
+  store_points(points, to, stride);
 }
 
 }  // namespace

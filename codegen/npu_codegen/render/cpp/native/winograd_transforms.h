@@ -40,13 +40,7 @@ NPU_INLINE void transform_patches(const float* from, const i64 (&corners)[kLanes
       row[x] = Vec(IntVec(x < 4 ? head[x] : tail[x + 4 - kSide]) & inside[y][x]);
     Line<kSize>::input(row, rows[y]);
   }
-  for (int x = 0; x < kSide; x++) {
-    Vec column[kSide], points[kSide];
-    NPU_UNROLL
-    for (int y = 0; y < kSide; y++) column[y] = rows[y][x];
-    Line<kSize>::input(column, points);
-    store_points(points, to, stride);
-  }
+  for (int x = 0; x < kSide; x++) store_column(rows, x, to, stride);
 }
 
 // Transforms products back, and stores each lane's square at to + corners[lane]. A lane of the
