@@ -63,7 +63,7 @@ def share_of_limit(call: Callable[[], Any], model: zoo.Model, milliseconds: floa
     """The time that textbook arithmetic, or reading each weight once, must take, over ours."""
     with npu.profile() as profile:
         call()
-    limits = measure_limits.__wrapped__(torch.get_num_threads())  # anew: the machine drifts
+    limits = measure_limits(torch.get_num_threads())  # anew: the machine drifts
     if limits is None:
         return {}
     weights = model.module.modules() if isinstance(model.module, torch.nn.Module) else ()

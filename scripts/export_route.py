@@ -22,6 +22,12 @@ class Flattened(torch.nn.Module):
         super().__init__()
         self.inner, self.positional, self.keywords = model.module, len(model.args), model.kwargs
         self.names = [name for name, value in model.kwargs.items() if torch.is_tensor(value)]
+        inputs = (*model.args, *(model.kwargs[name] for name in self.names))
+        self.feeds = {f"input_{index}": tensor for index, tensor in enumerate(inputs)}
+
+    def export(self, path: Path) -> None:
+        names, inputs = list(self.feeds), tuple(self.feeds.values())
+        torch.onnx.export(self, inputs, path, input_names=names, verbose=False)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         named = dict(zip(self.names, inputs[self.positional :], strict=True))
@@ -65,13 +71,11 @@ def first_result(model: zoo.Model, options: harness.Options) -> tuple[list[torch
     session_options.add_provider_for_devices(vendor.provider_devices(chosen.kind), settings)
 
     flattened = Flattened(model).eval()
-    inputs = (*model.args, *(model.kwargs[name] for name in flattened.names))
-    names = [f"input_{index}" for index in range(len(inputs))]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        torch.onnx.export(flattened, inputs, path, input_names=names, verbose=False)
+        flattened.export(path)
         session = ort.InferenceSession(str(path), session_options, enable_fallback=False)
-        feeds = {port.name: inputs[names.index(port.name)].numpy() for port in session.get_inputs()}
+        feeds = {port.name: flattened.feeds[port.name].numpy() for port in session.get_inputs()}
         outputs = [torch.from_numpy(array) for array in session.run(None, feeds)]
     parts = session.get_provider_graph_assignment_info()
     return outputs, sum(part.ep_name == qnn.get_ep_name() for part in parts)

@@ -48,10 +48,10 @@ def generate(model: Any, inputs: zoo.Inputs, cache: str, tokens: int) -> torch.T
 def bandwidth_shares(model: Any, call: Callable[[], Any], tokens: int) -> harness.Row:
     """The rate at which a step reads the weights, over that of a plain read of memory: for the
     compiled graph's call, and for all of `generate()`. Memory is timed between the calls."""
-    weights = sum(m.weight.nbytes for m in model.modules() if _multiplies(m))
+    weights = sum(m.weight.nbytes for m in model.modules() if multiplies(m))
     shares: dict[str, list[float]] = {"graph_share": [], "whole_share": []}
     for _ in range(5):
-        limits = measure_limits.__wrapped__(torch.get_num_threads())
+        limits = measure_limits(torch.get_num_threads())
         start = time.perf_counter()
         with npu.profile() as profile:
             call()
@@ -62,7 +62,7 @@ def bandwidth_shares(model: Any, call: Callable[[], Any], tokens: int) -> harnes
     return {key: statistics.median(values) for key, values in shares.items() if values}
 
 
-def _multiplies(module: torch.nn.Module) -> bool:
+def multiplies(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear | zoo.hugging_face().pytorch_utils.Conv1D)
 
 

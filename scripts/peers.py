@@ -15,11 +15,9 @@ Run = Callable[[], list[torch.Tensor]]
 def prepare(runner: str, model: zoo.Model, path: Path) -> Run:
     """A call of `model` on its inputs. The export at `path` is made unless it is there."""
     flattened = Flattened(model).eval()
-    inputs = (*model.args, *(model.kwargs[name] for name in flattened.names))
-    feeds = {f"input_{index}": tensor for index, tensor in enumerate(inputs)}
     if not path.exists():
-        torch.onnx.export(flattened, inputs, path, input_names=list(feeds), verbose=False)
-    return PEERS[runner](path, feeds)
+        flattened.export(path)
+    return PEERS[runner](path, flattened.feeds)
 
 
 def _onnxruntime(path: Path, feeds: dict[str, torch.Tensor]) -> Run:

@@ -73,8 +73,7 @@ def language_models(arguments: argparse.Namespace) -> tuple[dict[str, Any], Any]
 
 def matmul_bytes(model: nn.Module) -> int:
     """Of the weights that the layers hold, with their scales."""
-    kinds = nn.Linear, zoo.hugging_face().pytorch_utils.Conv1D
-    states = (layer.state_dict() for layer in model.modules() if isinstance(layer, kinds))
+    states = (layer.state_dict() for layer in model.modules() if generation.multiplies(layer))
     return sum(x.nbytes for state in states for name, x in state.items() if name != "bias")
 
 

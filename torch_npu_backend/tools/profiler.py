@@ -37,7 +37,7 @@ class Profile:
 
     def table(self, rows: int = 25) -> str:
         """The `rows` most costly tasks. Launches of one kernel for one source line are summed."""
-        from torch_npu_backend.devices.host.limits import measure_limits
+        from torch_npu_backend.devices.host.limits import known_limits
 
         data = self.to_dict()
         if not data["tasks"]:
@@ -55,9 +55,7 @@ class Profile:
             "{calls} call(s) took {call_us:,.0f} us: tasks {task_us:,.0f}, fallbacks "
             "{fallback_us:,.0f}, boundary copies {copy_us:,.0f}.".format(**data),
         ]
-        if any(task["flops"] for task in data["tasks"]) and (
-            limits := measure_limits(self._threads)
-        ):
+        if any(task["flops"] for task in data["tasks"]) and (limits := known_limits(self._threads)):
             computing, reading = limits["flops_per_s"] / 1e9, limits["bytes_per_s"] / 1e9
             text.append(
                 f"This CPU's limits on {self._threads} thread(s): {computing:.0f} GFLOP/s, and "

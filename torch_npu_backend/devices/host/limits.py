@@ -18,7 +18,6 @@ MEBIBYTES = 512  # well beyond the last-level cache
 REPEATS = 10
 
 
-@functools.cache
 def measure_limits(threads: int) -> dict[str, float] | None:
     """The best of a few runs, as `flops_per_s` and `bytes_per_s`; None without a C++ compiler."""
     compiler = find_compiler()
@@ -34,6 +33,9 @@ def measure_limits(threads: int) -> dict[str, float] | None:
         "flops_per_s": _best_rate(lambda: library.npu_multiply_add(call, ctypes.c_int64(STEPS))),
         "bytes_per_s": _best_rate(lambda: library.npu_read(call, start, ctypes.c_int64(MEBIBYTES))),
     }
+
+
+known_limits = functools.cache(measure_limits)
 
 
 def _best_rate(work: Callable[[], int]) -> float:
