@@ -19,7 +19,7 @@ import harness
 import peers
 import torch_npu_backend as npu
 import zoo
-from torch_npu_backend.devices.host.limits import measure_limits
+from torch_npu_backend._devices.host.limits import measure_limits
 
 RIVALS = ("inductor", *peers.PEERS)
 OURS = ("npu", "frozen")

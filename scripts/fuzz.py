@@ -19,7 +19,7 @@ from hypothesis import strategies
 
 import harness
 import torch_npu_backend as npu
-from torch_npu_backend.devices.toolchain import find_compiler, why_no_compiler
+from torch_npu_backend._devices.toolchain import find_compiler, why_no_compiler
 
 DTYPES = ["float32"] * 4 + ["float64", "float16", "bfloat16"]
 DTYPES += ["int64", "int32", "int16", "int8", "uint8", "bool"]

@@ -12,7 +12,7 @@ import torch
 import harness
 import torch_npu_backend as npu
 import zoo
-from torch_npu_backend.devices.host.limits import measure_limits
+from torch_npu_backend._devices.host.limits import measure_limits
 
 PROMPT = "Explain why the sky is blue, and why sunsets are red."
 COLUMNS = {

@@ -15,8 +15,8 @@ import torch
 
 import harness
 from npu_codegen.render.cpp.task_code import NATIVE
-from torch_npu_backend.devices.host.flags import NATIVE_FLAGS
-from torch_npu_backend.devices.toolchain import CORES
+from torch_npu_backend._devices.host.flags import NATIVE_FLAGS
+from torch_npu_backend._devices.toolchain import CORES
 
 CHECKS = Path(__file__).parents[1] / "tests/codegen/native/checks.cpp"
 NAMES = ("parallel", "matmul", "convolution", "winograd", "window", "attention", "packed", "images")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from npu_codegen.passes.quantized import is_requantized
-from torch_npu_backend.runtime import programs
+from torch_npu_backend._runtime import programs
 
 
 def mlp():

@@ -1,8 +1,8 @@
-"""A `torch.compile` backend for NPUs. The names in `__all__` are public; the modules are not."""
+"""A `torch.compile` backend for NPUs. The names in `__all__` are all that is public."""
 
-from torch_npu_backend.backend import backend
-from torch_npu_backend.discovery import devices
-from torch_npu_backend.errors import (
+from torch_npu_backend._backend import backend
+from torch_npu_backend._discovery import devices
+from torch_npu_backend._errors import (
     CompileError,
     DeviceError,
     NpuError,
@@ -10,15 +10,15 @@ from torch_npu_backend.errors import (
     PackageError,
     UnsupportedError,
 )
-from torch_npu_backend.frontend.ops.custom import custom_kernel
-from torch_npu_backend.packages.export import export
-from torch_npu_backend.packages.load import load
-from torch_npu_backend.quantization.quantize import quantize
-from torch_npu_backend.report import report
-from torch_npu_backend.runtime.float_status import clear_float_status, float_status
-from torch_npu_backend.runtime.refresh import refresh_weights
-from torch_npu_backend.tools.compare import compare
-from torch_npu_backend.tools.profiler import profile
+from torch_npu_backend._frontend.ops.custom import custom_kernel
+from torch_npu_backend._packages.export import export
+from torch_npu_backend._packages.load import load
+from torch_npu_backend._quantization.quantize import quantize
+from torch_npu_backend._report import report
+from torch_npu_backend._runtime.float_status import clear_float_status, float_status
+from torch_npu_backend._runtime.refresh import refresh_weights
+from torch_npu_backend._tools.compare import compare
+from torch_npu_backend._tools.profiler import profile
 
 __all__ = [
     "CompileError",
@@ -40,7 +40,3 @@ __all__ = [
     "refresh_weights",
     "report",
 ]
-
-
-def __dir__() -> list[str]:
-    return __all__

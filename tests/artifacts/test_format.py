@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from torch_npu_backend.artifacts import format
-from torch_npu_backend.artifacts.format import Artifact, Damaged, pack, unpack
+from torch_npu_backend._artifacts import format
+from torch_npu_backend._artifacts.format import Artifact, Damaged, pack, unpack
 
 KEY = "a" * 64
 ARTIFACT = Artifact({"kernels": [{"name": "é"}]}, {"code": bytes(range(256)), "sub/empty": b""})

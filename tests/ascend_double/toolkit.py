@@ -19,7 +19,7 @@ import torch
 
 from ascend_double.operators import C_TYPES, OPERATORS, parameters_of
 from ascend_double.runtime import Runtime
-from torch_npu_backend.devices.toolchain import find_compiler
+from torch_npu_backend._devices.toolchain import find_compiler
 
 # Only its headers are used. Installed without CANN, it would break `import torch`.
 HEADERS_WHEEL = "torch-npu==2.14.0"

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import torch_npu_backend as npu
 from support import placed
-from torch_npu_backend.packages.structure import Record
+from torch_npu_backend._packages.structure import Record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 Pair = collections.namedtuple("Pair", "low high")

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_npu_backend.artifacts.cache import Cache
-from torch_npu_backend.artifacts.format import Artifact
-from torch_npu_backend.devices.host.executable import HostExecutable
-from torch_npu_backend.tools import cli, selftest
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._devices.host.executable import HostExecutable
+from torch_npu_backend._tools import cli, selftest
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "tests/fixtures/format1.npu"

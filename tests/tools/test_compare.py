@@ -3,7 +3,7 @@ import torch
 
 import torch_npu_backend as npu
 import zoo
-from torch_npu_backend.frontend.ops import custom
+from torch_npu_backend._frontend.ops import custom
 
 OFF_BY_ONE = """
 #include <ATen/dlpack.h>

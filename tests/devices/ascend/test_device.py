@@ -13,10 +13,10 @@ from ascend_double import toolkit
 from ascend_support import fused, on_ascend
 from npu_codegen.render.acl.task_code import NATIVE
 from support import compiled, placed
-from torch_npu_backend.devices.ascend import cann as discovery
-from torch_npu_backend.devices.ascend import kernels
-from torch_npu_backend.devices.toolchain import find_compiler
-from torch_npu_backend.tools import cli, selftest
+from torch_npu_backend._devices.ascend import cann as discovery
+from torch_npu_backend._devices.ascend import kernels
+from torch_npu_backend._devices.toolchain import find_compiler
+from torch_npu_backend._tools import cli, selftest
 
 FOR_910B1 = {"device": "ascend", "soc": "Ascend910B1"}
 

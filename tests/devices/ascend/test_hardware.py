@@ -12,8 +12,8 @@ from ascend_support import FAMILIES, LIBRARY_OPS, assert_on_ascend, fused, launc
 from npu_codegen.render.acl import dispatch
 from npu_codegen.render.acl.signatures import SIGNATURES
 from support import placed
-from torch_npu_backend.devices.ascend.cann import find_cann
-from torch_npu_backend.tools import cli
+from torch_npu_backend._devices.ascend.cann import find_cann
+from torch_npu_backend._tools import cli
 
 pytestmark = pytest.mark.ascend_hardware
 

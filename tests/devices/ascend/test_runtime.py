@@ -14,8 +14,8 @@ from ascend_double import toolkit
 from ascend_support import launched, on_ascend
 from npu_codegen.render.acl.task_code import NATIVE
 from support import placed
-from torch_npu_backend.devices.ascend import build
-from torch_npu_backend.devices.ascend import cann as discovery
+from torch_npu_backend._devices.ascend import build
+from torch_npu_backend._devices.ascend import cann as discovery
 
 
 def branches(x, weight):

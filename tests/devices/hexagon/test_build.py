@@ -11,7 +11,7 @@ import torch_npu_backend as npu
 from hexagon_support import V75, V81, assert_near, assert_on_npu, fallen, on_npu, reasons
 from npu_codegen.render.onnx import operators
 from support import placed
-from torch_npu_backend.devices.hexagon import build, vendor
+from torch_npu_backend._devices.hexagon import build, vendor
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
 
@@ -117,5 +117,7 @@ def test_the_stages_are_dumped(tmp_path):
 
 
 def test_a_build_does_not_need_the_slow_import_of_onnx():
-    program = "import sys, torch_npu_backend.devices.hexagon.build; sys.exit('onnx' in sys.modules)"
+    program = (
+        "import sys, torch_npu_backend._devices.hexagon.build; sys.exit('onnx' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
-from torch_npu_backend.devices.host import frozen
+from torch_npu_backend._devices.host import frozen
 
 FREEZE = {"freeze": True}
 

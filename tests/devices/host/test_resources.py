@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import compiled, placed
-from torch_npu_backend.devices.host import arenas
+from torch_npu_backend._devices.host import arenas
 
 MAPS = Path("/proc/self/maps")
 on_linux = pytest.mark.skipif(not MAPS.exists(), reason="reads /proc")

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from support import compiled, placed
-from torch_npu_backend.artifacts.cache import Cache
-from torch_npu_backend.devices.host import tuning
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._devices.host import tuning
 
 
 class Stateful(nn.Module):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import conformance
-from torch_npu_backend.frontend.ops.table import RULES
+from torch_npu_backend._frontend.ops.table import RULES
 
 GENERATED = """
     add sub mul div.floor_rounding div.trunc_rounding remainder fmod pow clamp lerp sign where lt eq

@@ -7,8 +7,8 @@ import torch
 
 import torch_npu_backend as npu
 from support import compiled, placed
-from torch_npu_backend.devices.toolchain import find_compiler
-from torch_npu_backend.frontend.ops import custom
+from torch_npu_backend._devices.toolchain import find_compiler
+from torch_npu_backend._frontend.ops import custom
 
 SOURCE = """
 #include <ATen/dlpack.h>

@@ -1,0 +1,228 @@
+"""The pipeline: capture, place, partition, build, stitch."""
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import sympy
+from torch import fx
+
+from torch_npu_backend._devices import DEFAULT, choose_device, open_device
+from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._dump import Dump
+from torch_npu_backend._errors import UnsupportedError
+from torch_npu_backend._frontend import offload
+from torch_npu_backend._frontend.capture import AtenGraph, capture
+from torch_npu_backend._frontend.freeze import mark_weights
+from torch_npu_backend._frontend.nodes import origin_of
+from torch_npu_backend._frontend.partition import Region, format_partition, partition
+from torch_npu_backend._frontend.placement import Placement, place
+from torch_npu_backend._frontend.stitch import stitch
+from torch_npu_backend._frontend.symbols import Source
+from torch_npu_backend._notices import forget_warnings, progress, warn_once
+from torch_npu_backend._options import Options, read_options
+from torch_npu_backend._report import Fallback, GraphRecord, records
+from torch_npu_backend._runtime.culprits import blame
+from torch_npu_backend._runtime.programs import Programs, Unbuildable
+from torch_npu_backend._runtime.refresh import refresh_weights
+from torch_npu_backend._runtime.region import RegionRunner
+from torch_npu_backend._runtime.specialize import Compiled, Specializer
+from torch_npu_backend._tools.page import render_page
+
+NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all compilations of one ATen graph share."""
+
+    device: Device
+    options: Options
+    record: GraphRecord
+    dump: Dump
+    guarded_inputs: bool
+
+
+T = TypeVar("T")
+# Gives what it built for each region, and the ops that prevent building one, with the reasons.
+Builder = Callable[
+    [Sequence[Region], Placement, Programs], tuple[dict[Region, T], dict[fx.Node, str]]
+]
+
+
+@dataclass(frozen=True)
+class Division(Generic[T]):
+    placement: Placement
+    steps: Sequence[Region | fx.Node]
+    built: dict[Region, T]
+    regions: int  # on the chosen device
+    fallbacks: list[Fallback]
+
+
+def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
+    device = choose_device(options)
+    info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
+    dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
+    job = Job(device, options, GraphRecord(info.name, info.mode), dump, graph.role != "backward")
+    if not device.specializes:
+        mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
+        return compile_module(job, graph.module, info.reason)
+    if graph.role != "inference":
+        return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
+    overflow = _on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
+    return Specializer(graph, options, functools.partial(compile_module, job), overflow)
+
+
+def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None) -> Compiled:
+    """`refusal` is a reason that keeps the whole graph off the device."""
+    start = time.perf_counter()
+    division = divide(job, module, functools.partial(_build, job), refusal)
+    placement, steps, runners = division.placement, division.steps, division.built
+    functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
+    compiled = stitch(placement, steps, functions)
+
+    record = job.record
+    if record not in records:
+        record.regions, record.ops = division.regions, placement.counts()
+        records.append(record)
+    record.add_fallbacks(division.fallbacks)
+    job.dump.write("page.html", functools.partial(render_page, placement, record))
+    record.compile_seconds += time.perf_counter() - start
+    return compiled
+
+
+def divide(
+    job: Job,
+    module: fx.GraphModule,
+    build: Builder[T],
+    refusal: str | None = None,
+    sources: dict[sympy.Symbol, Source] | None = None,
+) -> Division[T]:
+    """Place each op, group the device's into regions, and build those."""
+    device, options = job.device, job.options
+    programs = Programs(device, options, job.record, job.dump)
+    group = offload.partition_for_offload if device.specializes else partition
+    refused: dict[fx.Node, str] = {}
+    while True:  # again for as long as building blames some ops
+        placement = place(module, device, options, refusal, sources, refused)
+        steps = group(placement, options.min_region_size or device.min_region_size)
+        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
+        fallbacks = _list_fallbacks(placement, job)
+        built, blamed = build([s for s in steps if isinstance(s, Region)], placement, programs)
+        if not blamed:
+            break
+        refused |= blamed
+    regions = len(built)
+    if device.specializes and fallbacks:
+        # The default device compiles what an NPU leaves, so far as it can take it.
+        helper = open_device(DEFAULT, options)
+        leftovers = offload.place_leftovers(placement, helper, options)
+        steps = offload.group_leftovers(steps, leftovers)
+        record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+        helped = [step for step in steps if isinstance(step, Region) and step not in built]
+        built |= build(helped, leftovers, Programs(helper, options, record, job.dump))[0]
+    return Division(placement, steps, built, regions, fallbacks)
+
+
+def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:
+    compiled = compile_module(job, module, reason)
+    warn_once(reason, f"a model runs on the CPU, not on {job.record.device}: {reason}")
+    return compiled
+
+
+def _list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
+    """The ops that leave the device. Raises if they may not."""
+    device = job.device.info()
+    origins = {node: origin_of(node) for node in placement.reasons}
+    fallbacks = [Fallback(o.op, placement.reasons[node], o.source) for node, o in origins.items()]
+    if fallbacks and not job.options.fallback:
+        listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in fallbacks[:10])
+        raise UnsupportedError(
+            f"fallback=False, but {len(fallbacks)} op(s) can't run on {device.name}:{listed}"
+        )
+    if fallbacks and device.name == DEFAULT and not device.available:
+        warn_once(device.name, f"PyTorch will run everything, because {device.reason}")
+    return fallbacks
+
+
+def _build(
+    job: Job, regions: Sequence[Region], placement: Placement, programs: Programs
+) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
+    """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
+    runners = {r: RegionRunner(r, placement, programs, job.guarded_inputs) for r in regions}
+
+    def build(region: Region) -> dict[fx.Node, str]:
+        try:
+            runners[region].prepare(())
+        except Unbuildable as error:
+            return blame(error, region, placement, programs)
+        return {}
+
+    static = [region for region in regions if runners[region].is_static]
+    if len(static) <= 1:
+        return runners, build(static[0]) if static else {}
+    blamed: dict[fx.Node, str] = {}
+    bar = progress("building regions", len(static))
+    with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
+        for more in pool.map(build, static):
+            blamed |= more
+            bar.update()
+    return runners, blamed
+
+
+def _on_first_call(make: Callable[[], Compiled]) -> Compiled:
+    """Dynamo wraps whatever a backend raises while it traces. Compiling at the first call instead
+    lets our errors reach the user as themselves, and lets a failed build be tried again."""
+    lock = threading.Lock()
+    compiled: Compiled | None = None
+
+    def run(arguments: list[Any]) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            with lock:
+                compiled = compiled or make()
+        return compiled(arguments)
+
+    return run
+
+
+class Backend:
+    """What `torch.compile(backend="npu")` calls."""
+
+    __name__ = "npu"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        def compile_later(graph: AtenGraph) -> Compiled:
+            return _on_first_call(lambda: compile_graph(graph, read_options(options, mode)))
+
+        return capture(module, example_inputs, compile_later)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        records.clear()
+        refresh_weights()  # lets go of their programs
+        forget_warnings()
+
+
+backend = Backend()
+
+
+def add_record(record: GraphRecord) -> None:
+    """Report work that didn't come through Dynamo, which resets only the backends it has met."""
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
+        dynamo.cached_backends.setdefault(id(backend), backend)
+    records.append(record)

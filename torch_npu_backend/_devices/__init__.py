@@ -1,0 +1,66 @@
+"""Finding devices, and choosing one."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
+
+from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._notices import warn_once
+
+if TYPE_CHECKING:
+    from torch_npu_backend._devices.contract import Device
+    from torch_npu_backend._options import Options
+
+GROUP = "torch_npu_backend.devices"
+DEFAULT = "host"
+BUILT_IN = {
+    DEFAULT: "torch_npu_backend._devices.host.device:HostDevice",
+    "hexagon": "torch_npu_backend._devices.hexagon.device:HexagonDevice",
+    "ascend": "torch_npu_backend._devices.ascend.device:AscendDevice",
+}
+
+
+@functools.cache
+def _entry_points() -> dict[str, EntryPoint]:
+    added = {point.name: point for point in entry_points(group=GROUP)}
+    return {name: EntryPoint(name, path, GROUP) for name, path in BUILT_IN.items()} | added
+
+
+def device_names() -> list[str]:
+    return list(_entry_points())
+
+
+def open_device(name: str, options: Options) -> Device:
+    return _entry_points()[name].load()(options)
+
+
+def choose_device(options: Options, to_export: bool = False) -> Device:
+    device = _find_device(options, to_export)
+    name = device.info().name
+    for option in device.check_options():
+        warn_once(f"{name} {option}", f"the {name} device ignores the option {option!r}")
+    return device
+
+
+def _find_device(options: Options, to_export: bool) -> Device:
+    """`auto` takes working NPU hardware, else the default, and never an emulator."""
+    name, _, index = options.device.partition(":")
+    if name == "auto":
+        for other in device_names():
+            device = open_device(other, options)
+            trusted = getattr(device, "has_passed_selftest", lambda: True)()
+            if trusted and device.info().available and device.info().mode == "hardware":
+                return device
+        name = DEFAULT
+    if int(index or 0) != 0:
+        raise DeviceError(f"there is no {name}:{index}; the only {name} device has index 0")
+    device = open_device(name, options)
+    if to_export:
+        if reason := getattr(device, "why_no_build", lambda: device.info().reason)():
+            raise DeviceError(f"nothing can be built for {name}: {reason}")
+    # Without its tools, the default device leaves the work to PyTorch. Others were asked for.
+    elif name != DEFAULT and not device.info().available:
+        raise DeviceError(f"the {name} device is unavailable: {device.info().reason}")
+    return device

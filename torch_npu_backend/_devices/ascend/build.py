@@ -1,0 +1,115 @@
+"""From a Graph to an artifact of sources, which needs no CANN, and from that to native code."""
+
+from npu_codegen.ir.graph import Graph
+from npu_codegen.ir.printer import format_graph
+from npu_codegen.program.program import Program, assemble, format_program
+from npu_codegen.render.acl.dispatch import dispatch
+from npu_codegen.render.acl.legalize import legalize
+from npu_codegen.render.acl.signatures import KEEP_DTYPE, USE_FP16
+from npu_codegen.render.acl.task_code import NATIVE, render_launch, render_task_code
+from npu_codegen.render.mlir.kernel import Source
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._devices.ascend.cann import Cann
+from torch_npu_backend._devices.ascend.kernels import KernelCompiler
+from torch_npu_backend._devices.toolchain import Compiler, folder_of
+from torch_npu_backend._dump import Dump
+from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._notices import warn_once
+from torch_npu_backend._options import Options
+
+TASKS, RUNTIME = "tasks.cpp", "runtime.cpp"
+# This code only makes calls, so optimising it would gain nothing.
+FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-pipe", "-w")
+
+
+def build(
+    graph: Graph, options: Options, compiler: KernelCompiler, chip: str, cache: Cache, dump: Dump
+) -> Artifact:
+    def accepted(sources: list[Source]) -> set[Source]:
+        verdicts = compiler.compile((source.text for source in sources), chip, cache)
+        for source in sources:
+            refusal = verdicts[source.text].refusal
+            note = f"// Refused, and run as aclnn ops: {refusal}\n" if refusal else ""
+            dump.write(f"{source.name}.mlir", (note + source.text).__str__)
+            if refusal:
+                message = f"Huawei's compiler refused a kernel, so aclnn ops run it: {refusal}"
+                warn_once("ascend refusal", message)
+        return {source for source in sources if not verdicts[source.text].refusal}
+
+    cube = USE_FP16 if options.precision == "fp16" else KEEP_DTYPE
+    legalized = legalize(graph, cube, separate_ops=options.check_overflow)
+    dump.write("legalized.txt", lambda: format_graph(legalized, origins=True))
+    kernels, sources = dispatch(legalized, accepted)
+    # The device has one overflow status, so tasks that are watched must run in turn.
+    program = assemble(kernels, render_launch, 1 if options.check_overflow else options.streams)
+    dump.write("program.txt", lambda: format_program(program))
+    task_code = render_task_code(program, legalized)
+    dump.write(TASKS, task_code.__str__)
+
+    files = {f"src/{path.name}": path.read_bytes() for path in sorted(NATIVE.glob("*.[hc]*"))}
+    files[f"src/{TASKS}"] = task_code.encode("ascii")
+    files |= {f"kernels/{source.name}.mlir": source.text.encode("ascii") for source in sources}
+    files |= {f"constants/{blob.digest}": bytes(blob.data) for blob in program.constants}
+    manifest = _describe(program, {source.name for source in sources}) | {
+        "updates": [graph.inputs.index(update.target) for update in graph.updates],
+        "checks": len(legalized.outputs) - len(graph.results),
+        "watches_overflow": options.check_overflow,
+    }
+    return Artifact(manifest, files)
+
+
+def _describe(program: Program, fused: set[str]) -> dict[str, object]:
+    memory = program.memory
+    return {
+        "binaries": list(dict.fromkeys(e.op for e in program.registry if e.op in fused)),
+        "constants": [blob.digest for blob in program.constants],
+        "kernels": [
+            {"name": e.op, "kind": e.kind, "launches": e.launches} for e in program.registry
+        ],
+        "tasks": [
+            {"name": task.kernel.op if task.kernel else task.kind, "origins": task.origins}
+            for task in program.tasks
+        ],
+        "workspace_bytes": memory.nbytes,
+        "peak_live_bytes": memory.peak_live_bytes,
+        "memory": [
+            [memory.offsets[buffer], buffer.nbytes, lifetime.start, lifetime.stop]
+            for buffer, lifetime in memory.lifetimes.items()
+        ],
+    }
+
+
+def build_binaries(
+    artifact: Artifact, compiler: KernelCompiler, chip: str, cache: Cache
+) -> dict[str, bytes]:
+    names = artifact.manifest["binaries"]
+    texts = {name: artifact.files[f"kernels/{name}.mlir"].decode("ascii") for name in names}
+    verdicts = compiler.compile(texts.values(), chip, cache)
+    for name, text in texts.items():
+        if refusal := verdicts[text].refusal:
+            raise DeviceError(
+                f"this machine's {compiler.path} refuses the kernel {name}: {refusal}. "
+                "Export the model again here, and aclnn ops will run what it refuses"
+            )
+    return {name: verdicts[text].binary for name, text in texts.items()}
+
+
+def sources_of(artifact: Artifact, unit: str) -> tuple[tuple[str, bytes], ...]:
+    """`unit`, and then the headers."""
+    names = [f"src/{unit}", *(name for name in artifact.files if name.endswith(".h"))]
+    return tuple((name.removeprefix("src/"), artifact.files[name]) for name in names)
+
+
+def build_library(
+    sources: tuple[tuple[str, bytes], ...], compiler: Compiler, cann: Cann, cache: Cache
+) -> bytes:
+    key = cache_key(compiler.identity(), cann.identity(), repr(sources))
+    if (built := cache.get(key)) is None:
+        with folder_of(dict(sources)) as folder:
+            unit, include = sources[0][0], cann.root / "include"
+            compiler.run([*FLAGS, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
+            built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
+        cache.put(key, built)
+    return built.files["library"]

@@ -1,0 +1,141 @@
+"""The `ascend` device's side of the contract.
+
+`auto` opens every device, so the renderer is imported only once this one is used.
+"""
+
+import ctypes
+import functools
+import shlex
+import threading
+from pathlib import Path
+
+from npu_codegen.ir.graph import Graph, Node
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._devices.ascend.cann import CHIPS, Cann, find_cann, open_session
+from torch_npu_backend._devices.ascend.executable import AscendExecutable
+from torch_npu_backend._devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
+from torch_npu_backend._devices.contract import DeviceInfo
+from torch_npu_backend._devices.toolchain import find_compiler, open_library, why_no_compiler
+from torch_npu_backend._dump import Dump
+from torch_npu_backend._errors import DeviceError, OptionError
+from torch_npu_backend._options import Options, nearest
+
+DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")
+
+# Loaded once, by its sources and CANN, so that programs share its memory and take turns.
+_runtimes: dict[object, ctypes.CDLL] = {}
+_loading = threading.Lock()
+
+
+class AscendDevice:
+    min_region_size = 1
+    specializes = True
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._cann = options, find_cann()
+        self._cache = Cache(options.cache_dir, options.cache_max_bytes)
+        self._kernel_compiler = find_kernel_compiler(self._cann)
+
+    @functools.cached_property
+    def _reason(self) -> str | None:
+        try:
+            open_session()
+        except DeviceError as error:
+            return str(error)
+        return self.why_no_build() or (None if find_compiler() else why_no_compiler())
+
+    @functools.cached_property
+    def _chip(self) -> str:
+        soc, known = self._options.soc, ", ".join(CHIPS)
+        if soc is None:
+            if self._reason:
+                raise OptionError(f"name the chip with the option 'soc' ({known}): {self._reason}")
+            return open_session().chip
+        for chip in CHIPS:
+            if "".join(soc.lower().split()).removeprefix("ascend") == chip[6:].lower():
+                return chip
+        raise OptionError(
+            f"bad value {soc!r} for option 'soc': did you mean {nearest(soc, CHIPS)!r}? "
+            f"Choose from {known}"
+        )
+
+    def info(self) -> DeviceInfo:
+        return DeviceInfo("ascend", self._reason is None, "hardware", self._reason)
+
+    def why_no_build(self) -> str | None:
+        return None if self._kernel_compiler else NO_COMPILER
+
+    def check_options(self) -> list[str]:
+        options = self._options
+        ignored = options.changed("power", "priority", "bandwidth", "op_packages", "tune")
+        ignored += options.changed("streams") if options.check_overflow else []
+        self.identity()  # it raises for a bad `soc`
+        return [*ignored, "shapes"] if options.shapes == "full" else ignored
+
+    def identity(self) -> str:
+        compiler = self._kernel_compiler and self._kernel_compiler.identity()
+        return f"ascend {self._chip} {compiler} {self._options.check_overflow}"
+
+    def refusal(self, node: Node) -> str | None:
+        from npu_codegen.render.acl.support import why_not
+
+        return why_not(node)
+
+    def objections(self, graph: Graph) -> dict[Node, str]:
+        return {}
+
+    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+        from torch_npu_backend._devices.ascend import build
+
+        assert self._kernel_compiler
+        return build.build(graph, self._options, self._kernel_compiler, self._chip, cache, dump)
+
+    def load(self, artifact: Artifact) -> AscendExecutable:
+        """Finishes the build, for this machine's chip and CANN."""
+        from torch_npu_backend._devices.ascend import build
+
+        session, cann, cache, compiler = open_session(), self._cann, self._cache, find_compiler()
+        assert cann and compiler and self._kernel_compiler  # the device is available
+
+        def library(unit: str) -> ctypes.CDLL:
+            sources = build.sources_of(artifact, unit)
+            return open_library(build.build_library(sources, compiler, cann, cache))
+
+        binaries = build.build_binaries(artifact, self._kernel_compiler, session.chip, cache)
+        key = build.sources_of(artifact, build.RUNTIME), cann
+        with _loading:
+            if key not in _runtimes:
+                _runtimes[key] = library(build.RUNTIME)
+        return AscendExecutable(artifact, session, _runtimes[key], library(build.TASKS), binaries)
+
+    def note_selftest(self, passed: bool) -> None:
+        assert self._cann
+        record = Artifact({"passed_on": open_session().chip if passed else None}, {})
+        self._cache.put(_selftest_key(self._cann), record)
+
+    def has_passed_selftest(self) -> bool:
+        """Loads none of CANN's libraries unless it has."""
+        record = self._cann and self._cache.get(_selftest_key(self._cann))
+        chip = record and record.manifest["passed_on"]
+        return bool(chip) and self._reason is None and chip == open_session().chip
+
+    def details(self) -> dict[str, str]:
+        compiler = find_compiler()
+        assert self._cann and self._kernel_compiler and compiler  # the device is available
+        try:
+            driver = DRIVER_VERSION.read_text(errors="replace").partition("\n")[0]
+        except OSError:
+            driver = "unknown"
+        return {
+            "ascend chip": open_session().chip,
+            "ascend driver": driver,
+            "CANN": f"{self._cann.version()} in {self._cann.root}",
+            "kernel compiler": f"{self._kernel_compiler.path}: {self._kernel_compiler.version()}",
+            "C++ compiler": shlex.join(compiler.command),
+        }
+
+
+def _selftest_key(cann: Cann) -> str:
+    return cache_key("ascend selftest", cann.identity())

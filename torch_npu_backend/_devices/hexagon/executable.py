@@ -1,0 +1,134 @@
+"""A loaded context binary, and the casts and checks at its boundary."""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_codegen.render.onnx.ranges import LARGEST_HALF, Limits, clamp_mask, has_subnormals
+from npu_codegen.render.onnx.support import SMALLEST_NORMAL
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._devices.contract import Declined, Fault, declining
+from torch_npu_backend._devices.hexagon import vendor
+from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._runtime import tracing
+
+NOISE = re.compile(rb"^.*LIBNATIVE.*\n?", re.MULTILINE)
+_redirecting = threading.Lock()
+
+
+class HexagonExecutable:
+    def __init__(self, artifact: Artifact, target: Target) -> None:
+        manifest = artifact.manifest
+        self._inputs = [
+            (position, port, Limits(**port["limits"]))
+            for position, port in enumerate(manifest["inputs"])
+            if port
+        ]
+        self._results, self._checks = manifest["results"], manifest["checks"]
+        self._updates = manifest["updates"]
+        mode = "hardware" if target.kind == "NPU" else "emulator"
+        self._span = functools.partial(
+            tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
+        )
+        # On Windows the provider would map the binary, and its folder could not be removed.
+        settings = target.settings | {"disable_file_mapped_weights": "1"}
+        with (
+            _vendor_errors("load a program"),
+            tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
+            _without_noise(),
+        ):
+            for name, data in artifact.files.items():
+                Path(folder, name).write_bytes(data)
+            self._session = vendor.open_session(Path(folder, "context.onnx"), target.kind, settings)
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        return 0  # the vendor's runtime plans its own, and doesn't say how much
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        with tracing.span("copy", "inputs", bytes_moved=sum(x.nbytes for x in inputs)):
+            feeds = {
+                port["name"]: _admitted(inputs[position], limits, port)
+                for position, port, limits in self._inputs
+            }
+        with _vendor_errors("run a program"), self._span():
+            arrays = self._session.run(self._results + self._checks, feeds)
+        results = [torch.from_numpy(array) for array in arrays[: len(self._results)]]
+        if any(excess.any() for excess in arrays[len(results) :]):
+            raise Fault("an index is out of range", IndexError)
+        targets = [*outputs, *(inputs[position] for position in self._updates)]
+        with tracing.span("copy", "outputs", bytes_moved=sum(x.nbytes for x in targets)):
+            for position, result in enumerate(results if declining.get() else ()):
+                if result.is_floating_point() and not _largest(result) < LARGEST_HALF:
+                    raise Declined("a result is NaN or beyond float16's range", position)
+            for target, result in zip(targets, results, strict=True):
+                target.detach().copy_(result.view(target.shape))
+
+
+def _admitted(tensor: torch.Tensor, limits: Limits, port: dict[str, Any]) -> np.ndarray:
+    """`tensor` as the NPU takes it. Raises `Declined` if that would change its meaning."""
+    tensor = tensor.detach()
+    if tensor.is_floating_point() and limits.is_mask:
+        tensor = torch.from_numpy(clamp_mask(tensor.float().numpy()))
+    if declining.get():
+        _require_in_range(tensor, limits)
+    narrowed = tensor.to(getattr(torch, port["dtype"]), memory_format=torch.contiguous_format)
+    return narrowed.contiguous().view(port["shape"]).numpy()
+
+
+def _require_in_range(tensor: torch.Tensor, limits: Limits) -> None:
+    if tensor.is_floating_point():
+        largest = _largest(tensor)
+        if not largest <= limits.largest:
+            raise Declined("an input is NaN or beyond float16's range")
+        if tensor.dtype is not torch.float16 and (
+            0 < largest < SMALLEST_NORMAL
+            or (limits.is_divisor and has_subnormals(tensor.float().numpy()))
+        ):
+            raise Declined("an input is too small for float16")
+    elif tensor.dtype is not torch.bool and _largest(tensor) > limits.largest:
+        raise Declined("an integer input is too large for the NPU's int32 and float16 arithmetic")
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    """In magnitude; NaN if there is one."""
+    low, high = torch.aminmax(tensor)
+    return max(high.item(), -low.item())
+
+
+@contextlib.contextmanager
+def _vendor_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors have no narrower base
+        raise DeviceError(f"hexagon can't {action}: {error}") from error
+
+
+@contextlib.contextmanager
+def _without_noise() -> Iterator[None]:
+    """The library prints to descriptor 1 whatever its log level. Other threads' output is kept."""
+    with _redirecting, tempfile.TemporaryFile() as held:
+        try:
+            stdout = os.dup(1)
+        except OSError:  # there is no stdout to keep clean
+            yield
+            return
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout, 1)
+            held.seek(0)
+            with open(stdout, "wb") as restored:
+                restored.write(NOISE.sub(b"", held.read()))

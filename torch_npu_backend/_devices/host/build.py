@@ -1,0 +1,87 @@
+"""From C++ units to one shared library, built in parallel."""
+
+import functools
+import hashlib
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+
+from npu_codegen.render.cpp.task_code import NATIVE, native_units
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._devices.host.flags import (
+    CUSTOM_FLAGS,
+    GENERATED_FLAGS,
+    LINK_FLAGS,
+    NATIVE_FLAGS,
+)
+from torch_npu_backend._devices.toolchain import Compiler, folder_of
+from torch_npu_backend._notices import progress
+
+# The hand-written units are the same for every program, so they are built once per machine.
+_native_objects: dict[str, bytes] = {}
+_native_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def sources_of(generated: Sequence[str], *more: str) -> dict[str, bytes]:
+    """All that the generated units need to be built, by file name. A program carries these, so that
+    any later release can build it for another CPU."""
+    native = {name: _native_files()[name] for name in (*native_units(generated), *more)}
+    headers = {name: text for name, text in _native_files().items() if name.endswith(".h")}
+    units = {f"unit{index}.cpp": unit.encode("ascii") for index, unit in enumerate(generated)}
+    return units | native | headers
+
+
+@functools.cache
+def _native_files() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(NATIVE.glob("*.[hc]*"))}
+
+
+def build_library(
+    compiler: Compiler, identity: str, sources: Mapping[str, bytes], cache: Cache
+) -> bytes:
+    headers = hashlib.sha256(b"".join(sources[n] for n in sorted(sources) if n.endswith(".h")))
+    with folder_of(sources) as folder:
+
+        def compile_unit(name: str) -> Path:
+            target = Path(name).with_suffix(".o")
+            if name.startswith("unit"):
+                compiler.run([*GENERATED_FLAGS, "-c", name], folder)
+                return target
+            key = cache_key(
+                identity, headers.hexdigest(), hashlib.sha256(sources[name]).hexdigest()
+            )
+            with _native_locks[key]:
+                if key not in _native_objects:
+                    artifact = cache.get(key)
+                    if artifact is None:
+                        compiler.run([*NATIVE_FLAGS, "-c", name], folder)
+                        artifact = Artifact({}, {"object": (folder / target).read_bytes()})
+                        cache.put(key, artifact)
+                    _native_objects[key] = artifact.files["object"]
+            (folder / target).write_bytes(_native_objects[key])
+            return target
+
+        units = [name for name in sources if name.endswith(".cpp")]
+        with (
+            ThreadPoolExecutor(len(units)) as pool,
+            progress("building kernels", len(units)) as bar,
+        ):
+            jobs = [pool.submit(compile_unit, name) for name in units]
+            for _ in as_completed(jobs):
+                bar.update()
+        compiler.run([*(job.result() for job in jobs), *LINK_FLAGS, "-o", "program.so"], folder)
+        return (folder / "program.so").read_bytes()
+
+
+def build_custom_kernel(compiler: Compiler, source: bytes) -> bytes:
+    """A library of its own, so that its names can't clash with ours or another kernel's."""
+    with folder_of({"custom_kernel.cpp": source}) as folder:
+        include = Path(torch.__file__).parent / "include"
+        compiler.run([*CUSTOM_FLAGS, "-I", include, "custom_kernel.cpp", "-o", "kernel.so"], folder)
+        return (folder / "kernel.so").read_bytes()

@@ -1,0 +1,151 @@
+"""The `host` device's side of the contract."""
+
+import functools
+import hashlib
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import torch
+
+from npu_codegen.ir.dtypes import DType, item_bytes
+from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.passes.weights import is_quantized, prepare_weights
+from npu_codegen.program.program import assemble, format_program, schedule
+from npu_codegen.render.cpp.kernels import render_kernel
+from npu_codegen.render.cpp.task_code import render_units
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._devices.contract import DeviceInfo
+from torch_npu_backend._devices.host.build import build_custom_kernel, build_library, sources_of
+from torch_npu_backend._devices.host.executable import HostExecutable
+from torch_npu_backend._devices.host.manifest import (
+    LIBRARY,
+    PREPARATION,
+    SOURCES,
+    describe,
+    files_in,
+    preparation_of,
+    with_preparation,
+)
+from torch_npu_backend._devices.host.tuning import Tuner
+from torch_npu_backend._devices.toolchain import CORES, find_compiler, why_no_compiler
+from torch_npu_backend._dump import Dump
+from torch_npu_backend._errors import CompileError, DeviceError
+from torch_npu_backend._options import Options
+
+FLOAT32_ONLY = ("convolution", "pool", "attention")
+
+
+class HostDevice:
+    min_region_size = 1
+    specializes = False
+    schemes = None
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._compiler = options, find_compiler()
+
+    def info(self) -> DeviceInfo:
+        reason = None if self._compiler else why_no_compiler()
+        return DeviceInfo("host", reason is None, "cpu", reason)
+
+    def check_options(self) -> list[str]:
+        options = self._options
+        ignored = options.changed("soc", "power", "priority", "bandwidth", "op_packages")
+        unmet = options.precision == "fp16" and options.freeze is False
+        return ignored + ["precision"] * unmet
+
+    def identity(self) -> str:
+        return f"host {_machine()} {self._compiler and self._compiler.identity()}"
+
+    def refusal(self, node: Node) -> str | None:
+        if node.op in FLOAT32_ONLY and node.inputs[0].dtype is not DType.f32:
+            return f"{node.op} kernels work in float32, not {node.inputs[0].dtype}"
+        return None
+
+    def objections(self, graph: Graph) -> dict[Node, str]:
+        return {}
+
+    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+        split = prepare_weights(graph, self._frozen(graph), self._options.precision == "fp16")
+        artifact = _described(split.main, self._options.streams, dump)
+        artifact.manifest["updated"] = [graph.inputs.index(u.target) for u in graph.updates]
+        if split.preparation:
+            preparation = _described(split.preparation, 1, dump.part("preparation"))
+            for task in preparation.manifest["tasks"]:
+                task["origins"] = []
+            values = [
+                asdict(prepared) | {"nbytes": value.numel * item_bytes(value.dtype)}
+                for prepared, value in zip(split.prepared, split.preparation.results, strict=True)
+            ]
+            described = {"positions": split.positions, "values": values}
+            artifact = with_preparation(artifact, preparation, described)
+        return self._compiled(artifact, cache)
+
+    def _frozen(self, graph: Graph) -> list[int]:
+        """Narrow weights are worth having only if they are packed, so they ask for freezing."""
+        freeze = self._options.freeze
+        if freeze is None:
+            freeze = self._options.precision == "fp16" or is_quantized(graph)
+        return [at for at, node in enumerate(graph.inputs) if freeze and node.attrs.get("weight")]
+
+    def load(self, artifact: Artifact) -> HostExecutable:
+        if artifact.manifest["machine"] != _machine():
+            artifact = self._rebuilt(artifact)
+        tuner = Tuner(self._cache(), self.identity()) if self._options.tune else None
+        return HostExecutable(artifact, tuner)
+
+    def _cache(self) -> Cache:
+        return Cache(self._options.cache_dir, self._options.cache_max_bytes)
+
+    def _rebuilt(self, artifact: Artifact) -> Artifact:
+        """A package's program for this machine: its own may hold instructions that ours lacks."""
+        if self._compiler is None:
+            raise DeviceError(
+                f"the program was built for another kind of machine, and {why_no_compiler()}"
+            )
+        cache = self._cache()
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
+        key = cache_key(self.identity(), repr(digests))
+        if (rebuilt := cache.get(key)) is None:
+            rebuilt = Artifact({}, self._compiled(artifact, cache).files)
+            cache.put(key, rebuilt)
+        return Artifact(artifact.manifest, rebuilt.files)
+
+    def _compiled(self, artifact: Artifact, cache: Cache) -> Artifact:
+        if self._compiler is None:
+            raise CompileError(why_no_compiler())
+        files, sources = dict(artifact.files), files_in(artifact, SOURCES)
+        preparation = preparation_of(artifact)
+        with ThreadPoolExecutor(1) as pool:
+            nested = preparation and pool.submit(self._compiled, preparation, cache)
+            files[LIBRARY] = build_library(self._compiler, self.identity(), sources, cache)
+        if nested:
+            files[PREPARATION + LIBRARY] = nested.result().files[LIBRARY]
+        for constant in artifact.manifest["constants"]:
+            if "source" in constant:
+                files[constant["file"]] = build_custom_kernel(
+                    self._compiler, files[constant["source"]]
+                )
+        return Artifact(artifact.manifest | {"machine": _machine()}, files)
+
+
+def _described(graph: Graph, streams: int, dump: Dump) -> Artifact:
+    render = functools.partial(render_kernel, symbols=graph.symbols)
+    program = assemble(schedule(graph), render, streams)
+    dump.write("program.txt", lambda: format_program(program))
+    units = render_units(program, most=CORES)
+    for unit in units:
+        dump.write("kernels.cpp", unit.__str__)
+    return describe(program, sources_of(units))
+
+
+@functools.cache
+def _machine() -> str:
+    """What built code depends on: the system, and the CPU's instructions, but not its size."""
+    capabilities = torch.cpu.get_capabilities()
+    features = sorted(name for name, present in capabilities.items() if present is True)
+    system = [sys.platform, platform.machine(), *platform.libc_ver()]
+    return " ".join([*system, str(capabilities.get("cpu_name")), *features])

@@ -1,0 +1,184 @@
+"""A loaded program: one native call, with the GIL released, runs all of its tasks."""
+
+import _ctypes
+import copy
+import ctypes
+import functools
+import struct
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import _profiler_enabled
+
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._devices.contract import Fault
+from torch_npu_backend._devices.host import arenas
+from torch_npu_backend._devices.host.frozen import FrozenWeights, count_writes
+from torch_npu_backend._devices.host.loading import address_of, torch_library
+from torch_npu_backend._devices.host.manifest import LIBRARY, preparation_of
+from torch_npu_backend._devices.host.tuning import Tuner
+from torch_npu_backend._devices.toolchain import open_library
+from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._runtime import tracing
+
+# As in native/scalar.h, native/runtime.h and native/program.h.
+FAULTS: dict[int, tuple[type[Exception], str]] = {
+    1: (IndexError, "an index is out of range"),
+    2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
+    3: (RuntimeError, "an ATen kernel failed"),
+}
+CUSTOM_FAULT = 4
+SCRATCH_BYTES = 4 << 20
+Call = ctypes.c_int64 * 8
+Trace = ctypes.c_int64 * 5
+
+_fill_call = struct.Struct("8q").pack_into  # several times quicker than Call's own constructor
+_data_ptr = torch.Tensor.data_ptr
+
+
+class HostExecutable:
+    def __init__(self, artifact: Artifact, tuner: Tuner | None = None) -> None:
+        library = open_library(artifact.files[LIBRARY])
+        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        # The idle arenas may have grown for this program. The others will map what they need.
+        weakref.finalize(self, arenas.release)
+        if hasattr(library, "npu_bind_aten"):
+            library.npu_bind_aten.restype = None
+            library.npu_bind_aten(ctypes.c_void_p(torch_library()._handle))
+        self._run, self._costs = library.npu_run, library.npu_costs
+        self._workspace_bytes = library.npu_workspace_bytes
+        self._workspace_bytes.restype = ctypes.c_int64
+        self._parallel_for = address_of(torch_library(), "torch_parallel_for")
+
+        self._manifest = manifest = artifact.manifest
+        self._updated = manifest.get("updated", ())
+        self._tensors: list[torch.Tensor] = []
+        self._constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
+        self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")
+        self._sizes = struct.Struct(f"{manifest['symbols']}q")
+        self._scratch = manifest["streams"] * SCRATCH_BYTES
+        self._fixed_bytes = None if manifest["symbols"] else self.workspace_bytes(())
+        self._tuner, self._tilings = tuner, np.zeros(len(manifest["tasks"]), np.uint8)
+        self._tilings_address = self._tilings.ctypes.data
+        preparation = preparation_of(artifact)
+        self._frozen = preparation and FrozenWeights(
+            manifest["preparation"], HostExecutable(preparation)._run_on
+        )
+
+    def _constant(self, entry: dict[str, str], artifact: Artifact) -> int:
+        data = artifact.files[entry["file"]]
+        if "symbol" in entry:  # never unloaded: a user's code may have left threads behind
+            return address_of(_custom_library(data), entry["symbol"])
+        self._tensors.append(torch.frombuffer(bytearray(data), dtype=torch.uint8).clone())
+        return self._tensors[-1].data_ptr()
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        return self._workspace_bytes(self._sizes.pack(*sizes))
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        addresses = list(map(_data_ptr, inputs))
+        if self._frozen:
+            instance = self._frozen.instance(inputs, addresses)  # held until the call is over
+            addresses += instance.addresses
+        if self._updated:
+            count_writes(map(inputs.__getitem__, self._updated))
+        values = self._sizes.pack(*sizes)
+        if tuner := self._tuner:
+            self._tuner = None
+            trial = functools.partial(self._trial, inputs, addresses, outputs, values)
+            kernels = [task["name"] for task in self._manifest["tasks"]]
+            self._tilings[:] = list(tuner.tilings(kernels, sizes, trial))
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
+        if not (tracing.recordings or _profiler_enabled()):
+            return self._launch(table, values, 0, self._tilings_address)
+        timings = np.zeros((len(self._manifest["tasks"]), 3), np.int64)
+        trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
+        if _profiler_enabled():
+            hooks = (
+                address_of(torch_library(), f"aoti_record_function_{at}") for at in ("start", "end")
+            )
+            trace[2:] = [ctypes.addressof(self._names), *hooks]
+        before = time.perf_counter_ns() - time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        self._launch(table, values, ctypes.addressof(trace), self._tilings_address)
+        tracing.record(functools.partial(self._spans, timings, values, before))
+
+    def _run_on(self, addresses: list[int]) -> None:
+        self._launch(self._table.pack(*addresses, *self._constants), b"", 0, 0)
+
+    def _trial(
+        self,
+        inputs: Sequence[torch.Tensor],
+        addresses: list[int],
+        outputs: Sequence[torch.Tensor],
+        values: bytes,
+        tilings: bytes,
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        copies = {at: copy.deepcopy(inputs[at].detach()) for at in self._updated}
+        addresses = [copies[at].data_ptr() if at in copies else a for at, a in enumerate(addresses)]
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
+        timings, chosen = np.zeros((len(tilings), 3), np.int64), np.frombuffer(tilings, np.uint8)
+        trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
+        with torch.random.fork_rng(devices=[]):
+            self._launch(table, values, ctypes.addressof(trace), chosen.ctypes.data)
+        return timings[:, 1].tolist(), [*(output.clone() for output in outputs), *copies.values()]
+
+    def _launch(self, table: bytes, values: bytes, trace: int, tilings: int) -> None:
+        threads = torch.get_num_threads()
+        scratch = threads * self._scratch
+        arena = arenas.take(scratch + (self._fixed_bytes or self._workspace_bytes(values)))
+        start = arena.address
+        call = Call()
+        _fill_call(
+            call, 0, self._parallel_for, threads, start, start + scratch, trace, 0, 0, tilings
+        )
+        try:
+            fault = self._run(call, table, values)
+        except SystemError as wrapper:
+            # Under a dispatch mode, as on every first call, ATen's kernels raise through Python.
+            raise (wrapper.__cause__ or wrapper) from None
+        finally:
+            arenas.give_back(arena)
+        if fault:
+            task, detail = call[5:7]
+            origins = self._origins(self._manifest["tasks"][task])
+            where = "{op} at {source}".format(**origins[-1]) if origins else f"task {task}"
+            if fault == CUSTOM_FAULT:
+                raise DeviceError(f"the custom kernel of {where} returned {detail}")
+            eager_type, message = FAULTS[fault]
+            raise Fault(f"{message} in {where}", eager_type)
+
+    def _origins(self, task: dict[str, Any]) -> list[dict[str, str]]:
+        return [self._manifest["origins"][number] for number in task["origins"]]
+
+    @functools.cached_property
+    def _names(self) -> Any:
+        names = [f"npu::{task['name']}".encode() for task in self._manifest["tasks"]]
+        return (ctypes.c_char_p * len(names))(*names)
+
+    def _spans(self, timings: np.ndarray, values: bytes, shift: int) -> list[tracing.Span]:
+        costs = np.zeros((len(timings), 2), np.int64)
+        self._costs(values, ctypes.c_void_p(costs.ctypes.data))
+        rows = zip(self._manifest["tasks"], timings.tolist(), costs.tolist(), strict=True)
+        return [
+            tracing.Span(
+                task["kind"],
+                task["name"],
+                start + shift,
+                duration,
+                self._origins(task),
+                task["stream"],
+                launches * flops,
+                launches * moved,
+            )
+            for task, (start, duration, launches), (flops, moved) in rows
+            if launches
+        ]
+
+
+_custom_library = functools.cache(open_library)

@@ -1,0 +1,46 @@
+"""The machine's measured limits: multiply-adds and memory reads per second."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._devices.host.build import build_library, sources_of
+from torch_npu_backend._devices.host.executable import Call
+from torch_npu_backend._devices.host.loading import address_of, torch_library
+from torch_npu_backend._devices.toolchain import find_compiler, open_library
+
+STEPS = 2_000_000
+MEBIBYTES = 512  # well beyond the last-level cache
+REPEATS = 10
+
+
+def measure_limits(threads: int) -> dict[str, float] | None:
+    """The best of a few runs, as `flops_per_s` and `bytes_per_s`; None without a C++ compiler."""
+    compiler = find_compiler()
+    if compiler is None:
+        return None
+    sources = sources_of([], "limits.cpp")
+    library = open_library(build_library(compiler, compiler.identity(), sources, Cache(None, 0)))
+    library.npu_multiply_add.restype = library.npu_read.restype = ctypes.c_int64
+    call = Call(address_of(torch_library(), "torch_parallel_for"), threads)
+    data = torch.ones(MEBIBYTES << 18, dtype=torch.float32, device="cpu")
+    start = ctypes.c_void_p(data.data_ptr())
+    return {
+        "flops_per_s": _best_rate(lambda: library.npu_multiply_add(call, ctypes.c_int64(STEPS))),
+        "bytes_per_s": _best_rate(lambda: library.npu_read(call, start, ctypes.c_int64(MEBIBYTES))),
+    }
+
+
+known_limits = functools.cache(measure_limits)
+
+
+def _best_rate(work: Callable[[], int]) -> float:
+    def rate() -> float:
+        start = time.perf_counter()
+        return work() / (time.perf_counter() - start)
+
+    return max(rate() for _ in range(REPEATS))

@@ -1,0 +1,92 @@
+"""From Dynamo's graph to functional ATen graphs, through AOTAutograd."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_npu_backend._frontend.faithful import faithful_tracing
+from torch_npu_backend._frontend.nodes import is_item, is_random
+from torch_npu_backend._frontend.ops import foreach
+from torch_npu_backend._frontend.overlap import guard_overlap
+from torch_npu_backend._frontend.quantized import pt2e
+from torch_npu_backend._frontend.shortcut import needs_no_wrappers, shortcut
+from torch_npu_backend._frontend.versions import pass_on_versions
+
+
+@dataclass(frozen=True)
+class AtenGraph:
+    module: fx.GraphModule
+    role: str  # "inference", "forward" or "backward"
+    weights: frozenset[int]  # the positions of parameters and buffers among the inputs
+
+
+def capture(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]],
+) -> Callable[..., Any]:
+    """`compile_graph` returns a function of one list of arguments, which it may empty."""
+    # Imported here: Dynamo takes seconds, and a process that only loads packages never needs it.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config as aot_config
+
+    written: list[int] = []  # the positions of the inputs that the graph writes to
+    bare: list[Callable[[list[Any]], Any]] = []  # the compiled graph, if it can be called as it is
+    # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
+    plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+
+    def compiler(role: str) -> Callable[..., Any]:
+        def compile_aten(aten_module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
+            context = torch._guards.TracingContext.try_get()
+            metadata = context.fw_metadata if context and role != "backward" else None
+            weights = frozenset(metadata.static_input_indices if metadata else ())
+            if metadata and any(info.mutates_data for info in metadata.input_info):
+                # Inputs that already overlap are merged, and then positions no longer match.
+                merged = len(metadata.input_info) != len(example_inputs)
+                infos = enumerate(metadata.input_info)
+                mutated = [position for position, info in infos if info.mutates_data]
+                written[:] = range(len(example_inputs)) if merged else mutated
+            compiled: Any = compile_graph(AtenGraph(aten_module, role, weights))
+            compiled._boxed_call = True
+            if (
+                role == "inference"
+                and metadata
+                and plain_mode
+                and needs_no_wrappers(aten_module, metadata, example_inputs)
+            ):
+                bare.append(compiled)
+            return compiled
+
+        return compile_aten
+
+    # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
+    trace = aot_autograd(
+        decompositions=foreach.decompositions() | pt2e.decompositions(),
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        partition_fn=_split_joint_graph,
+        keep_inference_input_mutations=True,
+    )
+    # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
+    with aot_config.patch(donated_buffer=False), faithful_tracing():
+        traced = pass_on_versions(trace(module, example_inputs), example_inputs)
+    if bare:
+        return shortcut(traced, bare[0])
+    return guard_overlap(traced, module, example_inputs, written) if written else traced
+
+
+def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Under activation checkpointing, keep what was drawn at random. Drawing it again would mean
+    saving and restoring the generator, in Python, in the middle of both graphs."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and is_random(node):
+            for drawn in (node, *filter(is_item, node.users)):
+                drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)

@@ -1,0 +1,69 @@
+"""Corrections to the Python versions of ops that PyTorch swaps in while it traces.
+
+Those apply before any backend sees a graph, and a few disagree with eager's kernels. Only tracing
+consults them, so replacing them for the length of ours changes nothing for eager code.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._ops import OpOverload
+
+from torch_npu_backend._frontend.quantized.subclasses import torchao_tracing
+
+aten = torch.ops.aten
+KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+RESIZES = (
+    *(
+        f"{kind}{rank}d"
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in "123"
+    ),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
+)
+
+Kernel = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def faithful_tracing() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in RESIZES:
+            packet = getattr(aten, name)
+            resize = _resize(packet.default, packet.vec.py_kernels[DispatchKey.Autograd])
+            stack.enter_context(_traced_as(packet.vec, resize))
+            stack.enter_context(_traced_as(packet.default, None))
+        stack.enter_context(torchao_tracing())
+        yield
+
+
+@contextlib.contextmanager
+def _traced_as(op: OpOverload, kernel: Kernel | None) -> Iterator[None]:
+    """With None, the op reaches the graph whole."""
+    original = {key: op.py_kernels.pop(key) for key in KEYS if key in op.py_kernels}
+    op.py_kernels.update(dict.fromkeys(original, kernel) if kernel else {})
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(original)
+        op._dispatch_cache.clear()
+
+
+def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
+    """Eager ignores a fractional scale on an axis that it leaves the same size or doubles, in some
+    of its kernels and not in others. So such scales are left to eager's own kernel, and so are
+    integers, which it rounds in its own way or refuses."""
+
+    def resize(x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> torch.Tensor:
+        *align_corners, scales = rest
+        if x.is_floating_point() and all(scale % 1 == 0 for scale in scales or ()):
+            return decomposed(x, size, *rest)
+        output = upsample_compute_output_size(x.size(), size, scales)
+        return whole(x, output, *align_corners, *(scales or ()))
+
+    return resize

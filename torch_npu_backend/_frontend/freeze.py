@@ -1,0 +1,159 @@
+"""An ATen graph for one call's sizes and weights, with all that depends on them alone computed."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from torch_npu_backend._frontend import nodes
+from torch_npu_backend._frontend.nodes import SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend._frontend.quantized.operators import QUANTIZE
+from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, evaluate, symbols_of
+
+
+def freezable(module: fx.GraphModule, weights: Container[int]) -> list[int]:
+    """The positions of the weights that the graph neither writes to nor returns."""
+    exposed = _aliased(module.graph)
+    return [
+        position
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if position in weights
+        and node.users
+        and node not in exposed
+        and isinstance(value_of(node), torch.Tensor)
+        and not nodes.why_not_plain(value_of(node))
+    ]
+
+
+def mark_weights(module: fx.GraphModule, weights: Container[int]) -> None:
+    """For a device that takes its weights as inputs, and may prepare them."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    for position in freezable(module, weights):
+        inputs[position].meta[nodes.IS_WEIGHT] = not symbols_of(inputs[position])
+
+
+def freeze(
+    module: fx.GraphModule, symbols: Mapping[sympy.Symbol, int], weights: Mapping[int, torch.Tensor]
+) -> fx.GraphModule:
+    """The result takes the same arguments, and ignores those that are `weights` or sizes."""
+    graph, sizes, fake_mode = fx.Graph(), Sizes(symbols), FakeTensorMode()
+    attributes: dict[str, Any] = {}
+    known: dict[fx.Node, Any] = {}
+    new: dict[fx.Node, fx.Node] = {}
+    exposed = _aliased(module.graph)
+
+    def is_fixed(node: fx.Node) -> bool:
+        return symbols_of(node) <= symbols.keys()
+
+    def fixed(value: Any) -> Any:
+        if isinstance(value, SYMBOLIC):
+            return PYTHON_TYPES[type(value)](evaluate(value.node.expr, symbols))
+        if not isinstance(value, torch.Tensor) or not value._has_symbolic_sizes_strides:
+            return value
+        if nodes.why_not_plain(value):
+            return value
+        shape, strides = sizes.type(value).shape, sizes.strides(value)
+        meta = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+        return FakeTensor(fake_mode, meta, value.device)
+
+    def add(node: fx.Node, made: fx.Node) -> fx.Node:
+        made.meta = dict(node.meta)
+        if "val" in node.meta and is_fixed(node):
+            made.meta["val"] = fx.node.map_aggregate(value_of(node), fixed)
+        return made
+
+    def argument(node: fx.Node) -> Any:
+        if node in known and not nodes.tensors_of(node):
+            return known[node]
+        if node not in new and (is_view(node) or _is_part_of_view(node)):
+            # Views stay views, so that a transposed weight is not copied.
+            new[node] = add(node, graph.node_copy(node, argument))
+        elif node not in new:
+            attributes[f"frozen_{node.name}"] = known[node]
+            new[node] = add(node, graph.get_attr(f"frozen_{node.name}"))
+            if node in exposed:
+                new[node] = add(node, graph.call_function(nodes.copy_of_constant, (new[node],)))
+        return new[node]
+
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        placeholder = add(node, graph.node_copy(node))
+        if position in weights:
+            known[node] = weights[position]
+        elif isinstance(value_of(node), SYMBOLIC) and is_fixed(node):
+            known[node] = fixed(value_of(node))
+        else:
+            new[node] = placeholder
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or node.target is nodes.NO_OP:
+            continue
+        if node.op == "get_attr":
+            constant = nodes.attribute_of(node)
+            if type(constant) is torch.Tensor and nodes.tensors_of(node):
+                known[node] = constant
+                continue
+            attributes[str(node.target)] = constant
+        elif isinstance(value_of(node), SYMBOLIC) and is_fixed(node):
+            known[node] = fixed(value_of(node))
+            continue
+        elif is_fixed(node) and _is_computable(node, known):
+            known[node] = _computed(node, known, sizes)
+            continue
+        new[node] = add(node, graph.node_copy(node, argument))
+    return fx.GraphModule(attributes, graph)
+
+
+def _is_computable(node: fx.Node, known: Container[fx.Node]) -> bool:
+    if is_item(node):
+        return node.all_input_nodes[0] in known
+    # An op from elsewhere may have effects, or state, that its schema doesn't show.
+    is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+    is_known = is_aten or node.target is QUANTIZE  # never its inverse: weights stay integers
+    if not is_known or not nodes.tensors_of(node) or nodes.is_random(node) or nodes.mutates(node):
+        return False
+    return all(source in known or _lends_its_type(source, node) for source in node.all_input_nodes)
+
+
+def _lends_its_type(source: fx.Node, node: fx.Node) -> bool:
+    """Whether `node` is like zeros_like(source) or source.new_ones(), which read no values."""
+    name = nodes.op_name(node).split(".")[1]
+    return (
+        (name.endswith("_like") or name.startswith("new_"))
+        and source is node.args[0]
+        and not free_unbacked_symbols(value_of(source))
+        and not nodes.why_not_plain(value_of(source))
+    )
+
+
+def _computed(node: fx.Node, known: Mapping[fx.Node, Any], sizes: Sizes) -> Any:
+    def argument(source: fx.Node) -> Any:
+        if source in known:
+            return known[source]
+        like = value_of(source)
+        shape, strides = sizes.type(like).shape, sizes.strides(like)
+        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+
+    assert callable(node.target)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+    value = node.target(*args, **kwargs)
+    # Whatever happened to be in fresh memory would change the cache key.
+    return value.zero_() if "empty" in nodes.op_name(node) else value
+
+
+def _is_part_of_view(node: fx.Node) -> bool:
+    return is_item(node) and is_view(node.all_input_nodes[0])
+
+
+def _aliased(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory the caller receives, or the graph writes to."""
+    written = [n.all_input_nodes[0] for n in graph.nodes if nodes.mutates(n)]
+    found, pending = set(), [*graph.output_node().all_input_nodes, *written]
+    while pending:
+        found.add(node := pending.pop())
+        if is_view(node) or _is_part_of_view(node):
+            pending.append(node.all_input_nodes[0])
+    return found

@@ -1,0 +1,136 @@
+"""Questions about the nodes of an ATen graph."""
+
+import operator
+import re
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Origin
+
+DTYPES = {
+    torch.bool: DType.bool,
+    torch.uint8: DType.u8,
+    torch.int8: DType.i8,
+    torch.int16: DType.i16,
+    torch.int32: DType.i32,
+    torch.int64: DType.i64,
+    torch.float16: DType.f16,
+    torch.bfloat16: DType.bf16,
+    torch.float32: DType.f32,
+    torch.float64: DType.f64,
+    torch.complex64: DType.c64,
+    torch.complex128: DType.c128,
+}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+IS_WEIGHT = "npu_weight"  # in the meta of an input that a device may freeze
+
+# Tracing has already checked what this asserts.
+NO_OP = torch.ops.aten._assert_tensor_metadata.default
+
+# Dynamo spells a module as the way to it from a local variable: L['self'].encoder.layer.0
+_MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
+_TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
+_QUANTIZED_LAYERS = str(PurePath(__file__).parents[1] / "_quantization" / "layers.py")
+
+
+def value_of(node: fx.Node) -> Any:
+    """The fake tensor, symbolic number, or tuple of them that tracing recorded."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    value = value_of(node)
+    values = value if isinstance(value, tuple | list) else [value]
+    return [item for item in values if isinstance(item, torch.Tensor)]
+
+
+def is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def copy_of_constant(tensor: torch.Tensor) -> torch.Tensor:
+    """The target of a node that hands the caller a result which was computed once."""
+    return tensor.clone()
+
+
+def is_view(node: fx.Node) -> bool:
+    target = node.target
+    # Functional graphs spell the view of a fresh copy as _unsafe_view.
+    return isinstance(target, OpOverload) and (
+        target.is_view or target is torch.ops.aten._unsafe_view.default
+    )
+
+
+def attribute_of(node: fx.Node) -> Any:
+    """The constant tensor or the subgraph that a `get_attr` node names."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_subgraph(node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute_of(node), fx.GraphModule)
+
+
+def subgraphs_of(node: fx.Node) -> list[fx.GraphModule]:
+    return [attribute_of(source) for source in node.all_input_nodes if is_subgraph(source)]
+
+
+def is_control(node: fx.Node) -> bool:
+    return node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_random(node: fx.Node) -> bool:
+    target = node.target
+    if is_control(node):
+        return any(is_random(inner) for sub in subgraphs_of(node) for inner in sub.graph.nodes)
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def op_name(node: fx.Node) -> str:
+    target = node.target
+    return (
+        str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+    )
+
+
+def called_as(node: fx.Node) -> str:
+    """The op that the user called, which tracing may have replaced: aten.linear for aten.addmm."""
+    sources = node.meta.get("from_node")
+    called = _CALLED.match(sources[0].target) if sources else None
+    return f"aten.{called[1]}.default" if called else op_name(node)
+
+
+def origin_of(node: fx.Node) -> Origin:
+    """The op, and the innermost line outside PyTorch itself that led to it."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [f for f in frames if not f[0].startswith((_TORCH_FOLDER, _QUANTIZED_LAYERS))] or frames
+    source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return Origin(
+        op_name(node), source, node.name, _MODULE_NOISE.sub("", paths[-1]) if paths else ""
+    )
+
+
+def why_not_plain(tensor: torch.Tensor) -> str | None:
+    """Why `tensor` is more than numbers in the CPU's memory, if it is."""
+    if tensor.device.type != "cpu":
+        return f"a tensor is on the {tensor.device.type} device"
+    if tensor.dtype not in DTYPES:
+        return f"{tensor.dtype} is not supported"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "sparse and nested tensors are not supported"
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        return "a tensor's values are not in its memory"
+    return None

@@ -1,0 +1,75 @@
+"""Partitioning for a device that is costly to enter: few regions, and a helper for the rest."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._frontend.nodes import is_item, is_subgraph, mutates
+from torch_npu_backend._frontend.partition import Region, partition, region_of
+from torch_npu_backend._frontend.placement import LISTED, ON_DEVICE, Place, Placement, place
+from torch_npu_backend._options import Options
+
+
+def partition_for_offload(placement: Placement, min_region_size: int) -> list[Region | fx.Node]:
+    _move_preparation(placement)
+    steps = partition(placement, min_region_size)
+    regions = [step for step in steps if isinstance(step, Region)]
+    light = [region for region in regions if placement.heavy.isdisjoint(region.nodes)]
+    if not placement.reasons or len(light) in (0, len(regions)):
+        return steps
+    for node in (node for region in light for node in region.nodes):
+        if placement.places[node] in ON_DEVICE:
+            placement.move_to_cpu(node, "its region would hold no matmul, convolution or attention")
+    return partition(placement, min_region_size)
+
+
+def _move_preparation(placement: Placement) -> None:
+    """A refused op that no heavy op leads to runs before the first region, with all that it reads.
+
+    That keeps masks and indices from splitting a model, and gives sines their exact angles.
+    """
+    places = placement.places
+    late = set(placement.heavy)
+    for node in places:
+        if not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+    refused = (node for node, reason in placement.reasons.items() if reason != LISTED)
+    early = {node for node in refused if node not in late and not mutates(node)}
+    for node in reversed(places):
+        if node in early:
+            early.update(node.all_input_nodes)
+    for node, where in places.items():
+        moves = node in early or (is_item(node) and node.all_input_nodes[0] in early)
+        if moves and where in ON_DEVICE:
+            placement.move_to_cpu(node, "it prepares the input of an op that runs on the CPU")
+
+
+def place_leftovers(placement: Placement, helper: Device, options: Options) -> Placement:
+    """The same graph as `helper` sees it. It may take the ops that left the device, and no more."""
+    taken = {node: "" for node, where in placement.places.items() if where in ON_DEVICE}
+    leftovers = place(placement.module, helper, options, helper.info().reason, refused=taken)
+    for node in leftovers.places:
+        # Frozen weights are passed in, or they would be copied into the program.
+        if node.op == "get_attr" and not is_subgraph(node):
+            leftovers.places[node] = Place.python
+    return leftovers
+
+
+def group_leftovers(
+    steps: Sequence[Region | fx.Node], leftovers: Placement
+) -> list[Region | fx.Node]:
+    """`steps`, with each run of the helper's ops as a region."""
+    grouped: list[Region | fx.Node] = []
+    run: list[fx.Node] = []
+    for step in (*steps, None):
+        if isinstance(step, fx.Node):
+            if leftovers.places[step] in ON_DEVICE:
+                run.append(step)
+                continue
+            if step.op == "get_attr" or leftovers.places[step] is Place.free:
+                continue  # made where it is needed, so it doesn't end a run
+        grouped += [region_of(run, leftovers)] if run else []
+        grouped += [step] if step else []
+        run = []
+    return grouped

@@ -1,0 +1,29 @@
+"""ATen ops as Graph nodes, a file per family. Importing a family fills the table."""
+
+from torch_npu_backend._frontend.ops import (
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    quantization,
+    reductions,
+    scalars,
+    views,
+    windows,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "indexing",
+    "linear",
+    "normalization",
+    "quantization",
+    "reductions",
+    "scalars",
+    "views",
+    "windows",
+]

@@ -1,0 +1,91 @@
+"""Matrix products and attention."""
+
+import math
+from typing import Any
+
+import torch
+
+from npu_codegen.errors import ShapeError, Unsupported
+from npu_codegen.ir import composites, ops
+from npu_codegen.ir.dtypes import DType, arithmetic_type
+from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.sizes import is_static
+from torch_npu_backend._frontend.ops.arithmetic import scaled
+from torch_npu_backend._frontend.ops.library import call_library
+from torch_npu_backend._frontend.ops.table import (
+    Call,
+    lowers,
+    promoted,
+    require_floats,
+    require_same_dtype,
+    widened,
+)
+
+
+def product_of(a: Node, b: Node) -> Node:
+    require_same_dtype(a, b)
+    if arithmetic_type(a.dtype) is DType.f32:
+        return composites.matmul(a, b)
+    # No NPU multiplies float64 or wide integers, and ATen's kernels for them are good.
+    op = torch.ops.aten.bmm.default if a.rank == 3 else torch.ops.aten.mm.default
+    (result,) = call_library(op, [a, b], [TensorType(a.dtype, a.shape[:-1] + b.shape[-1:])])
+    assert result
+    return result
+
+
+@lowers("mm", "bmm", "mv", "dot", "vdot")
+def matmul(call: Call, a: Node, b: Node) -> Node:
+    a = ops.reshape(a, (1, *a.shape)) if a.rank == 1 else a
+    b = ops.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    return ops.reshape(product_of(a, b), call.shape)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def add_matmul(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+    require_same_dtype(bias, a)
+    return _blend(call, bias, matmul(call, a, b), beta, alpha)
+
+
+@lowers("addbmm")
+def add_summed_matmuls(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+    require_same_dtype(bias, a)
+    total = ops.reshape(ops.reduce(product_of(a, b), "sum", [0]), call.shape)
+    return _blend(call, bias, total, beta, alpha)
+
+
+@lowers("addr")
+def add_outer_product(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+    require_same_dtype(bias, a, b)
+    return _blend(call, bias, ops.reshape(widened(a), (*a.shape, 1)) * widened(b), beta, alpha)
+
+
+def _blend(call: Call, bias: Node, product: Node, beta: Any, alpha: Any) -> Node:
+    result = scaled(product, promoted(alpha, call.dtype))
+    # With beta 0, eager ignores the bias, even a NaN in it.
+    return result if beta == 0 else result + scaled(widened(bias), promoted(beta, call.dtype))
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    dropout: float,
+    causal: bool,
+    mask: Node | None,
+    scale: float | None,
+) -> tuple[Node, Node]:
+    require_floats(query, *([mask] if mask else []))
+    require_same_dtype(query, key, value)
+    if dropout or 0 in query.shape + key.shape or key.shape[:3] != value.shape[:3]:
+        raise Unsupported("it has dropout, or keys that are empty or broadcast")
+    if query.shape[0] != key.shape[0]:
+        raise Unsupported("the keys are broadcast over the batch")
+    if scale is None:
+        if not is_static(query.shape[3:]):
+            raise ShapeError("the default scale needs a fixed head size")
+        scale = 1 / math.sqrt(query.shape[3])
+    query, key, value = map(widened, (query, key, value))
+    mask = ops.cast(mask, query.dtype) if mask else None
+    return composites.attention(query, key, value, mask, scale, causal)

@@ -1,0 +1,216 @@
+"""Decides where each ATen node runs, by trying to lower it alone."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from npu_codegen.errors import Unsupported
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.ops import graph_input
+from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._frontend import nodes
+from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
+from torch_npu_backend._frontend.nodes import NO_OP, SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend._frontend.quantized.schemes import require_schemes
+from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
+from torch_npu_backend._options import Options
+
+SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
+LISTED = "it is listed in cpu_ops"
+
+
+class Place(StrEnum):
+    aicore = "aicore"
+    aicpu = "aicpu"
+    custom = "custom"
+    cpu = "cpu"
+    # The rest compute nothing, and are not counted.
+    free = "free"  # a view or a constant: repeated wherever it is needed, in or out of regions
+    size = "size"  # a function of the inputs' sizes
+    python = "python"  # other bookkeeping, which runs between regions
+
+
+ON_DEVICE = (Place.aicore, Place.aicpu, Place.custom)
+
+
+@dataclass
+class Placement:
+    module: fx.GraphModule
+    sources: dict[sympy.Symbol, Source]
+    places: dict[fx.Node, Place] = field(default_factory=dict)
+    reasons: dict[fx.Node, str] = field(default_factory=dict)
+    subgraphs: dict[fx.Node, list["Placement"]] = field(default_factory=dict)  # of control flow
+    heavy: set[fx.Node] = field(default_factory=set)  # the ops that an NPU is there for
+
+    def counts(self) -> Counter[str]:
+        """Ops by place. Control flow on the device counts as the ops inside it."""
+        counts: Counter[str] = Counter()
+        for node, place in self.places.items():
+            if place in ON_DEVICE and node in self.subgraphs:
+                counts = sum((inner.counts() for inner in self.subgraphs[node]), counts)
+            elif not is_item(node):
+                counts[str(place)] += 1
+        return counts
+
+    def is_size(self, node: fx.Node) -> bool:
+        """Whether `node` is an integer that lowering knows as an expression."""
+        value = value_of(node)
+        known = isinstance(value, torch.SymInt) and symbols_of(node) <= self.sources.keys()
+        return known or isinstance(value, int)
+
+    def move_to_cpu(self, node: fx.Node, reason: str) -> None:
+        self.places[node] = Place.python if is_item(node) or is_view(node) else Place.cpu
+        if self.places[node] is Place.cpu:
+            self.reasons[node] = reason
+
+
+def place(
+    module: fx.GraphModule,
+    device: Device,
+    options: Options,
+    refusal: str | None,
+    sources: dict[sympy.Symbol, Source] | None = None,
+    refused: Mapping[fx.Node, str] | None = None,
+) -> Placement:
+    """`refusal` is a reason that keeps the whole graph off the device, and `refused` has reasons
+    for single ops. A subgraph takes its parent's `sources`."""
+    if refusal is None:
+        require_schemes(module, device)
+    placement = Placement(module, find_sources(module.graph) if sources is None else sources)
+    places = placement.places
+    examples = {symbol: source.example for symbol, source in placement.sources.items()}
+    sizes = Sizes(examples)
+    reads_storage = any("as_strided" in nodes.op_name(node) for node in module.graph.nodes)
+
+    def place_op(node: fx.Node) -> Place:
+        if refused and node in refused:
+            raise Unsupported(refused[node])
+        reason = _why_not(node, placement, reads_storage)
+        if not is_view(node):
+            reason = refusal or reason
+            if any(map(options.keeps_on_cpu, (nodes.op_name(node), nodes.called_as(node)))):
+                reason = LISTED
+        if reason:
+            raise Unsupported(reason)
+        if nodes.is_control(node):
+            modules = nodes.subgraphs_of(node)
+            inner = [place(sub, device, options, None, placement.sources) for sub in modules]
+            placement.subgraphs[node] = inner
+            _require_whole(inner)
+        trial = Lowering(sizes, placement.is_size, device.refusal)
+        for source in node.all_input_nodes:
+            if not placement.is_size(source):
+                trial.add_input(source)
+        made = trial.add(node)
+        _require_tensors(trial, node, device)
+        if any(map(_is_heavy, made)):
+            placement.heavy.add(node)
+        if is_view(node):
+            return Place.free
+        kinds = {new.op for new in made}
+        if "custom" in kinds and not nodes.is_control(node):
+            return Place.custom
+        return Place.aicpu if "library" in kinds else Place.aicore
+
+    for node in module.graph.nodes:
+        value = value_of(node)
+        if node.op == "get_attr":
+            constant = nodes.attribute_of(node)
+            plain = type(constant) is torch.Tensor and not nodes.why_not_plain(constant)
+            places[node] = Place.free if plain or nodes.is_subgraph(node) else Place.python
+        elif node.op != "call_function" or node.target is NO_OP:
+            continue
+        elif isinstance(value, SYMBOLIC) and symbols_of(node) <= examples.keys():
+            places[node] = Place.size
+        elif is_item(node):
+            source = places.get(node.all_input_nodes[0], Place.python)
+            places[node] = Place.python if source is Place.cpu else source
+        elif _is_bookkeeping(node):
+            places[node] = Place.python
+        else:
+            try:
+                places[node] = place_op(node)
+            except Unsupported as unsupported:
+                placement.move_to_cpu(node, str(unsupported))
+    return placement
+
+
+def _require_tensors(trial: Lowering, node: fx.Node, device: Device) -> None:
+    """Any operand or result of an op may come to be a region's input."""
+    value = trial.values[node]
+    for tensor in (*trial.inputs.values(), *(value if isinstance(value, list) else [value])):
+        if tensor and (reason := device.refusal(graph_input(tensor.type, ()))):
+            raise Unsupported(reason)
+
+
+def _is_heavy(node: Node) -> bool:
+    # A product over one element is how models spell the outer product of their rotary tables.
+    is_product = node.op == "matmul" and node.inputs[0].shape[-1] != 1
+    return is_product or node.op in ("convolution", "attention")
+
+
+def _require_whole(subgraphs: list[Placement]) -> None:
+    for inner in subgraphs:
+        for node, place in inner.places.items():
+            if place in (Place.cpu, Place.python) or (
+                place is Place.size and not inner.is_size(node)
+            ):
+                reason = inner.reasons.get(node, "it runs in Python")
+                raise Unsupported(f"it holds {nodes.op_name(node)}, and {reason}")
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    name = nodes.op_name(node)
+    arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
+        nodes.tensors_of(source) for source in node.all_input_nodes
+    )
+    if node.target is nodes.copy_of_constant:
+        return True
+    return arithmetic or name.startswith((*SIZE_ASSERTIONS, "aten.sym_"))
+
+
+def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | None:
+    """What keeps `node` off every device, whatever its op."""
+    if not isinstance(node.target, torch._ops.OpOverload) and not nodes.is_control(node):
+        return "it is not an ATen op"
+    if not nodes.tensors_of(node):
+        return "its result is not a tensor"
+    for part in (*node.all_input_nodes, node):
+        tensors = nodes.tensors_of(part)
+        if not (
+            tensors or nodes.is_subgraph(part) or isinstance(value_of(part), (*SCALAR_DTYPES, int))
+        ):
+            return "an argument is neither a tensor nor a number"
+        for tensor in tensors:
+            if reason := nodes.why_not_plain(tensor):
+                return reason
+        if tensors and not symbols_of(part) <= placement.sources.keys():
+            return "a size depends on the data"
+    if node.target is WRITE_INPUT:
+        target = node.all_input_nodes[0]
+        if target.op != "placeholder" or _has_view_in_python(target, placement):
+            return "it writes to memory that other tensors may share"
+    elif reads_storage and not is_view(node) and not _fills_storage(node):
+        return "as_strided may read storage around its result"
+    return None
+
+
+def _has_view_in_python(node: fx.Node, placement: Placement) -> bool:
+    family = [node]
+    for member in family:  # it grows as it is walked
+        family += [user for user in member.users if is_view(user) or is_item(user)]
+    return any(placement.places.get(view) is Place.python for view in family[1:])
+
+
+def _fills_storage(node: fx.Node) -> bool:
+    """The scatters of views keep their argument's whole storage, and its offset in that."""
+    return "_scatter" not in nodes.op_name(node) or all(
+        statically_known_true(t.untyped_storage().nbytes() == t.numel() * t.element_size())
+        for t in nodes.tensors_of(node)
+    )

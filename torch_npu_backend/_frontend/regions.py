@@ -1,0 +1,79 @@
+"""A region of an ATen graph, as our Graph and as a function for PyTorch to run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from npu_codegen.ir.graph import Graph, Output
+from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._frontend.lower import WRITE_INPUT, Lowering
+from torch_npu_backend._frontend.nodes import SYMBOLIC, attribute_of, value_of
+from torch_npu_backend._frontend.overflow import Watch, float_operands
+from torch_npu_backend._frontend.partition import Region
+from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._frontend.symbols import Sizes, evaluate, symbols_of
+
+
+def region_symbols(region: Region, placement: Placement) -> list[sympy.Symbol]:
+    """PyTorch's symbols that the region's sizes depend on."""
+    if not placement.sources:
+        return []
+    parts = {part for node in region.nodes for part in (node, *node.all_input_nodes)}
+    used = {symbol for part in parts for symbol in symbols_of(part)}
+    return [symbol for symbol in placement.sources if symbol in used]
+
+
+def lower_region(
+    region: Region, placement: Placement, device: Device, sizes: Sizes, watch: Watch | None = None
+) -> Graph:
+    """With `watch`, the last output is the first op to overflow."""
+    lowering = Lowering(sizes, placement.is_size, device.refusal)
+    for node in region.inputs:
+        lowering.add_input(node)
+    for node in region.nodes:
+        if node.op == "get_attr":
+            lowering.add_constant(node, attribute_of(node))
+        elif watch:
+            operands = float_operands(node, lowering)
+            lowering.add(node)
+            watch.add(node, lowering, operands)
+        else:
+            lowering.add(node)
+    outputs = [Output(lowering.values[n], sizes.strides(value_of(n))) for n in region.outputs]
+    outputs += [Output(watch.first, ())] if watch else []
+    inputs, updates = list(lowering.inputs.values()), list(lowering.updates.values())
+    return Graph(inputs, outputs, updates, list(sizes.symbols.values()))
+
+
+def run_eagerly(
+    region: Region,
+    placement: Placement,
+    inputs: Sequence[torch.Tensor],
+    symbols: Mapping[sympy.Symbol, int],
+    writes: bool,
+) -> list[torch.Tensor]:
+    """Without `writes`, the inputs are left as they are."""
+    values: dict[fx.Node, Any] = {
+        node: tensor.item() if isinstance(value_of(node), SYMBOLIC) else tensor
+        for node, tensor in zip(region.inputs, inputs, strict=True)
+    }
+
+    def argument(node: fx.Node) -> Any:
+        if node in values:
+            return values[node]
+        size = value_of(node)
+        return size if isinstance(size, int) else int(evaluate(size.node.expr, symbols))
+
+    for node in region.nodes:
+        if node.op == "get_attr":
+            values[node] = attribute_of(node)
+        elif node.target is WRITE_INPUT and not writes:
+            values[node] = values[node.all_input_nodes[0]]
+        else:
+            assert callable(node.target)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+            values[node] = node.target(*args, **kwargs)
+    return [values[node] for node in region.outputs]

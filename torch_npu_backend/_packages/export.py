@@ -1,0 +1,147 @@
+"""`npu.export`: from a model to a package."""
+
+import dataclasses
+import importlib.metadata
+import itertools
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_npu_backend._backend import Division, Job, add_record, divide
+from torch_npu_backend._devices import choose_device
+from torch_npu_backend._dump import Dump
+from torch_npu_backend._errors import OptionError, PackageError, UnsupportedError
+from torch_npu_backend._frontend.freeze import freezable, freeze, mark_weights
+from torch_npu_backend._notices import warn_once
+from torch_npu_backend._options import one_of, read_options
+from torch_npu_backend._packages import files
+from torch_npu_backend._packages.build import Built, build_regions
+from torch_npu_backend._packages.expressions import decode
+from torch_npu_backend._packages.plan import Parts, describe_plan
+from torch_npu_backend._packages.trace import Traced, trace
+from torch_npu_backend._report import GraphRecord
+
+# The options that a device reads when it loads a program.
+LOAD_OPTIONS = ("soc", "power", "priority", "bandwidth", "op_packages")
+
+
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    weights: str = "internal",
+    options: Mapping[str, Any] | None = None,
+) -> Path:
+    """Compile `model(*args, **kwargs)` for inference, write it to `path`, and return that path.
+
+    `dynamic_shapes` is as for `torch.export.export`. `weights` is "internal", "combined" (one file
+    beside the package) or "individual" (a file each). `options` are those of `torch.compile`.
+    """
+    path, mode = Path(path).expanduser(), _check_arguments(model, args, kwargs, weights)
+    if path.is_dir():
+        raise PackageError(f"can't write {path}: it is a folder, and a package is a file")
+    job = _job(options)
+    traced = trace(model, tuple(args), kwargs or {}, dynamic_shapes)
+    job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
+
+    start, parts = time.perf_counter(), Parts()
+    plans = []
+    for sizes, division in _divisions(job, traced):
+        plans.append({"sizes": sizes} | describe_plan(division, traced, parts))
+        job.record.add_fallbacks(division.fallbacks)
+    manifest = {
+        "made_with": {"torch-npu-backend": _own_version(), "torch": str(torch.__version__)},
+        "device": job.record.device,
+        "options": {name: getattr(job.options, name) for name in LOAD_OPTIONS},
+        "signature": traced.signature,
+        "plans": plans,
+        "programs": [
+            {
+                "device": kept.device,
+                "example_sizes": sizes,
+                "files": list(kept.artifact.files),
+                "manifest": kept.artifact.manifest,
+            }
+            for kept, sizes in parts.programs.items()
+        ],
+    }
+    artifacts = [kept.artifact for kept in parts.programs]
+    try:
+        files.write(path, manifest, artifacts, parts.store.tensors, mode)
+    except OSError as error:
+        raise PackageError(f"can't write {path}: {error}") from error
+    job.record.regions, job.record.ops = plans[0]["regions"], Counter(plans[0]["ops"])
+    job.record.compile_seconds = time.perf_counter() - start
+    add_record(job.record)
+    return path
+
+
+def _check_arguments(model: Any, args: Any, kwargs: Any, weights: Any) -> str:
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    try:
+        return one_of(weights, files.MODES)
+    except ValueError as error:
+        raise OptionError(f"bad value {weights!r} for weights: {error}") from None
+
+
+def _job(given: Mapping[str, Any] | None) -> Job:
+    options = read_options(given)
+    if options.check_overflow:
+        warn_once("package check_overflow", "a package ignores the option 'check_overflow'")
+        options = dataclasses.replace(options, check_overflow=False)
+    device = choose_device(options, to_export=True)
+    info = device.info()
+    dump = Dump(options.dump_dir).part("package")
+    return Job(device, options, GraphRecord(info.name, info.mode), dump, guarded_inputs=True)
+
+
+def _divisions(job: Job, traced: Traced) -> Iterator[tuple[list[int] | None, Division[Built]]]:
+    """One for all sizes, or else one for each value of the symbols."""
+    if not job.device.specializes:
+        mark_weights(traced.module, traced.weights)
+        yield None, divide(job, traced.module, build_regions, sources=traced.sources)
+        return
+    fixed = [] if job.options.freeze is False else freezable(traced.module, traced.weights)
+    frozen = {position: traced.weights[position][1] for position in fixed}
+    for sizes in _all_sizes(job, traced):
+        module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
+        yield list(sizes), divide(job, module, build_regions, sources={})
+
+
+def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
+    symbols, limit = traced.signature["symbols"], job.options.max_programs
+    counts = [math.inf if s["max"] is None else s["max"] - s["min"] + 1 for s in symbols.values()]
+    if math.prod(counts) > limit:
+        inputs = traced.signature["inputs"]
+        labels = dict.fromkeys(
+            repr(inputs[symbol["input"]]["label"]) for symbol in symbols.values()
+        )
+        raise UnsupportedError(
+            f"{job.record.device} needs a program for each set of sizes, and dynamic_shapes gives "
+            f"{' and '.join(labels)} more than max_programs={limit}. Give each Dim a min and max"
+        )
+    conditions = list(map(decode, traced.signature["conditions"]))
+    every = itertools.product(*(range(s["min"], s["max"] + 1) for s in symbols.values()))
+    named = (dict(zip(symbols, sizes, strict=True)) for sizes in every)
+    return [tuple(sizes.values()) for sizes in named if all(holds(sizes) for holds in conditions)]
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("torch-npu-backend")
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout
+        return "unknown"
