@@ -116,8 +116,8 @@ def test_the_stages_are_dumped(tmp_path):
     assert "Gemm" in model.read_text()
 
 
-def test_a_build_does_not_need_the_slow_import_of_onnx():
+def test_opening_the_device_does_not_need_the_slow_import_of_onnx():
     program = (
-        "import sys, torch_npu_backend._devices.hexagon.build; sys.exit('onnx' in sys.modules)"
+        "import sys, torch_npu_backend._devices.hexagon.device; sys.exit('onnx' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

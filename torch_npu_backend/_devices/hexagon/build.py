@@ -18,7 +18,6 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.render.onnx.legalize import legalize
-from npu_codegen.render.onnx.model import render
 from npu_codegen.render.onnx.ranges import input_limits
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Rejected
@@ -51,6 +50,9 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
         tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
         _compiler() as child,
     ):
+        # It imports onnx, which takes a second. The child is starting meanwhile.
+        from npu_codegen.render.onnx.model import render
+
         graph = legalize(graph)
         dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
         model, context = Path(folder, "model.onnx"), Path(folder, "context.onnx")
@@ -73,7 +75,7 @@ def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
 
 
 def _as_text(model: Path) -> str:
-    import onnx  # slow, so only for a dump
+    import onnx
 
     return onnx.printer.to_text(onnx.load(model, load_external_data=False))
 

@@ -43,9 +43,9 @@ class HexagonExecutable:
         # On Windows the provider would map the binary, and its folder could not be removed.
         settings = target.settings | {"disable_file_mapped_weights": "1"}
         with (
-            _vendor_errors("load a program"),
+            vendor_errors("load a program"),
             tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
-            _without_noise(),
+            without_noise(),
         ):
             for name, data in artifact.files.items():
                 Path(folder, name).write_bytes(data)
@@ -62,7 +62,7 @@ class HexagonExecutable:
                 port["name"]: _admitted(inputs[position], limits, port)
                 for position, port, limits in self._inputs
             }
-        with _vendor_errors("run a program"), self._span():
+        with vendor_errors("run a program"), self._span():
             arrays = self._session.run(self._results + self._checks, feeds)
         results = [torch.from_numpy(array) for array in arrays[: len(self._results)]]
         if any(excess.any() for excess in arrays[len(results) :]):
@@ -108,7 +108,7 @@ def _largest(tensor: torch.Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _vendor_errors(action: str) -> Iterator[None]:
+def vendor_errors(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no narrower base
@@ -116,7 +116,7 @@ def _vendor_errors(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_noise() -> Iterator[None]:
+def without_noise() -> Iterator[None]:
     """The library prints to descriptor 1 whatever its log level. Other threads' output is kept."""
     with _redirecting, tempfile.TemporaryFile() as held:
         try:

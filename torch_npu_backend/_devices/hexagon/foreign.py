@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._devices.hexagon.executable import _vendor_errors, _without_noise
+from torch_npu_backend._devices.hexagon.executable import vendor_errors, without_noise
 from torch_npu_backend._devices.hexagon.target import Target
 from torch_npu_backend._errors import PackageError
 
@@ -28,7 +28,7 @@ class ContextModel:
     def __init__(self, path: Path, target: Target) -> None:
         self._dtypes = _read_inputs(path)
         try:
-            with _without_noise():
+            with without_noise():
                 self._session = vendor.open_session(path, target.kind, target.settings)
         except Exception as error:  # ONNX Runtime's errors have no narrower base
             raise PackageError(f"Qualcomm's runtime refuses the context model: {error}") from error
@@ -43,7 +43,7 @@ class ContextModel:
             )
         given = dict(zip(names, args, strict=False)) | kwargs
         feeds = {name: self._array(name, tensor) for name, tensor in given.items()}
-        with _vendor_errors("run the context model"):
+        with vendor_errors("run the context model"):
             results = tuple(map(torch.from_numpy, self._session.run(None, feeds)))
         return results[0] if len(results) == 1 else results
 

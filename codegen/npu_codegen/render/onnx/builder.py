@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.render.onnx import proto
 
 Dims = tuple[int, ...]
 Narrow = Callable[[np.ndarray], np.ndarray]  # from float32 to float16
@@ -22,6 +22,10 @@ INLINE_BYTES = 1024
 def carrier(dtype: DType) -> np.dtype:
     """The type that holds values of `dtype` on the NPU."""
     return np.dtype(np.float16 if dtype in FLOATS else bool if dtype is DType.bool else np.int32)
+
+
+def element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def storable(shape: Dims) -> Dims:
@@ -55,8 +59,8 @@ def integers(values: Sequence[int]) -> Value:
 class Builder:
     def __init__(self, weights: BinaryIO, narrow: Narrow) -> None:
         """Large weights go to the file `weights`, since a protobuf ends at 2 GB."""
-        self.nodes: list[bytes] = []
-        self.initializers: list[bytes] = []
+        self.nodes: list[NodeProto] = []
+        self.initializers: list[TensorProto] = []
         self.read: set[str] = set()  # the names that some node reads
         self._weights, self._narrow = weights, narrow
         self._names: dict[Hashable, str] = {}
@@ -72,7 +76,7 @@ class Builder:
         key = ("exact", dense.dtype, dense.shape, hashlib.sha256(dense.data).digest())
         if key not in self._names:
             name = self._names[key] = f"constant_{len(self.initializers)}"
-            write = proto.tensor if dense.nbytes <= INLINE_BYTES else self._external
+            write = numpy_helper.from_array if dense.nbytes <= INLINE_BYTES else self._external
             self.initializers.append(write(dense, name))
         return Value(self._names[key], storable(array.shape), array.shape)
 
@@ -95,7 +99,7 @@ class Builder:
         return self._names[key]
 
     def _append(self, op: str, inputs: list[str], name: str, attrs: dict[str, Any]) -> None:
-        self.nodes.append(proto.node(op, inputs, name, attrs))
+        self.nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
         self.read.update(inputs)
 
     def _initializer(self, array: np.ndarray, shape: Dims) -> str:
@@ -107,13 +111,17 @@ class Builder:
             name = self._names[key] = f"constant_{len(self.initializers)}"
             held = self._narrow(array) if array.dtype == np.float32 else array
             dense = np.ascontiguousarray(held).reshape(shape)
-            tensor = proto.tensor(dense, name) if small else self._external(dense, name)
+            tensor = numpy_helper.from_array(dense, name) if small else self._external(dense, name)
             self.initializers.append(tensor)
             self._written.append(array)
         return self._names[key]
 
-    def _external(self, array: np.ndarray, name: str) -> bytes:
+    def _external(self, array: np.ndarray, name: str) -> TensorProto:
         self._weights.write(bytes(-self._weights.tell() % 64))
-        offset = self._weights.tell()
+        file, offset = Path(self._weights.name).name, self._weights.tell()
         self._weights.write(array.data)
-        return proto.external_tensor(array, name, Path(self._weights.name).name, offset)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": file, "offset": offset, "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor

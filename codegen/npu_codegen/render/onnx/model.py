@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from onnx import ValueInfoProto, helper
 
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.passes.constants import compact, value_of
-from npu_codegen.render.onnx import operators, proto, qdq
+from npu_codegen.render.onnx import operators, qdq
 from npu_codegen.render.onnx.builder import (
     Builder,
     Dims,
@@ -15,6 +16,7 @@ from npu_codegen.render.onnx.builder import (
     Value,
     carrier,
     constant,
+    element_type,
     storable,
 )
 from npu_codegen.render.onnx.ranges import clamp_mask, find_constants, find_masks
@@ -53,14 +55,16 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow) -> Rendered:
             builder.output(value, port.name)
 
     read = [port if port.name in builder.read else None for port in inputs]
-    body = proto.graph(
-        "region",
+    body = helper.make_graph(
         builder.nodes,
-        builder.initializers,
+        "region",
         [_declaration(port) for port in read if port],
         [_declaration(port) for port in results + checks],
+        builder.initializers,
     )
-    path.write_bytes(proto.model(body, OPSET, IR_VERSION))
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
+    path.write_bytes(model.SerializeToString())
     return Rendered(read, results, checks)
 
 
@@ -102,5 +106,5 @@ def _port(name: str, node: Node) -> Port:
     return Port(name, carrier(node.dtype).name, storable(node.shape))
 
 
-def _declaration(port: Port) -> bytes:
-    return proto.declaration(port.name, port.dtype, port.shape)
+def _declaration(port: Port) -> ValueInfoProto:
+    return helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape)

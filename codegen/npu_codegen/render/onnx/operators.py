@@ -21,9 +21,9 @@ from npu_codegen.render.onnx.builder import (
     Value,
     carrier,
     constant,
+    element_type,
     integers,
 )
-from npu_codegen.render.onnx.proto import element_type
 from npu_codegen.render.onnx.support import LOWEST_EXPONENT, SMALLEST_NORMAL
 
 Operator = Callable[..., Value]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from npu_codegen.ir.graph import Node
-from npu_codegen.render.onnx import operators, proto
-from npu_codegen.render.onnx.builder import Builder, Value
+from npu_codegen.render.onnx import operators
+from npu_codegen.render.onnx.builder import Builder, Value, element_type
 from npu_codegen.render.onnx.integer_layers import Grid, Layer, grid_of
 
 # A bias is an int32, in steps of the input's scale times the weight's.
@@ -23,7 +23,7 @@ def to_integers(onnx: Builder, node: Node, x: Value) -> Value:
 
 
 def to_floats(onnx: Builder, node: Node, x: Value) -> Value:
-    return _dequantize(onnx, x, grid_of(node.inputs[0]), output_dtype=proto.element_type("float16"))
+    return _dequantize(onnx, x, grid_of(node.inputs[0]), output_dtype=element_type("float16"))
 
 
 def integer_layer(onnx: Builder, node: Node, x: Value) -> Value:
