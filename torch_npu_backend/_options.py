@@ -11,6 +11,7 @@ from typing import Any
 import platformdirs
 import torch
 
+from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._devices import device_names
 from torch_npu_backend._errors import OptionError
 from torch_npu_backend._notices import warn_once
@@ -149,6 +150,10 @@ class Options:
     cache_version: str = _option("", str)
     cache_max_bytes: int = _option(10 * 2**30, _bytes, in_key=False)
     dump_dir: Path | None = _option(None, _folder, in_key=False)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.cache_dir, self.cache_max_bytes)
 
     def keeps_on_cpu(self, overload: str) -> bool:
         return overload in self.cpu_ops or overload.rpartition(".")[0] in self.cpu_ops

@@ -50,7 +50,7 @@ def _find_device(options: Options, to_export: bool) -> Device:
     if name == "auto":
         for other in device_names():
             device = open_device(other, options)
-            trusted = getattr(device, "has_passed_selftest", lambda: True)()
+            trusted = not device.needs_selftest or device.has_passed_selftest()
             if trusted and device.info().available and device.info().mode == "hardware":
                 return device
         name = DEFAULT
@@ -58,7 +58,7 @@ def _find_device(options: Options, to_export: bool) -> Device:
         raise DeviceError(f"there is no {name}:{index}; the only {name} device has index 0")
     device = open_device(name, options)
     if to_export:
-        if reason := getattr(device, "why_no_build", lambda: device.info().reason)():
+        if reason := device.why_no_build():
             raise DeviceError(f"nothing can be built for {name}: {reason}")
     # Without its tools, the default device leaves the work to PyTorch. Others were asked for.
     elif name != DEFAULT and not device.info().available:

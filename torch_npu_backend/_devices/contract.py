@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -14,8 +16,8 @@ from npu_codegen.ir.graph import Graph, Node
 from torch_npu_backend._artifacts.format import Artifact
 
 if TYPE_CHECKING:
-    from torch_npu_backend._artifacts.cache import Cache
     from torch_npu_backend._dump import Dump
+    from torch_npu_backend._options import Options
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,8 @@ class Declined(Exception):
 
     def __init__(self, message: str, saturated: int | None = None) -> None:
         super().__init__(message)
-        self.saturated = (
-            saturated  # the position of the first output or update that went out of range
-        )
+        # The position of the first output or update that went out of range.
+        self.saturated = saturated
 
 
 # While a value that is out of range is being looked for, a device gives what it computed.
@@ -73,39 +74,61 @@ class Executable(Protocol):
     def workspace_bytes(self, sizes: Sequence[int]) -> int: ...
 
 
-class Device(Protocol):
-    """Made from the `Options`, cheaply: vendor libraries load when they are first needed.
+class Device(ABC):
+    """Making one is cheap: vendor libraries load when they are first needed."""
 
-    It may also have these:
-
-    - `load_foreign(path)`, by which `npu.load` opens what the vendor's own tools built. It returns
-      a callable, or None for a file of another kind.
-    - `why_no_build()`, if it can build packages where it is unavailable: a reason, or None.
-    - `note_selftest(passed)` and `has_passed_selftest()`, if `auto` may take it only after that.
-    - `details()`, the facts that a bug report needs, as a dict of text.
-    - `schemes`, if it runs quantized layers: their names, such as "w8a8", or None for all.
-    """
-
-    min_region_size: int
+    min_region_size = 1
     # Whether its programs are for inference with fixed sizes and weights. Such a device gets few,
     # large regions, and the default device runs what it leaves.
-    specializes: bool
+    specializes = False
+    # The schemes of the quantized layers that it runs, such as "w8a8", or None for all.
+    schemes: tuple[str, ...] | None = ()
+    needs_selftest = False  # before `auto` may take it
 
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
     def info(self) -> DeviceInfo: ...
 
+    @abstractmethod
     def check_options(self) -> list[str]:
         """The names of the options that are set and that it ignores. Raises for a bad value."""
 
+    @abstractmethod
     def identity(self) -> str:
         """All about the device and its tools that a built program depends on."""
 
+    @abstractmethod
     def refusal(self, node: Node) -> str | None:
         """Why the device can't run `node`, or None if it can."""
 
+    @abstractmethod
+    def build(self, graph: Graph, dump: Dump) -> Artifact:
+        """The caller caches the result. Parts that programs share may go in `options.cache`."""
+
+    @abstractmethod
+    def load(self, artifact: Artifact) -> Executable: ...
+
     def objections(self, graph: Graph) -> dict[Node, str]:
         """The refusals that need a whole Graph, such as those of its constants' values."""
+        return {}
 
-    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
-        """`cache` is for parts that programs share. The program itself is cached by the caller."""
+    def why_no_build(self) -> str | None:
+        """Some devices can build packages where they are unavailable."""
+        return self.info().reason
 
-    def load(self, artifact: Artifact) -> Executable: ...
+    def load_foreign(self, path: Path) -> Callable[..., Any] | None:
+        """What the vendor's own tools built, or None for a file of another kind."""
+        return None
+
+    def details(self) -> dict[str, str]:
+        """The facts that a bug report needs."""
+        return {}
+
+    def note_selftest(self, passed: bool) -> None:
+        """With `needs_selftest`, keep the verdict for `has_passed_selftest`."""
+        return None
+
+    def has_passed_selftest(self) -> bool:
+        return False

@@ -56,11 +56,11 @@ def guard_overlap(
 
 
 def _intersect(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = _span(a), _span(b)
+    first, second = addresses_of(a), addresses_of(b)
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
-def _span(tensor: torch.Tensor) -> range:
+def addresses_of(tensor: torch.Tensor) -> range:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
     return range(tensor.data_ptr(), tensor.data_ptr() + nbytes)

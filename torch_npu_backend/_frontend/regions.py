@@ -77,3 +77,10 @@ def run_eagerly(
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
             values[node] = node.target(*args, **kwargs)
     return [values[node] for node in region.outputs]
+
+
+def computes_nothing(graph: Graph) -> bool:
+    """Kernels that aren't ours run even for empty results, since they may refuse their inputs."""
+    return all(0 in result.shape for result in graph.results) and not any(
+        node.op in ("library", "custom") for node in graph.nodes
+    )

@@ -1,8 +1,9 @@
 """Builds a package's regions: for every size that it will take, and kept as artifacts."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import sympy
 from torch import fx
@@ -15,7 +16,7 @@ from torch_npu_backend._frontend.lower import Lowering
 from torch_npu_backend._frontend.nodes import is_item, origin_of
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
-from torch_npu_backend._frontend.regions import lower_region
+from torch_npu_backend._frontend.regions import computes_nothing, lower_region
 from torch_npu_backend._frontend.symbols import Sizes, evaluate
 from torch_npu_backend._runtime.culprits import blame
 from torch_npu_backend._runtime.programs import Programs, Unbuildable
@@ -33,19 +34,6 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Keeper:
-    """A device that builds, and doesn't load."""
-
-    device: Device
-
-    def load(self, artifact: Artifact) -> Kept:
-        return Kept(self.device.info().name, artifact)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.device, name)
-
-
-@dataclass(frozen=True)
 class Built:
     program: Kept | None  # None if there is nothing to compute
     sizes: list[sympy.Expr]
@@ -55,7 +43,7 @@ class Built:
 def build_regions(
     regions: Sequence[Region], placement: Placement, programs: Programs
 ) -> tuple[dict[Region, Built], dict[fx.Node, str]]:
-    programs = replace(programs, device=cast(Device, Keeper(programs.device)))
+    programs = replace(programs, load=functools.partial(Kept, programs.device.info().name))
     examples = {symbol: source.example for symbol, source in placement.sources.items()}
     built: dict[Region, Built] = {}
     blamed: dict[fx.Node, str] = {}
@@ -74,9 +62,7 @@ def _build_region(
 ) -> Built:
     sizes = Sizes({})
     graph = lower_region(region, placement, programs.device, sizes)
-    if all(0 in result.shape for result in graph.results) and not any(
-        node.op in ("library", "custom") for node in graph.nodes
-    ):
+    if computes_nothing(graph):
         return Built(None, [], [])
     values = [int(evaluate(expr, examples)) for expr in sizes.symbols]
     return Built(cast(Kept, programs.obtain(graph, values)), list(sizes.symbols), values)

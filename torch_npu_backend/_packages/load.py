@@ -38,8 +38,7 @@ def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = No
 
 def _load_foreign(path: Path, options: Options) -> Any:
     for name in device_names():
-        opener = getattr(open_device(name, options), "load_foreign", None)
-        if opener and (model := opener(path)):
+        if model := open_device(name, options).load_foreign(path):
             return model
     raise PackageError("it is not a package that npu.export wrote, nor a model that a device knows")
 

@@ -36,7 +36,7 @@ def find_culprits(
     """The verdict is cached, so no process has to bisect the same region again."""
     ops = [n for n in region.nodes if placement.places[n] in ON_DEVICE and not is_item(n)]
     key = cache_key(program_key, "culprits", *map(op_name, ops))
-    if verdict := programs.cache.get(key):
+    if verdict := programs.options.cache.get(key):
         return [ops[position] for position in verdict.manifest["culprits"]]
 
     def is_rejected(part: list[fx.Node]) -> bool:
@@ -44,13 +44,15 @@ def find_culprits(
         graph = lower_region(region_of(members, placement), placement, programs.device, Sizes({}))
         try:
             if graph.results:
-                programs.device.build(simplify(graph), programs.cache, Dump(None))
+                programs.device.build(simplify(graph), Dump(None))
         except Rejected:
             return True
         return False
 
     culprits = _bisect(ops, is_rejected)
-    programs.cache.put(key, Artifact({"culprits": [ops.index(node) for node in culprits]}, {}))
+    programs.options.cache.put(
+        key, Artifact({"culprits": [ops.index(node) for node in culprits]}, {})
+    )
     return culprits
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.passes.simplify import simplify
-from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._artifacts.keys import cache_key
 from torch_npu_backend._devices.contract import Device, Executable, Rejected
@@ -40,12 +39,9 @@ class Programs:
     options: Options
     record: GraphRecord
     dump: Dump
+    load: Callable[[Artifact], Any] | None = None  # in place of the device's own
     _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
     _shared: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
-
-    @property
-    def cache(self) -> Cache:
-        return Cache(self.options.cache_dir, self.options.cache_max_bytes)
 
     def obtain(self, graph: Graph, sizes: Sequence[int]) -> Executable:
         """`sizes` are those of the first call, for the report."""
@@ -77,18 +73,19 @@ class Programs:
     def _load(self, artifact: Artifact, key: str, origin: str) -> Executable:
         """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
         with ThreadPoolExecutor(1) as pool:
-            saving = pool.submit(self.cache.put, key, artifact) if origin == "built" else None
+            saving = (
+                pool.submit(self.options.cache.put, key, artifact) if origin == "built" else None
+            )
             if "rejected" in artifact.manifest:
                 raise Unbuildable(artifact.manifest["rejected"], key)
-            executable = self.device.load(artifact)
+            executable = (self.load or self.device.load)(artifact)
         if saving:
             saving.result()
         return executable
 
     def _artifact(self, graph: Graph, key: str) -> tuple[str, Artifact]:
-        cache = self.cache
         # A cached program has no stages to show, so a dump always builds.
-        if not self.dump.folder and (artifact := cache.get(key)):
+        if not self.dump.folder and (artifact := self.options.cache.get(key)):
             return "cache", artifact
         dump = self.dump.part("program")
         dump.write("lowered.txt", lambda: format_graph(graph, origins=True))
@@ -98,7 +95,7 @@ class Programs:
             if objections := self.device.objections(simplified):
                 named = {node.origin.name: why for node, why in objections.items() if node.origin}
                 raise Unbuildable(next(iter(objections.values())), key, named)
-            artifact = self.device.build(simplified, cache, dump)
+            artifact = self.device.build(simplified, dump)
             _number_origins(artifact, origins_of(graph))
         except Rejected as rejected:
             artifact = Artifact({"rejected": str(rejected)}, {})  # cached, so it is not tried again

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from torch_npu_backend._frontend.overlap import addresses_of
+
 # Some writes count no version: a batch norm's to its statistics, a fused optimizer's, and those
 # through `.data`. Most change all of a weight, so each call compares its first few bytes.
 GLANCE_BYTES = 64
@@ -28,6 +30,5 @@ def refresh_weights() -> None:
 
 def glance(weight: torch.Tensor) -> Any:
     """A view of a weight's first bytes, which is valid while the weight stays where it is."""
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    nbytes = min(GLANCE_BYTES, (last + 1) * weight.itemsize) if weight.numel() else 0
-    return (ctypes.c_char * nbytes).from_address(weight.data_ptr())
+    addresses = addresses_of(weight)[:GLANCE_BYTES]
+    return (ctypes.c_char * len(addresses)).from_address(addresses.start)

@@ -15,7 +15,12 @@ from torch_npu_backend._frontend.nodes import is_item, is_random, mutates, origi
 from torch_npu_backend._frontend.overflow import Watch
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
-from torch_npu_backend._frontend.regions import lower_region, region_symbols, run_eagerly
+from torch_npu_backend._frontend.regions import (
+    computes_nothing,
+    lower_region,
+    region_symbols,
+    run_eagerly,
+)
 from torch_npu_backend._frontend.symbols import Sizes, evaluate
 from torch_npu_backend._notices import warn_once
 from torch_npu_backend._report import Fallback
@@ -144,9 +149,7 @@ class RegionRunner:
             Watch() if self._programs.options.check_overflow and not device.specializes else None
         )
         graph = lower_region(self._region, self._placement, device, sizes, watch)
-        if all(0 in result.shape for result in graph.results) and not any(
-            node.op == "library" for node in graph.nodes
-        ):
+        if computes_nothing(graph):
             return Variant(None, [])
         values = [int(evaluate(expr, symbols)) for expr in sizes.symbols]
         program = self._programs.obtain(graph, values)

@@ -77,8 +77,7 @@ def cache_clear(arguments: argparse.Namespace) -> Outcome:
 
 
 def _cache(arguments: argparse.Namespace) -> Cache:
-    options = read_options({"cache_dir": arguments.cache_dir} if arguments.cache_dir else None)
-    return Cache(options.cache_dir, options.cache_max_bytes)
+    return read_options({"cache_dir": arguments.cache_dir} if arguments.cache_dir else None).cache
 
 
 def _about(cache: Cache, data: dict[str, int], text: str) -> Outcome:

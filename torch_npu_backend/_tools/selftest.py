@@ -56,15 +56,15 @@ def details_of(devices: Sequence[DeviceInfo]) -> dict[str, str]:
     details["torch"] = str(torch.__version__)
     for device in devices:
         if device.available:
-            details |= getattr(open_device(device.name, read_options()), "details", dict)()
+            details |= open_device(device.name, read_options()).details()
     return details
 
 
 def check_device(device: DeviceInfo) -> list[Check]:
-    note = getattr(open_device(device.name, read_options()), "note_selftest", None)
+    opened = open_device(device.name, read_options())
     tolerance = CPU_TOLERANCE if device.mode == "cpu" else NPU_TOLERANCE
     checks = []
-    for op, case in (CASES | MORE_CASES if note else CASES).items():
+    for op, case in (CASES | MORE_CASES if opened.needs_selftest else CASES).items():
         start = time.perf_counter()
         error: float | None
         try:
@@ -75,8 +75,7 @@ def check_device(device: DeviceInfo) -> list[Check]:
         checks.append(
             Check(device.name, device.mode, op, not problem, error, tolerance, seconds, problem)
         )
-    if note:
-        note(all(check.passed for check in checks))
+    opened.note_selftest(all(check.passed for check in checks))
     return checks
 
 

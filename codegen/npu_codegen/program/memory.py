@@ -22,6 +22,13 @@ class MemoryPlan:
     peak_live_bytes: Size  # no plan could use less
     lifetimes: Lifetimes
 
+    def rows(self) -> list[list[Size]]:
+        """Each temporary's offset, bytes, first task and end."""
+        return [
+            [self.offsets[buffer], buffer.nbytes, lifetime.start, lifetime.stop]
+            for buffer, lifetime in self.lifetimes.items()
+        ]
+
 
 def plan_memory(lifetimes: Lifetimes) -> MemoryPlan:
     if is_static(buffer.numel for buffer in lifetimes):

@@ -25,10 +25,10 @@ FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-
 
 
 def build(
-    graph: Graph, options: Options, compiler: KernelCompiler, chip: str, cache: Cache, dump: Dump
+    graph: Graph, options: Options, compiler: KernelCompiler, chip: str, dump: Dump
 ) -> Artifact:
     def accepted(sources: list[Source]) -> set[Source]:
-        verdicts = compiler.compile((source.text for source in sources), chip, cache)
+        verdicts = compiler.compile((source.text for source in sources), chip, options.cache)
         for source in sources:
             refusal = verdicts[source.text].refusal
             note = f"// Refused, and run as aclnn ops: {refusal}\n" if refusal else ""
@@ -74,10 +74,7 @@ def _describe(program: Program, fused: set[str]) -> dict[str, object]:
         ],
         "workspace_bytes": memory.nbytes,
         "peak_live_bytes": memory.peak_live_bytes,
-        "memory": [
-            [memory.offsets[buffer], buffer.nbytes, lifetime.start, lifetime.stop]
-            for buffer, lifetime in memory.lifetimes.items()
-        ],
+        "memory": memory.rows(),
     }
 
 

@@ -10,13 +10,12 @@ import threading
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
-from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._artifacts.keys import cache_key
 from torch_npu_backend._devices.ascend.cann import CHIPS, Cann, find_cann, open_session
 from torch_npu_backend._devices.ascend.executable import AscendExecutable
 from torch_npu_backend._devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
-from torch_npu_backend._devices.contract import DeviceInfo
+from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.toolchain import find_compiler, open_library, why_no_compiler
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import DeviceError, OptionError
@@ -29,13 +28,13 @@ _runtimes: dict[object, ctypes.CDLL] = {}
 _loading = threading.Lock()
 
 
-class AscendDevice:
-    min_region_size = 1
+class AscendDevice(Device):
     specializes = True
+    needs_selftest = True
 
     def __init__(self, options: Options) -> None:
-        self._options, self._cann = options, find_cann()
-        self._cache = Cache(options.cache_dir, options.cache_max_bytes)
+        super().__init__(options)
+        self._cann = find_cann()
         self._kernel_compiler = find_kernel_compiler(self._cann)
 
     @functools.cached_property
@@ -48,7 +47,7 @@ class AscendDevice:
 
     @functools.cached_property
     def _chip(self) -> str:
-        soc, known = self._options.soc, ", ".join(CHIPS)
+        soc, known = self.options.soc, ", ".join(CHIPS)
         if soc is None:
             if self._reason:
                 raise OptionError(f"name the chip with the option 'soc' ({known}): {self._reason}")
@@ -68,7 +67,7 @@ class AscendDevice:
         return None if self._kernel_compiler else NO_COMPILER
 
     def check_options(self) -> list[str]:
-        options = self._options
+        options = self.options
         ignored = options.changed("power", "priority", "bandwidth", "op_packages", "tune")
         ignored += options.changed("streams") if options.check_overflow else []
         self.identity()  # it raises for a bad `soc`
@@ -76,27 +75,25 @@ class AscendDevice:
 
     def identity(self) -> str:
         compiler = self._kernel_compiler and self._kernel_compiler.identity()
-        return f"ascend {self._chip} {compiler} {self._options.check_overflow}"
+        return f"ascend {self._chip} {compiler} {self.options.check_overflow}"
 
     def refusal(self, node: Node) -> str | None:
         from npu_codegen.render.acl.support import why_not
 
         return why_not(node)
 
-    def objections(self, graph: Graph) -> dict[Node, str]:
-        return {}
-
-    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+    def build(self, graph: Graph, dump: Dump) -> Artifact:
         from torch_npu_backend._devices.ascend import build
 
         assert self._kernel_compiler
-        return build.build(graph, self._options, self._kernel_compiler, self._chip, cache, dump)
+        return build.build(graph, self.options, self._kernel_compiler, self._chip, dump)
 
     def load(self, artifact: Artifact) -> AscendExecutable:
         """Finishes the build, for this machine's chip and CANN."""
         from torch_npu_backend._devices.ascend import build
 
-        session, cann, cache, compiler = open_session(), self._cann, self._cache, find_compiler()
+        session, compiler = open_session(), find_compiler()
+        cann, cache = self._cann, self.options.cache
         assert cann and compiler and self._kernel_compiler  # the device is available
 
         def library(unit: str) -> ctypes.CDLL:
@@ -113,11 +110,11 @@ class AscendDevice:
     def note_selftest(self, passed: bool) -> None:
         assert self._cann
         record = Artifact({"passed_on": open_session().chip if passed else None}, {})
-        self._cache.put(_selftest_key(self._cann), record)
+        self.options.cache.put(_selftest_key(self._cann), record)
 
     def has_passed_selftest(self) -> bool:
         """Loads none of CANN's libraries unless it has."""
-        record = self._cann and self._cache.get(_selftest_key(self._cann))
+        record = self._cann and self.options.cache.get(_selftest_key(self._cann))
         chip = record and record.manifest["passed_on"]
         return bool(chip) and self._reason is None and chip == open_session().chip
 

@@ -10,9 +10,8 @@ from npu_codegen.render.onnx import integer_layers
 from npu_codegen.render.onnx.legalize import legalize
 from npu_codegen.render.onnx.ranges import objections
 from npu_codegen.render.onnx.support import why_not
-from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._devices.contract import DeviceInfo
+from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.hexagon import target
 from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
@@ -22,37 +21,37 @@ from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._options import Options
 
 
-class HexagonDevice:
-    min_region_size = 1
+class HexagonDevice(Device):
     specializes = True
     schemes = ("w8a8", "w8a16")
 
     def __init__(self, options: Options) -> None:
-        self._options, self._info = options, target.discover()
+        super().__init__(options)
+        self._info = target.discover()
 
     @functools.cached_property
     def _target(self) -> target.Target:
-        return target.choose_target(self._options, self._info.mode)
+        return target.choose_target(self.options, self._info.mode)
 
     def info(self) -> DeviceInfo:
         return self._info
 
     def check_options(self) -> list[str]:
-        target.choose_target(self._options, self._info.mode)
-        ignored = self._options.changed("bandwidth", "streams")
-        return [*ignored, "shapes"] if self._options.shapes == "full" else ignored
+        target.choose_target(self.options, self._info.mode)
+        ignored = self.options.changed("bandwidth", "streams")
+        return [*ignored, "shapes"] if self.options.shapes == "full" else ignored
 
     def identity(self) -> str:
         # A binary loads without complaint on a chip that it was not built for.
         chip = self._target.settings.get("soc_model") or target.detected_chip()
-        libraries = map(target.package_library, self._options.op_packages)
+        libraries = map(target.package_library, self.options.op_packages)
         packages = [hashlib.sha256(library.read_bytes()).hexdigest() for library in libraries]
         return f"hexagon {self._info.mode} {chip} {target.vendor_versions()} {packages}"
 
     def refusal(self, node: Node) -> str | None:
         # Arithmetic on float16 tensors is float32 in the Graph too, so only tensors tell.
         wide = node.op == "input" and node.dtype in (DType.f32, DType.bf16)
-        if wide and self._options.precision == "exact":
+        if wide and self.options.precision == "exact":
             return f'precision is "exact", and the NPU would narrow {node.dtype} to f16'
         return why_not(node)
 
@@ -60,7 +59,7 @@ class HexagonDevice:
         graph = legalize(graph)
         return integer_layers.objections(graph) or objections(graph)
 
-    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
+    def build(self, graph: Graph, dump: Dump) -> Artifact:
         return build(graph, self._target, dump)
 
     def load(self, artifact: Artifact) -> HexagonExecutable:

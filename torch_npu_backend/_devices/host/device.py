@@ -15,10 +15,9 @@ from npu_codegen.passes.weights import is_quantized, prepare_weights
 from npu_codegen.program.program import assemble, format_program, schedule
 from npu_codegen.render.cpp.kernels import render_kernel
 from npu_codegen.render.cpp.task_code import render_units
-from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._artifacts.keys import cache_key
-from torch_npu_backend._devices.contract import DeviceInfo
+from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.host.build import build_custom_kernel, build_library, sources_of
 from torch_npu_backend._devices.host.executable import HostExecutable
 from torch_npu_backend._devices.host.manifest import (
@@ -39,20 +38,19 @@ from torch_npu_backend._options import Options
 FLOAT32_ONLY = ("convolution", "pool", "attention")
 
 
-class HostDevice:
-    min_region_size = 1
-    specializes = False
+class HostDevice(Device):
     schemes = None
 
     def __init__(self, options: Options) -> None:
-        self._options, self._compiler = options, find_compiler()
+        super().__init__(options)
+        self._compiler = find_compiler()
 
     def info(self) -> DeviceInfo:
         reason = None if self._compiler else why_no_compiler()
         return DeviceInfo("host", reason is None, "cpu", reason)
 
     def check_options(self) -> list[str]:
-        options = self._options
+        options = self.options
         ignored = options.changed("soc", "power", "priority", "bandwidth", "op_packages")
         unmet = options.precision == "fp16" and options.freeze is False
         return ignored + ["precision"] * unmet
@@ -65,12 +63,9 @@ class HostDevice:
             return f"{node.op} kernels work in float32, not {node.inputs[0].dtype}"
         return None
 
-    def objections(self, graph: Graph) -> dict[Node, str]:
-        return {}
-
-    def build(self, graph: Graph, cache: Cache, dump: Dump) -> Artifact:
-        split = prepare_weights(graph, self._frozen(graph), self._options.precision == "fp16")
-        artifact = _described(split.main, self._options.streams, dump)
+    def build(self, graph: Graph, dump: Dump) -> Artifact:
+        split = prepare_weights(graph, self._frozen(graph), self.options.precision == "fp16")
+        artifact = _described(split.main, self.options.streams, dump)
         artifact.manifest["updated"] = [graph.inputs.index(u.target) for u in graph.updates]
         if split.preparation:
             preparation = _described(split.preparation, 1, dump.part("preparation"))
@@ -82,23 +77,20 @@ class HostDevice:
             ]
             described = {"positions": split.positions, "values": values}
             artifact = with_preparation(artifact, preparation, described)
-        return self._compiled(artifact, cache)
+        return self._compiled(artifact)
 
     def _frozen(self, graph: Graph) -> list[int]:
         """Narrow weights are worth having only if they are packed, so they ask for freezing."""
-        freeze = self._options.freeze
+        freeze = self.options.freeze
         if freeze is None:
-            freeze = self._options.precision == "fp16" or is_quantized(graph)
+            freeze = self.options.precision == "fp16" or is_quantized(graph)
         return [at for at, node in enumerate(graph.inputs) if freeze and node.attrs.get("weight")]
 
     def load(self, artifact: Artifact) -> HostExecutable:
         if artifact.manifest["machine"] != _machine():
             artifact = self._rebuilt(artifact)
-        tuner = Tuner(self._cache(), self.identity()) if self._options.tune else None
+        tuner = Tuner(self.options.cache, self.identity()) if self.options.tune else None
         return HostExecutable(artifact, tuner)
-
-    def _cache(self) -> Cache:
-        return Cache(self._options.cache_dir, self._options.cache_max_bytes)
 
     def _rebuilt(self, artifact: Artifact) -> Artifact:
         """A package's program for this machine: its own may hold instructions that ours lacks."""
@@ -106,21 +98,21 @@ class HostDevice:
             raise DeviceError(
                 f"the program was built for another kind of machine, and {why_no_compiler()}"
             )
-        cache = self._cache()
+        cache = self.options.cache
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
         key = cache_key(self.identity(), repr(digests))
         if (rebuilt := cache.get(key)) is None:
-            rebuilt = Artifact({}, self._compiled(artifact, cache).files)
+            rebuilt = Artifact({}, self._compiled(artifact).files)
             cache.put(key, rebuilt)
         return Artifact(artifact.manifest, rebuilt.files)
 
-    def _compiled(self, artifact: Artifact, cache: Cache) -> Artifact:
+    def _compiled(self, artifact: Artifact) -> Artifact:
         if self._compiler is None:
             raise CompileError(why_no_compiler())
         files, sources = dict(artifact.files), files_in(artifact, SOURCES)
-        preparation = preparation_of(artifact)
+        preparation, cache = preparation_of(artifact), self.options.cache
         with ThreadPoolExecutor(1) as pool:
-            nested = preparation and pool.submit(self._compiled, preparation, cache)
+            nested = preparation and pool.submit(self._compiled, preparation)
             files[LIBRARY] = build_library(self._compiler, self.identity(), sources, cache)
         if nested:
             files[PREPARATION + LIBRARY] = nested.result().files[LIBRARY]

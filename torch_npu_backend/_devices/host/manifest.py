@@ -42,10 +42,7 @@ def describe(program: Program, sources: dict[str, bytes]) -> Artifact:
             for task in program.tasks
         ],
         "peak_live_bytes": memory.peak_live_bytes if static else None,
-        "memory": [
-            [memory.offsets[buffer], buffer.nbytes, lifetime.start, lifetime.stop]
-            for buffer, lifetime in (memory.lifetimes.items() if static else ())
-        ],
+        "memory": memory.rows() if static else [],
     }
     return Artifact(manifest, files)
 
