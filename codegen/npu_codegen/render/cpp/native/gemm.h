@@ -7,10 +7,6 @@
 
 namespace npu {
 
-struct Range {
-  i64 first, count;
-};
-
 // Writes [ceil(columns / kPanel)][rows][kPanel], with zeros after the last column.
 void pack_panels(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panels);
 

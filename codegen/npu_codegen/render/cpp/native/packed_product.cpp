@@ -45,11 +45,7 @@ struct Job {
   bool gathers, keeps_gathered;
 };
 
-struct Span {
-  i64 first, count;
-};
-
-Span share(i64 size, i64 part, i64 parts) {
+Range share(i64 size, i64 part, i64 parts) {
   i64 first = size * part / parts;
   return {first, size * (part + 1) / parts - first};
 }
@@ -59,8 +55,8 @@ Scratch& scratch_of(const Job& job, i64 thread) {
 }
 
 // Blocks are whole strips, but for the last.
-Span rows_of(const Job& job, i64 block) {
-  Span strips = share(ceil_div(job.rows, kStrip), block, job.row_blocks);
+Range rows_of(const Job& job, i64 block) {
+  Range strips = share(ceil_div(job.rows, kStrip), block, job.row_blocks);
   return {strips.first * kStrip, lesser(strips.count * kStrip, job.rows - strips.first * kStrip)};
 }
 
@@ -69,7 +65,7 @@ i64 gathered_pitch(const Job& job) {
   return (ceil_div(job.block_depth, kLineFloats) | 1) * kLineFloats;
 }
 
-void gather_rows(const Job& job, Span rows, Span depth, float* to, i64 pitch) {
+void gather_rows(const Job& job, Range rows, Range depth, float* to, i64 pitch) {
   if (!job.image) {
     for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch)
       copy_floats(job.left + row * job.left_stride + depth.first, depth.count, to);
@@ -86,7 +82,7 @@ void gather_rows(const Job& job, Span rows, Span depth, float* to, i64 pitch) {
   }
 }
 
-void hand_over(const Job& job, const float* sums, i64 stride, Span rows, Span panels) {
+void hand_over(const Job& job, const float* sums, i64 stride, Range rows, Range panels) {
   i64 column = panels.first * kPanel;
   i64 columns = lesser(panels.count * kPanel, job.weights.columns - column);
   job.epilogue.store(job.epilogue.closure,
@@ -99,8 +95,8 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   const Format& format = weights.format;
   Scratch& scratch = scratch_of(job, thread);
   const i64 row_block = item / job.column_blocks, column_block = item % job.column_blocks;
-  const Span rows = rows_of(job, row_block);
-  const Span panels = share(job.panels, column_block, job.column_blocks);
+  const Range rows = rows_of(job, row_block);
+  const Range panels = share(job.panels, column_block, job.column_blocks);
   const i64 next_panel = (panels.first + panels.count) % job.panels;
   const i64 strips = ceil_div(rows.count, kStrip), stride = panels.count * kPanel;
   const bool gathered = job.keeps_gathered && scratch.gathered_block == row_block;
@@ -149,7 +145,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
 void compute_single_rows(const void* closure, i64 item, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
   float* sums = scratch_of(job, thread).sums;
-  const Span block = share(job.panels, item / job.turns, job.column_blocks);
+  const Range block = share(job.panels, item / job.turns, job.column_blocks);
   const i64 turn = item % job.turns;
   const Spread panels = {block.first + turn, job.turns, ceil_div(block.count - turn, job.turns)};
   for (i64 row = 0; row < job.rows; row++)

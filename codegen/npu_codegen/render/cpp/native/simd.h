@@ -47,6 +47,10 @@ typedef float Quad __attribute__((vector_size(16)));
 typedef float UnalignedVec __attribute__((vector_size(4 * NPU_LANES), aligned(4)));
 typedef float UnalignedQuad __attribute__((vector_size(16), aligned(4)));
 
+struct Range {
+  i64 first, count;
+};
+
 NPU_INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
 NPU_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
