@@ -11,20 +11,20 @@ from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._devices.host.build import build_library, sources_of
 from torch_npu_backend._devices.host.executable import Call
 from torch_npu_backend._devices.host.loading import address_of, torch_library
-from torch_npu_backend._devices.toolchain import find_compiler, open_library
+from torch_npu_backend._devices.toolchain import Compiler, find_compiler, open_library
 
 STEPS = 2_000_000
 MEBIBYTES = 512  # well beyond the last-level cache
-REPEATS = 10
+# Threads that have just woken may share a core, until the system moves one.
+SECONDS = 0.3
 
 
 def measure_limits(threads: int) -> dict[str, float] | None:
-    """The best of a few runs, as `flops_per_s` and `bytes_per_s`; None without a C++ compiler."""
+    """The best of many runs, as `flops_per_s` and `bytes_per_s`; None without a C++ compiler."""
     compiler = find_compiler()
     if compiler is None:
         return None
-    sources = sources_of([], "limits.cpp")
-    library = open_library(build_library(compiler, compiler.identity(), sources, Cache(None, 0)))
+    library = _library(compiler)
     library.npu_multiply_add.restype = library.npu_read.restype = ctypes.c_int64
     call = Call(address_of(torch_library(), "torch_parallel_for"), threads)
     data = torch.ones(MEBIBYTES << 18, dtype=torch.float32, device="cpu")
@@ -38,9 +38,14 @@ def measure_limits(threads: int) -> dict[str, float] | None:
 known_limits = functools.cache(measure_limits)
 
 
-def _best_rate(work: Callable[[], int]) -> float:
-    def rate() -> float:
-        start = time.perf_counter()
-        return work() / (time.perf_counter() - start)
+@functools.cache
+def _library(compiler: Compiler) -> ctypes.CDLL:
+    sources = sources_of([], "limits.cpp")
+    return open_library(build_library(compiler, compiler.identity(), sources, Cache(None, 0)))
 
-    return max(rate() for _ in range(REPEATS))
+
+def _best_rate(work: Callable[[], int]) -> float:
+    best, end = 0.0, time.perf_counter() + SECONDS
+    while (start := time.perf_counter()) < end:
+        best = max(best, work() / (time.perf_counter() - start))
+    return best
