@@ -1,12 +1,10 @@
-"""The pipeline: capture, place, partition, build, stitch."""
+"""The pipeline, from the top down: capture, place, partition, build, stitch."""
 
 import functools
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,22 +14,20 @@ from torch import fx
 from torch_npu_backend._devices import DEFAULT, choose_device, open_device
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import UnsupportedError
 from torch_npu_backend._frontend import offload
 from torch_npu_backend._frontend.capture import AtenGraph, capture
+from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.nodes import origin_of
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
 from torch_npu_backend._frontend.stitch import stitch
 from torch_npu_backend._frontend.symbols import Source
-from torch_npu_backend._notices import forget_warnings, progress, warn_once
+from torch_npu_backend._notices import forget_warnings, warn_once
 from torch_npu_backend._options import Options, read_options
 from torch_npu_backend._report import Fallback, GraphRecord, records
-from torch_npu_backend._runtime.culprits import blame
-from torch_npu_backend._runtime.programs import Programs, Unbuildable
+from torch_npu_backend._runtime.building import build_runners
+from torch_npu_backend._runtime.programs import Programs
 from torch_npu_backend._runtime.refresh import refresh_weights
-from torch_npu_backend._runtime.region import RegionRunner
 from torch_npu_backend._runtime.specialize import Compiled, Specializer
 from torch_npu_backend._tools.page import render_page
 
@@ -65,6 +61,34 @@ class Division(Generic[T]):
     fallbacks: list[Fallback]
 
 
+class Backend:
+    """What `torch.compile(backend="npu")` calls."""
+
+    __name__ = "npu"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        def compile_later(graph: AtenGraph) -> Compiled:
+            return _on_first_call(lambda: compile_graph(graph, read_options(options, mode)))
+
+        return capture(module, example_inputs, compile_later)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        records.clear()
+        refresh_weights()  # lets go of their programs
+        forget_warnings()
+
+
+backend = Backend()
+
+
 def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
     device = choose_device(options)
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
@@ -83,7 +107,8 @@ def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
 def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None) -> Compiled:
     """`refusal` is a reason that keeps the whole graph off the device."""
     start = time.perf_counter()
-    division = divide(job, module, functools.partial(_build, job), refusal)
+    build = functools.partial(build_runners, guarded_inputs=job.guarded_inputs)
+    division = divide(job, module, build, refusal)
     placement, steps, runners = division.placement, division.steps, division.built
     functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
     compiled = stitch(placement, steps, functions)
@@ -114,7 +139,7 @@ def divide(
         placement = place(module, device, options, refusal, sources, refused)
         steps = group(placement, options.min_region_size or device.min_region_size)
         job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
-        fallbacks = _list_fallbacks(placement, job)
+        fallbacks = list_fallbacks(placement, device.info(), options.fallback)
         built, blamed = build([s for s in steps if isinstance(s, Region)], placement, programs)
         if not blamed:
             break
@@ -137,46 +162,6 @@ def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compile
     return compiled
 
 
-def _list_fallbacks(placement: Placement, job: Job) -> list[Fallback]:
-    """The ops that leave the device. Raises if they may not."""
-    device = job.device.info()
-    origins = {node: origin_of(node) for node in placement.reasons}
-    fallbacks = [Fallback(o.op, placement.reasons[node], o.source) for node, o in origins.items()]
-    if fallbacks and not job.options.fallback:
-        listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in fallbacks[:10])
-        raise UnsupportedError(
-            f"fallback=False, but {len(fallbacks)} op(s) can't run on {device.name}:{listed}"
-        )
-    if fallbacks and device.name == DEFAULT and not device.available:
-        warn_once(device.name, f"PyTorch will run everything, because {device.reason}")
-    return fallbacks
-
-
-def _build(
-    job: Job, regions: Sequence[Region], placement: Placement, programs: Programs
-) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
-    """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
-    runners = {r: RegionRunner(r, placement, programs, job.guarded_inputs) for r in regions}
-
-    def build(region: Region) -> dict[fx.Node, str]:
-        try:
-            runners[region].prepare(())
-        except Unbuildable as error:
-            return blame(error, region, placement, programs)
-        return {}
-
-    static = [region for region in regions if runners[region].is_static]
-    if len(static) <= 1:
-        return runners, build(static[0]) if static else {}
-    blamed: dict[fx.Node, str] = {}
-    bar = progress("building regions", len(static))
-    with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
-        for more in pool.map(build, static):
-            blamed |= more
-            bar.update()
-    return runners, blamed
-
-
 def _on_first_call(make: Callable[[], Compiled]) -> Compiled:
     """Dynamo wraps whatever a backend raises while it traces. Compiling at the first call instead
     lets our errors reach the user as themselves, and lets a failed build be tried again."""
@@ -191,34 +176,6 @@ def _on_first_call(make: Callable[[], Compiled]) -> Compiled:
         return compiled(arguments)
 
     return run
-
-
-class Backend:
-    """What `torch.compile(backend="npu")` calls."""
-
-    __name__ = "npu"
-
-    def __call__(
-        self,
-        module: fx.GraphModule,
-        example_inputs: Sequence[Any],
-        *,
-        options: Mapping[str, Any] | None = None,
-        mode: str | None = None,
-    ) -> Callable[..., Any]:
-        def compile_later(graph: AtenGraph) -> Compiled:
-            return _on_first_call(lambda: compile_graph(graph, read_options(options, mode)))
-
-        return capture(module, example_inputs, compile_later)
-
-    def reset(self) -> None:
-        """Called by `torch.compiler.reset()`."""
-        records.clear()
-        refresh_weights()  # lets go of their programs
-        forget_warnings()
-
-
-backend = Backend()
 
 
 def add_record(record: GraphRecord) -> None:

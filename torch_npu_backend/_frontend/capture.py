@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,34 @@ class AtenGraph:
     weights: frozenset[int]  # the positions of parameters and buffers among the inputs
 
 
+@dataclass
+class _Tracing:
+    """Takes AOTAutograd's graphs, and notes what it found out about the function."""
+
+    inputs: Sequence[Any]
+    compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]]
+    plain_mode: bool
+    written: Sequence[int] = ()  # the positions of the inputs that the graph writes to
+    bare: Callable[[list[Any]], Any] | None = None  # the graph, if it can be called as it is
+
+    def compile(self, role: str, module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
+        context = torch._guards.TracingContext.try_get()
+        metadata = context.fw_metadata if context and role != "backward" else None
+        weights = frozenset(metadata.static_input_indices if metadata else ())
+        compiled: Any = self.compile_graph(AtenGraph(module, role, weights))
+        compiled._boxed_call = True
+        if metadata is None:
+            return compiled
+        if written := [at for at, info in enumerate(metadata.input_info) if info.mutates_data]:
+            # Inputs that already overlap are merged, and then positions no longer match.
+            merged = len(metadata.input_info) != len(self.inputs)
+            self.written = range(len(self.inputs)) if merged else written
+        plain = role == "inference" and self.plain_mode
+        if plain and needs_no_wrappers(module, metadata, self.inputs):
+            self.bare = compiled
+        return compiled
+
+
 def capture(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -33,50 +62,24 @@ def capture(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config as aot_config
 
-    written: list[int] = []  # the positions of the inputs that the graph writes to
-    bare: list[Callable[[list[Any]], Any]] = []  # the compiled graph, if it can be called as it is
     # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
     plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
-
-    def compiler(role: str) -> Callable[..., Any]:
-        def compile_aten(aten_module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
-            context = torch._guards.TracingContext.try_get()
-            metadata = context.fw_metadata if context and role != "backward" else None
-            weights = frozenset(metadata.static_input_indices if metadata else ())
-            if metadata and any(info.mutates_data for info in metadata.input_info):
-                # Inputs that already overlap are merged, and then positions no longer match.
-                merged = len(metadata.input_info) != len(example_inputs)
-                infos = enumerate(metadata.input_info)
-                mutated = [position for position, info in infos if info.mutates_data]
-                written[:] = range(len(example_inputs)) if merged else mutated
-            compiled: Any = compile_graph(AtenGraph(aten_module, role, weights))
-            compiled._boxed_call = True
-            if (
-                role == "inference"
-                and metadata
-                and plain_mode
-                and needs_no_wrappers(aten_module, metadata, example_inputs)
-            ):
-                bare.append(compiled)
-            return compiled
-
-        return compile_aten
-
+    tracing = _Tracing(example_inputs, compile_graph, plain_mode)
     # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
     trace = aot_autograd(
         decompositions=foreach.decompositions() | pt2e.decompositions(),
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
+        inference_compiler=partial(tracing.compile, "inference"),
+        fw_compiler=partial(tracing.compile, "forward"),
+        bw_compiler=partial(tracing.compile, "backward"),
         partition_fn=_split_joint_graph,
         keep_inference_input_mutations=True,
     )
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False), faithful_tracing():
         traced = pass_on_versions(trace(module, example_inputs), example_inputs)
-    if bare:
-        return shortcut(traced, bare[0])
-    return guard_overlap(traced, module, example_inputs, written) if written else traced
+    if tracing.written:
+        return guard_overlap(traced, module, example_inputs, tracing.written)
+    return shortcut(traced, tracing.bare) if tracing.bare else traced
 
 
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

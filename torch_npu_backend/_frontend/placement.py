@@ -191,7 +191,7 @@ def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | 
             if reason := nodes.why_not_plain(tensor):
                 return reason
         if tensors and not symbols_of(part) <= placement.sources.keys():
-            return "a size depends on the data"
+            return "a size depends on the data, or is marked as unbacked"
     if node.target is WRITE_INPUT:
         target = node.all_input_nodes[0]
         if target.op != "placeholder" or _has_view_in_python(target, placement):

@@ -1,0 +1,39 @@
+"""Builds the regions of a graph side by side."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import fx
+
+from torch_npu_backend._frontend.partition import Region
+from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._notices import progress
+from torch_npu_backend._runtime.culprits import blame
+from torch_npu_backend._runtime.programs import Programs, Unbuildable
+from torch_npu_backend._runtime.region import RegionRunner
+
+
+def build_runners(
+    regions: Sequence[Region], placement: Placement, programs: Programs, guarded_inputs: bool
+) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
+    """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
+    runners = {r: RegionRunner(r, placement, programs, guarded_inputs) for r in regions}
+
+    def build(region: Region) -> dict[fx.Node, str]:
+        try:
+            runners[region].prepare(())
+        except Unbuildable as error:
+            return blame(error, region, placement, programs)
+        return {}
+
+    static = [region for region in regions if runners[region].is_static]
+    if len(static) <= 1:
+        return runners, build(static[0]) if static else {}
+    blamed: dict[fx.Node, str] = {}
+    bar = progress("building regions", len(static))
+    with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
+        for more in pool.map(build, static):
+            blamed |= more
+            bar.update()
+    return runners, blamed
