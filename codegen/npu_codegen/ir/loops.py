@@ -168,8 +168,13 @@ class Nest:
         return bool(self.target.args)
 
     @property
+    def outer(self) -> int:
+        """How many axes come before the inner ones."""
+        return len(self.shape) - self.inner
+
+    @property
     def stored_shape(self) -> Shape:
-        return self.shape[: len(self.shape) - self.inner] if self.reduces else self.shape
+        return self.shape[: self.outer] if self.reduces else self.shape
 
     def expressions(self) -> Iterator[Expr]:
         return walk(self.target, self.value)

@@ -11,9 +11,8 @@ def arrange(nest: Nest) -> Nest:
     assert nest.target.address
     if not nest.inner and not nest.scatters:
         nest = nest.permute(stride_order(nest.target.address.strides))
-    split = len(nest.shape) - nest.inner
-    outer = _merged(nest, range(split))
-    inner = _merged(nest, range(split, len(nest.shape))) if nest.inner else []
+    outer = _merged(nest, range(nest.outer))
+    inner = _merged(nest, range(nest.outer, len(nest.shape))) if nest.inner else []
     shape = [size for size, _ in outer + inner]
     axes = [axis for _, axis in outer + inner]
     # A loop of one step stands for no axis: it reads the stride of an added one.

@@ -88,8 +88,7 @@ def _fused(nest: Nest) -> Fused | None:
     # What the value doesn't vary along is left to a copy.
     axes, target = varying_axes(nest)[nest.value], view_of(nest.target, nest.shape)
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(nest.shape))
-    outer = len(shape) - nest.inner
-    nest = replace(nest, shape=shape[:outer] + nest.shape[outer:])
+    nest = replace(nest, shape=shape[: nest.outer] + nest.shape[nest.outer :])
     if set(nest.shape) == {1}:
         return None  # the compiler would plan no blocks for it
     groups = _axes_to_merge(nest)
@@ -129,9 +128,9 @@ def _axes_to_merge(nest: Nest) -> list[range]:
     - a broadcast over rows that don't fill whole blocks gets tiles too large for their buffers;
     - a broadcast can't give booleans.
     """
-    rank, outer = len(nest.shape), len(nest.shape) - nest.inner
+    rank = len(nest.shape)
     if nest.inner:
-        return [range(outer), range(outer, rank)]
+        return [range(nest.outer), range(nest.outer, rank)]
     row = next(size for size in reversed(nest.shape) if size != 1)
     narrowest = min(item_bytes(expr.dtype) for expr in nest.expressions())
     if row * narrowest % BLOCK_BYTES or nest.value.dtype is DType.bool:

@@ -69,7 +69,7 @@ def _computing(expr: Expr, operands: list[View], result: View, nest: Nest) -> Ke
         if expr.op in ("add", "sub"):
             settings["alpha"] = (1, DType.f32 if expr.dtype is DType.f32 else DType.i64)
         return call(CALLS[expr.op], operands, result, **settings)
-    (source,), outer = operands, len(nest.shape) - nest.inner
+    (source,), outer = operands, nest.outer
     rows = View(source.buffer, source.shape[:outer] + nest.shape[outer:], source.address)
     inner = tuple(range(outer, len(nest.shape)))
     if expr.value == "sum":

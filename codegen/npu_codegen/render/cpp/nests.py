@@ -26,10 +26,6 @@ class Loops:
     pointers: Mapping[Buffer, str]
 
     @property
-    def outer(self) -> int:
-        return len(self.nest.shape) - self.nest.inner
-
-    @property
     def reductions(self) -> list[Expr]:
         return [expr for expr in walk(self.nest.value) if expr.op == "reduce"]
 
@@ -48,10 +44,10 @@ class Loops:
 def render_nest(nest: Nest, pointers: Mapping[Buffer, str], prelude: list[str]) -> list[str]:
     """Statements that run `nest`. `prelude` declares the pointers and sizes in each thread."""
     loops = Loops(arrange(nest), pointers)
-    last = loops.outer - 1
+    last = loops.nest.outer - 1
     if not nest.inner:
         chunk, unit = POINTWISE_CHUNK, _pointwise(loops)
-    elif _rows_are_adjacent(loops):
+    elif _rows_are_adjacent(loops.nest):
         chunk, unit = COLUMN_CHUNK, _across_rows(loops)
     else:
         chunk, unit = 1, _along_row(loops)
@@ -97,13 +93,13 @@ def _cost(parts: list[Expr]) -> int:
     )
 
 
-def _rows_are_adjacent(loops: Loops) -> bool:
+def _rows_are_adjacent(nest: Nest) -> bool:
     """Whether neighbouring rows lie closer in memory than a row's own elements do."""
-    if nominal(loops.nest.shape[loops.outer - 1]) < 4:
+    if nominal(nest.shape[nest.outer - 1]) < 4:
         return False
-    for expr in walk(loops.nest.value):
+    for expr in walk(nest.value):
         if expr.address and is_plain_load(expr):
-            across, along = (abs(nominal(expr.address.strides[a])) for a in (loops.outer - 1, -1))
+            across, along = (abs(nominal(expr.address.strides[a])) for a in (nest.outer - 1, -1))
             if across and along:
                 return across < along
     return False
@@ -123,7 +119,7 @@ def _lanes(statements: Statements, vectorise: bool = True) -> list[str]:
 
 def _pointwise(loops: Loops) -> list[str]:
     nest = loops.nest
-    statements = loops.statements(loops.outer - 1, {})
+    statements = loops.statements(nest.outer - 1, {})
     statements.store(nest.target, nest.value)
     if nest.scatters:
         # What is added to may change from lane to lane, so no load can be hoisted.
@@ -145,8 +141,8 @@ def _accumulate(statements: Statements, name: str, reduction: Expr) -> Statement
 
 def _across_rows(loops: Loops) -> list[str]:
     """A chunk of rows at a time, one in each lane."""
-    nest, axis = loops.nest, loops.outer - 1
-    inner = range(loops.outer, len(nest.shape))
+    nest, axis = loops.nest, loops.nest.outer - 1
+    inner = range(nest.outer, len(nest.shape))
     known: dict[Expr, tuple[str, bool]] = {}
     lines = []
     for index, reduction in enumerate(loops.reductions):
@@ -164,9 +160,9 @@ def _across_rows(loops: Loops) -> list[str]:
 def _along_row(loops: Loops) -> list[str]:
     """One row at a time, its elements in the lanes."""
     nest, axis = loops.nest, len(loops.nest.shape) - 1
-    leading, length = range(loops.outer, axis), loops.size(axis)
+    leading, length = range(nest.outer, axis), loops.size(axis)
     known: dict[Expr, tuple[str, bool]] = {}
-    lines = [f"const i64 n{loops.outer - 1} = begin;"]
+    lines = [f"const i64 n{nest.outer - 1} = begin;"]
     for index, reduction in enumerate(loops.reductions):
         name, dtype = f"r{index}", reduction.dtype
         statements = _accumulate(loops.statements(axis, known), f"{name}_lanes", reduction)

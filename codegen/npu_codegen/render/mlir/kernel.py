@@ -60,12 +60,11 @@ class Value:
 
 def varying_axes(nest: Nest) -> dict[Expr, Axes]:
     found: dict[Expr, Axes] = {}
-    outer = len(nest.shape) - nest.inner
     for expr in nest.expressions():
         axes = {axis for arg in expr.args for axis in found[arg]}
         if expr.address:
             axes |= {axis for axis, stride in enumerate(expr.address.strides) if stride}
-        found[expr] = tuple(axis for axis in sorted(axes) if expr.op != "reduce" or axis < outer)
+        found[expr] = tuple(a for a in sorted(axes) if expr.op != "reduce" or a < nest.outer)
     return found
 
 
@@ -136,7 +135,7 @@ class _Body:
         kind, shape = str(expr.value), self.nest.shape
         if expr.dtype not in FLOATS:
             raise Unsupported(f"kernels have no {kind} of {expr.dtype}")
-        inner = [a for a in range(len(shape) - self.nest.inner, len(shape)) if shape[a] != 1]
+        inner = [a for a in range(self.nest.outer, len(shape)) if shape[a] != 1]
         source = self.value(expr.args[0], (*axes, *inner))
         if not inner:
             return source
