@@ -118,6 +118,11 @@ def expand(x: Node, shape: Sequence[Size]) -> Node:
     return x if x.shape == shape else Node("expand", (x,), _like(x, shape))
 
 
+def unexpanded(x: Node) -> Node:
+    """What `x` is a broadcast of, or else `x`."""
+    return x.inputs[0] if x.op == "expand" else x
+
+
 def broadcast(*nodes: Node) -> list[Node]:
     rank = max(node.rank for node in nodes)
     shape: list[Size] = [1] * rank
@@ -218,6 +223,14 @@ def scatter(x: Node, indices: Sequence[Node], axis: int, values: Node, add: bool
 
 def indexed_shape(x: Node, indices: Sequence[Node], axis: int) -> Shape:
     return x.shape[:axis] + indices[0].shape + x.shape[axis + len(indices) :]
+
+
+def flat_index(indices: Sequence[Node], sizes: Shape) -> Node:
+    """Indices into axes of `sizes`, as a vector of indices into those axes merged."""
+    flat = indices[0]
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        flat = flat * size + index
+    return reshape(flat, (flat.numel,))
 
 
 def result(node: Node, index: int, type: TensorType) -> Node:

@@ -64,5 +64,5 @@ def fold_scales(graph: Graph, fixed: set[Node]) -> Graph:
 
 def per_filter(node: Node) -> Node | None:
     """What `node` is a broadcast of, if that has just one value for each place on axis 1."""
-    source = node.inputs[0] if node.op == "expand" else node
+    source = ops.unexpanded(node)
     return source if source.numel == source.shape[1] == node.shape[1] else None

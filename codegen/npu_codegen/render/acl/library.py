@@ -120,9 +120,7 @@ def _attention_by_products(node: Node, hidden: Node | None, cube: int) -> Node:
     query, key, value, *masks = node.inputs
     batch, heads, length, depth = query.shape
     groups, keys = key.shape[1:3]
-    mask = ops.full((1, 1, 1, 1), 0, query.dtype)
-    if masks:
-        mask = masks[0].inputs[0] if masks[0].op == "expand" else masks[0]
+    mask = ops.unexpanded(masks[0]) if masks else ops.full((1, 1, 1, 1), 0, query.dtype)
     mask = ops.where(hidden, -math.inf, mask) if hidden else mask
     empty = ops.pointwise("eq", ops.reduce(mask, "maximum", [3]), -math.inf)
 
@@ -139,10 +137,7 @@ def _indexed(node: Node) -> Node:
     x, axis = node.inputs[0], node.attrs["axis"]
     indices = node.inputs[1 if node.op == "gather" else 2 :]
     end = axis + len(indices)
-    index = indices[0]
-    for more, size in zip(indices[1:], x.shape[axis + 1 : end], strict=True):
-        index = index * size + more
-    index = ops.reshape(index, (index.numel,))
+    index = ops.flat_index(indices, x.shape[axis:end])
 
     def merged(size: Any) -> Shape:
         return (product(x.shape[:axis]), size, product(x.shape[end:]))

@@ -1,7 +1,7 @@
 """Rewrites what the NPU lacks, or gets wrong, into what it has."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
@@ -10,7 +10,7 @@ from npu_codegen.ir.ops import cast, pointwise, where
 from npu_codegen.ir.sizes import Shape, inverse, product
 from npu_codegen.passes.constants import is_constant, scalar_of, value_of
 from npu_codegen.render.onnx.integer_layers import find_integer_layers
-from npu_codegen.render.onnx.patterns import find_patterns, unexpanded
+from npu_codegen.render.onnx.patterns import find_patterns
 from npu_codegen.render.onnx.ranges import LARGEST_HALF, MASKED, MASKED_INFINITELY
 from npu_codegen.render.onnx.support import LOWEST_EXPONENT, finds_masked_rows
 
@@ -149,7 +149,7 @@ def split_attention(node: Node) -> Node | None:
     query, key, value, *masks = attention.inputs
     batch, heads, length, depth = query.shape
     groups, keys = key.shape[1:3]
-    mask = unexpanded(masks[0]) if masks else None
+    mask = ops.unexpanded(masks[0]) if masks else None
     if attention.attrs["causal"]:
         grid = (1, 1, length, keys)
         visible = ops.positions(grid, 3) <= ops.positions(grid, 2)
@@ -204,7 +204,7 @@ def index_one_axis(node: Node) -> Node | None:
     x, axis = node.inputs[0], node.attrs["axis"]
     indices = node.inputs[1 if node.op == "gather" else 2 :]
     end = axis + len(indices)
-    index = _flat_index(indices, x.shape[axis:end])
+    index = ops.flat_index(indices, x.shape[axis:end])
     before, size, after = map(product, (x.shape[:axis], x.shape[axis:end], x.shape[end:]))
     if node.op == "gather":
         merged = ops.reshape(x, (size, after) if before == 1 else (before, size, after))
@@ -218,13 +218,6 @@ def index_one_axis(node: Node) -> Node | None:
     rows = ops.scatter(index_first(x, size), [index], 0, index_first(node.inputs[1], index.numel))
     rows = rows > 0 if x.dtype is DType.bool else rows
     return ops.reshape(ops.permute(ops.reshape(rows, (size, before, after)), (1, 0, 2)), x.shape)
-
-
-def _flat_index(indices: Sequence[Node], sizes: Shape) -> Node:
-    flat = indices[0]
-    for index, size in zip(indices[1:], sizes[1:], strict=True):
-        flat = flat * size + index
-    return ops.reshape(flat, (flat.numel,))
 
 
 RULES: list[Callable[[Node], Node | None]] = [

@@ -36,7 +36,7 @@ def find_mean(node: Node) -> Node | None:
 
 def find_division_by_rms(node: Node) -> Node | None:
     """x / sqrt(mean(x * x) + eps), which also ends a layer norm that is spelled out."""
-    if node.op != "div" or (root := unexpanded(node.inputs[1])).op != "sqrt":
+    if node.op != "div" or (root := ops.unexpanded(node.inputs[1])).op != "sqrt":
         return None
     x, (eps, mean) = node.inputs[0], _number_and_operand(root.inputs[0], "add")
     if eps is not None and _is_reduction(mean, "mean") and _squared(mean.inputs[0]) is x:
@@ -61,7 +61,7 @@ def find_normalize(node: Node) -> Node | None:
     """x / max(length, eps): an eps that float16 rounds to zero would give 0 / 0."""
     if node.op != "div":
         return None
-    eps, length = _number_and_operand(unexpanded(node.inputs[1]), "maximum")
+    eps, length = _number_and_operand(ops.unexpanded(node.inputs[1]), "maximum")
     if eps is not None and eps < SMALLEST_NORMAL and "is_length" in length.attrs:
         return node.inputs[0] / ops.pointwise("maximum", length, SMALLEST_NORMAL)
     return None
@@ -190,10 +190,6 @@ def _squared(node: Node) -> Node | None:
 
 def _is_reduction(node: Node, kind: str) -> bool:
     return node.op == "reduce" and node.attrs["kind"] == kind
-
-
-def unexpanded(node: Node) -> Node:
-    return node.inputs[0] if node.op == "expand" else node
 
 
 def _near(a: float, b: float) -> bool:
