@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from npu_codegen.ir import composites, ops
+from npu_codegen.ir import composites, control, ops
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
@@ -16,6 +16,7 @@ from npu_codegen.passes.simplify import simplify
 from npu_codegen.render.onnx import ranges
 from npu_codegen.render.onnx.legalize import legalize
 from npu_codegen.render.onnx.model import render
+from npu_codegen.render.onnx.support import why_not
 
 
 def given(*shape, dtype=DType.f32):
@@ -82,6 +83,15 @@ def test_no_tensor_has_more_than_five_axes(model_of):
     graph = model_of([x, y], ops.concat([mixed, ops.reduce(mixed, "sum", [4])], 4)).graph
     tensors = [*graph.input, *graph.value_info, *graph.output]
     assert max(len(tensor.type.tensor_type.shape.dim) for tensor in tensors) <= 5
+
+
+def test_control_flow_and_custom_kernels_are_refused_by_name():
+    x, parameter = given(4), given(4)
+    branch = Graph([parameter], [Output(parameter + 1, (1,))])
+    (chosen,) = control.cond(given(dtype=DType.bool), [x], branch, branch)
+    assert why_not(chosen.inputs[0]) == "the NPU has no control flow"
+    (custom,) = composites.custom_call(ops.Function("", b"", "f", True), [x], [x.type], False)
+    assert why_not(custom.inputs[0]) == "its kernel is for the CPU"
 
 
 def test_only_what_ends_in_a_softmax_is_a_mask():

@@ -1,6 +1,7 @@
 """Which nodes can be rendered. Each has `aclnn` ops, so no verdict of the compiler is needed."""
 
 from npu_codegen.ir.composites import ROW_OPS
+from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import COMPARISONS, ON_BOOL, VIEWS
@@ -30,7 +31,7 @@ def why_not(node: Node) -> str | None:
 def _why_not_computed(node: Node) -> str | None:
     if node.op in ("library", "custom"):
         return "the NPU has no such op" if node.op == "library" else "its kernel is for the CPU"
-    if node.op in ("cond", "while"):
+    if node.op in CONTROL:
         return "the NPU's task code has no control flow"
     if node.dtype not in CARRIED:
         return f"the NPU has no {node.dtype}"

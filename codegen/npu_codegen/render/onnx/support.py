@@ -3,6 +3,7 @@
 import math
 
 from npu_codegen.ir.composites import ROW_OPS
+from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import COMPARISONS
@@ -22,7 +23,7 @@ ON_FLOATS = (
     | ROW_OPS
     | {"div", "pow", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"}
     | {"tanh", "atan", "sigmoid", "gelu", "gelu_tanh", "floor", "ceil", "round", "trunc"}
-    | {"matmul", "convolution", "pool", "attention"}
+    | {"matmul", "convolution", "pool"}
 )
 # These travel as int32, in which they would not wrap around where they should.
 NARROW_INTEGERS = frozenset({DType.u8, DType.i8, DType.i16})
@@ -37,6 +38,10 @@ def why_not(node: Node) -> str | None:
 def _why_not_computed(node: Node) -> str | None:
     if node.op == "library":
         return "the NPU has no such op"
+    if node.op == "custom":
+        return "its kernel is for the CPU"
+    if node.op in CONTROL:
+        return "the NPU has no control flow"
     if 0 in node.shape:
         return "a tensor is empty"
     if node.dtype not in CARRIED:
