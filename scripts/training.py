@@ -78,7 +78,7 @@ def main() -> None:
         harness.print_json(runners=rows, losses=losses, largest_gap=gap, ops=npu.report().ops)
     else:
         harness.print_table(rows, COLUMNS)
-        first, *_, last = losses["npu"] * 2
+        first, last = losses["npu"][0], losses["npu"][-1]
         print(f"\nThe loss went from {first:.4f} to {last:.4f}, at most {gap:.1e} from eager's.")
         print(f"Ops of the forward and backward graphs: {npu.report().ops}")
 

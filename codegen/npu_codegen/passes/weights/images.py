@@ -54,10 +54,8 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
 
 
 def _is_per_channel(expand: Node) -> bool:
-    return expand.rank > 2 and expand.inputs[0].shape[1:] == (
-        expand.shape[1],
-        *[1] * (expand.rank - 2),
-    )
+    spatial = (1,) * (expand.rank - 2)
+    return expand.rank > 2 and expand.inputs[0].shape[1:] == (expand.shape[1], *spatial)
 
 
 def _has_lanes(node: Node) -> bool:
@@ -69,8 +67,8 @@ def _is_depthwise(node: Node) -> bool:
 
 
 def _has_kernel(node: Node) -> bool:
-    dense = node.attrs["groups"] == 1 and node.rank <= 4
-    return dense or (_is_depthwise(node) and _has_lanes(node))
+    is_plain = node.attrs["groups"] == 1 and node.rank <= 4
+    return is_plain or (_is_depthwise(node) and _has_lanes(node))
 
 
 def _order(rank: int) -> list[int]:

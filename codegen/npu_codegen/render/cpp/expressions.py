@@ -44,11 +44,8 @@ def literal(value: "Number | Size", dtype: DType) -> str:
     if dtype in HALVES:
         return f"cast<{dtype}>({literal(value, arithmetic_type(dtype))})"
     if not isinstance(value, Number):
-        return (
-            f"cast<{dtype}>(i64({size_code(value)}))"
-            if dtype != DType.bool
-            else (f"b8({size_code(value)} != 0)")
-        )
+        size = size_code(value)
+        return f"b8({size} != 0)" if dtype is DType.bool else f"cast<{dtype}>(i64({size}))"
     value = convert(value, dtype)
     if dtype not in FLOATS:
         return f"{dtype}({size_code(int(value))})"
@@ -76,7 +73,7 @@ class Statements:
     `known` gives the code of `reduce` and `tile` values, and whether each varies in the loop.
     """
 
-    pointers: Mapping[Buffer, str]
+    pointers: Pointers
     counters: Sequence[str]
     axis: int | None  # the one that the loop steps along
     known: dict[Expr, tuple[str, bool]]

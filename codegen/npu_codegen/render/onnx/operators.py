@@ -201,13 +201,10 @@ def pool(onnx: Builder, node: Node, x: Value) -> Value:
 
 def _window(node: Node) -> dict[str, Any]:
     window, trailing = node.attrs["window"], []
-    for axis, (size, count) in enumerate(
-        zip(node.inputs[0].shape[2:], node.shape[2:], strict=True)
-    ):
-        reach = (count - 1) * window.stride[axis] + (window.kernel[axis] - 1) * window.dilation[
-            axis
-        ]
-        trailing.append(max(reach + 1 - window.padding[axis] - size, 0))
+    for axis, size in enumerate(node.inputs[0].shape[2:]):
+        last_start = (node.shape[2 + axis] - 1) * window.stride[axis] - window.padding[axis]
+        span = (window.kernel[axis] - 1) * window.dilation[axis] + 1
+        trailing.append(max(last_start + span - size, 0))
     pads = [*window.padding, *trailing]
     return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}
 
