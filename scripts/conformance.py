@@ -96,7 +96,8 @@ def assert_same(got: list[Any], want: list[Any], values: bool) -> None:
     assert len(got) == len(want), "the number of results differs"
     for ours, theirs in zip(got, want, strict=True):
         if not isinstance(theirs, torch.Tensor):
-            assert ours == theirs or ours != ours, f"{ours} is not {theirs}"
+            both_nan = ours != ours and theirs != theirs
+            assert ours == theirs or both_nan, f"{ours} is not {theirs}"
         elif not values:
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "the types differ"
         elif theirs.is_floating_point() or theirs.is_complex():
