@@ -69,7 +69,7 @@ def multiplies(module: torch.nn.Module) -> bool:
 @torch.no_grad()
 def main() -> None:
     parser = harness.argument_parser(__doc__, models=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=zoo.SMOLLM2)
     parser.add_argument("--tokens", type=harness.positive_int, default=48)
     parser.add_argument("--caches", nargs="+", choices=("static", "dynamic"), default=["static"])
     arguments = parser.parse_args()

@@ -273,7 +273,7 @@ def part_name(text: str) -> str:
 def main() -> None:
     parser, count = harness.argument_parser(__doc__, models=False), harness.positive_int
     parser.add_argument("parts", nargs="*", type=part_name, default=list(PARTS), metavar="PART")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=zoo.SMOLLM2)
     parser.add_argument("--exempt", nargs="+", default=[], help="layers of the language model")
     parser.add_argument("--group-size", type=count, default=32, help="for w4")
     parser.add_argument("--full-range", action="store_true", help="8-bit weights in `resnet`")

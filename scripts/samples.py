@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import harness
+import zoo
 
 TEXT_SOURCE = "prose of the Python language reference in pydoc_data (Python Software Foundation)"
 PHOTO_SOURCE = "the sample photographs of scikit-image, credited in docs/quantization.md"
@@ -20,7 +21,6 @@ PHOTOS = {
         *("coins.png", "grass.png", "clock_motion.png"),
     ),
 }
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 
 
 def paragraphs(part: str) -> list[str]:
@@ -48,5 +48,4 @@ def photographs(part: str, size: int = 224) -> list[torch.Tensor]:
         corners = (0, 0, side, side), (width - side, height - side, width, height)
         crops += [ImageOps.fit(view, (size, size)) for view in (photo, *map(photo.crop, corners))]
     pixels = torch.from_numpy(np.stack(list(map(np.asarray, crops)))) / 255
-    normal = (pixels - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
-    return list(normal.permute(0, 3, 1, 2).contiguous().split(1))
+    return list(zoo.normalised(pixels.permute(0, 3, 1, 2)).contiguous().split(1))

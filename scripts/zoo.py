@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEC_FORMS = "path/to/file.py:function or package.module:function"
 
 TEXT = (
@@ -85,9 +86,14 @@ def image(size: int = 224) -> torch.Tensor:
     planes = torch.fft.irfft2(torch.fft.rfft2(noise) / frequency.clamp(min=1 / size))
     rgb = planes[:1] + 0.4 * planes[1:]
     rgb = (0.45 + 0.22 * (rgb - rgb.mean()) / rgb.std()).clamp(0, 1)
+    return normalised(rgb[None])
+
+
+def normalised(images: torch.Tensor) -> torch.Tensor:
+    """[batch, 3, height, width] from 0 to 1, by ImageNet's mean and deviation."""
     mean = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
     std = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
-    return ((rgb - mean) / std)[None]
+    return (images - mean) / std
 
 
 def audio(rate: int, seconds: int) -> torch.Tensor:
@@ -126,7 +132,7 @@ ZOO: dict[str, Callable[[], tuple[Any, Inputs]]] = {
     "minilm": partial(text_encoder, MINILM, 32),
     "bert": partial(text_encoder, "google-bert/bert-base-uncased", 128),
     "distilgpt2": partial(language_model, "distilbert/distilgpt2", 64),
-    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", 16),
+    "smollm2": partial(language_model, SMOLLM2, 16),
     "resnet50": partial(vision_model, "AutoModelForImageClassification", "microsoft/resnet-50"),
     "dinov2": partial(vision_model, "AutoModel", "facebook/dinov2-small"),
     "whisper": partial(speech_encoder, "openai/whisper-tiny"),
