@@ -22,6 +22,7 @@ CHECKS = Path(__file__).parents[1] / "tests/codegen/native/checks.cpp"
 NAMES = ("parallel", "matmul", "convolution", "winograd", "window", "attention", "packed", "images")
 # These need PyTorch, or check nothing.
 UNCHECKED = ("bridge", "limits", "program")
+UNITS = sorted(path for path in NATIVE.glob("*.cpp") if path.stem not in UNCHECKED)
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,9 @@ def check(name: str) -> harness.Row:
     if missing := [t for t in (target.compiler[0], *target.emulator) if not shutil.which(t)]:
         return row | {"result": f"not run: no {missing[0]}"}
     flags = [flag for flag in NATIVE_FLAGS if not flag.endswith("=native")]
-    units = [path for path in NATIVE.glob("*.cpp") if path.stem not in UNCHECKED]
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "checks")
-        build = [*target.compiler, *flags, "-pthread", "-I", NATIVE, CHECKS, *units, "-o", program]
+        build = [*target.compiler, *flags, "-pthread", "-I", NATIVE, CHECKS, *UNITS, "-o", program]
         if subprocess.run(list(map(str, build))).returncode:
             return row
         if target.needs and not torch.cpu.get_capabilities().get(target.needs):

@@ -9,15 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-HERE = Path(__file__).parent
-NATIVE = HERE.parents[2] / "codegen/npu_codegen/render/cpp/native"
-UNITS = sorted({path.stem for path in NATIVE.glob("*.cpp")} - {"bridge", "limits", "program"})
-COMPILE = [
-    os.environ.get("CXX", "g++"),
-    *["-std=c++17", "-O2", "-march=native", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"],
-    *["-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fno-rtti", "-fwrapv"],
-    *["-fno-strict-aliasing", f"-I{NATIVE}"],
-]
+from npu_codegen.render.cpp.task_code import NATIVE
+from portability import CHECKS, NAMES, UNITS
+from torch_npu_backend._devices.host.flags import GENERATED_FLAGS, NATIVE_FLAGS
+
+COMPILE = [os.environ.get("CXX", "g++"), f"-I{NATIVE}"]
 
 # Name: the reference, and the error allowed in units in the last place.
 FUNCTIONS = {
@@ -34,17 +30,16 @@ FUNCTIONS = {
 @pytest.fixture(scope="module", params=[[], ["-DNPU_LANES=16"]], ids=["native", "16-lanes"])
 def checks(request, tmp_path_factory):
     program = tmp_path_factory.mktemp("native") / "checks"
-    sources = [HERE / "checks.cpp", *(NATIVE / f"{unit}.cpp" for unit in UNITS)]
-    flags = [*request.param, "-ffp-contract=fast", "-Wno-psabi", "-pthread"]
-    subprocess.run([*COMPILE, *flags, *sources, "-o", program], check=True)
+    flags = [*NATIVE_FLAGS, *request.param, "-pthread"]
+    subprocess.run([*COMPILE, *flags, CHECKS, *UNITS, "-o", program], check=True)
     return program
 
 
 @pytest.fixture(scope="module")
 def loop(tmp_path_factory):
     path = tmp_path_factory.mktemp("native") / "math_loops.so"
-    source = HERE / "math_loops.cpp"
-    subprocess.run([*COMPILE, "-ffp-contract=off", "-shared", source, "-o", path], check=True)
+    source = Path(__file__).with_name("math_loops.cpp")
+    subprocess.run([*COMPILE, *GENERATED_FLAGS, "-shared", source, "-o", path], check=True)
     library = ctypes.CDLL(str(path))
 
     def run(name, values, dtype=torch.float32):
@@ -68,10 +63,7 @@ def assert_identical(actual, expected):
     assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    ["parallel", "matmul", "convolution", "winograd", "window", "attention", "packed", "images"],
-)
+@pytest.mark.parametrize("kernel", NAMES)
 def test_kernel_matches_naive_reference(checks, kernel):
     result = subprocess.run([checks, kernel], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
