@@ -105,10 +105,12 @@ def tokens(arguments: argparse.Namespace) -> list[Row]:
     models, tokenizer = language_models(arguments)
     inputs = dict(tokenizer([generation.PROMPT], return_tensors="pt"))
     options, calls, cpu = harness.backend_options(arguments) | {"device": "host"}, {}, {}
-    # The three share the code of `forward`, and each needs a few graphs.
-    with torch._dynamo.config.patch(recompile_limit=8 * len(models)):
-        for scheme, model in models.items():
-            fast, before = generation.compiled_copy(model, options), npu.report().ops["cpu"]
+    runners = {scheme: (model, options) for scheme, model in models.items()}
+    runners["fp32, frozen"] = models["fp32"], options | {"freeze": True}
+    # They share the code of `forward`, and each needs a few graphs.
+    with torch._dynamo.config.patch(recompile_limit=8 * len(runners)):
+        for scheme, (model, own) in runners.items():
+            fast, before = generation.compiled_copy(model, own), npu.report().ops["cpu"]
             calls[scheme] = partial(generation.generate, fast, inputs, "static", arguments.tokens)
             expected = generation.generate(model, inputs, "static", arguments.check_tokens)
             for _ in range(2):  # the second time starts from a cache that exists
