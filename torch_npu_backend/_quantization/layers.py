@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_npu_backend._frontend.quantized.operators import DEQUANTIZE, QUANTIZE
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+# For a scale or zero point that loading has replaced: its replacements, by value.
+_successors = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,26 @@ class QuantizedLayer(nn.Module):
         self._buffers.update({n: b.to(self.weight_integers.device) for n, b in scales.items()})
         return self
 
+    def _range_names(self) -> list[str]:
+        return [f"{side}_{part}" for side in self.rounded for part in ("scale", "zero_point")]
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        """Layers with equal ranges share them, and safetensors refuses shared tensors."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name in () if keep_vars else self._range_names():
+            state[prefix + name] = state[prefix + name].clone()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        # Layers that share a range here may not in `state`, so none is overwritten. Those that
+        # still agree go on sharing.
+        for name in self._range_names():
+            if _has_values(given := state.get(prefix + name)) and given.numel() == 1:
+                old = getattr(self, name)
+                with torch.inference_mode(False):
+                    new = _successors.setdefault(old, {}).setdefault(given.item(), old.clone())
+                setattr(self, name, new)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The class is made at run time, so pickle can't find it by name."""
         return _blank, vars(type(self))["recipe"], self.__dict__
@@ -100,6 +124,10 @@ class QuantizedLayer(nn.Module):
 class RoundingLayer(QuantizedLayer):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.round("output", super().forward(self.round("input", input), *args, **kwargs))
+
+
+def _has_values(given: Any) -> bool:
+    return isinstance(given, Tensor) and not given.is_meta
 
 
 def install(layer: nn.Module, name: str, weight: Weight, found: Activations | None) -> None:
