@@ -106,6 +106,10 @@ class QuantizedLayer(nn.Module):
             state[prefix + name] = state[prefix + name].clone()
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if misfit := self._misfit(state, prefix):
+            errors = rest[-1]
+            errors.append(f"{misfit}: quantize with the scheme and reduce_range that were saved")
+            return
         # Layers that share a range here may not in `state`, so none is overwritten. Those that
         # still agree go on sharing.
         for name in self._range_names():
@@ -115,6 +119,19 @@ class QuantizedLayer(nn.Module):
                     new = _successors.setdefault(old, {}).setdefault(given.item(), old.clone())
                 setattr(self, name, new)
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _misfit(self, state: Any, prefix: str) -> str | None:
+        """Other schemes have the same keys and shapes, and kernels trust this layer's format."""
+        for side in self.rounded:
+            name = f"{side}_zero_point"
+            given, own = state.get(prefix + name), getattr(self, name)
+            if isinstance(given, Tensor) and given.dtype != own.dtype:
+                return f"{prefix}{name} is {given.dtype}, but the layer rounds to {own.dtype}"
+        low, high, packed, _ = self.weight_format
+        given = state.get(f"{prefix}weight_integers")
+        if not packed and _has_values(given) and (given.clamp(low, high) != given).any():
+            return f"{prefix}weight_integers goes beyond the layer's {low}..{high}"
+        return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The class is made at run time, so pickle can't find it by name."""
