@@ -42,3 +42,11 @@ def test_the_state_of_another_scheme_is_refused(saved, message):
     state = npu.quantize(mlp(), examples(4, 64), **saved).state_dict()
     with pytest.raises(RuntimeError, match=message):
         npu.quantize(mlp(), examples(4, 64), scheme="w8a8").load_state_dict(state)
+
+
+def test_a_model_that_was_quantized_under_inference_mode_takes_a_state():
+    saved, x = npu.quantize(mlp(), examples(4, 64), scheme="w8a8"), torch.randn(4, 64)
+    with torch.inference_mode():
+        blank = npu.quantize(mlp(), examples(4, 64), scheme="w8a8")
+    blank.load_state_dict(saved.state_dict())
+    assert torch.equal(blank(x), saved(x))

@@ -36,6 +36,7 @@ class Format:
     reduce_range: bool
 
 
+@torch.inference_mode(False)  # tensors made in that mode can't be written to outside it
 def quantize(
     model: nn.Module,
     calibration: Iterable[Any] = (),
@@ -100,8 +101,7 @@ def _copy_for_inference(model: nn.Module) -> nn.Module:
     if any(hasattr(vars(m).get("forward"), "_torchdynamo_orig_callable") for m in model.modules()):
         # A copy's compiled `forward` would still call the float model.
         raise OptionError("the model's forward is compiled: quantize first, and then compile")
-    with torch.inference_mode(False):
-        model = copy.deepcopy(model).eval().requires_grad_(False)
+    model = copy.deepcopy(model).eval().requires_grad_(False)
     for module in model.modules():
         # PyTorch's fused encoder reads its layers' weights, and never calls them.
         if isinstance(module, nn.TransformerEncoderLayer):
