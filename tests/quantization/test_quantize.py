@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torch_npu_backend as npu
 from quantization_support import Residual, error, examples, layer_forms, mlp
@@ -202,6 +203,18 @@ def test_zero_weights_and_copies_keep_their_meaning(scheme):
 def test_a_bad_request_gets_a_clear_error(arguments, message):
     with pytest.raises(npu.OptionError, match=message):
         npu.quantize(mlp(), **arguments)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.weight_norm, lambda layer: prune.l1_unstructured(layer, "weight", 0.5)]
+)
+def test_a_layer_whose_weight_a_hook_computes_stays(wrap):
+    model, x = mlp(), torch.randn(3, 64)
+    wrap(model[0])
+    with pytest.warns(UserWarning, match="stay as they are.*: 0$"):
+        quantized = npu.quantize(model, scheme="w8")
+    assert error(compiled(quantized)(x), model(x)) < 0.01 and "cpu" not in placed()
 
 
 def test_a_compiled_forward_is_not_copied():

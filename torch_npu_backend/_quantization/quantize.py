@@ -101,7 +101,10 @@ def _copy_for_inference(model: nn.Module) -> nn.Module:
     if any(hasattr(vars(m).get("forward"), "_torchdynamo_orig_callable") for m in model.modules()):
         # A copy's compiled `forward` would still call the float model.
         raise OptionError("the model's forward is compiled: quantize first, and then compile")
-    model = copy.deepcopy(model).eval().requires_grad_(False)
+    # The older `weight_norm` and pruning keep a computed weight, which `deepcopy` refuses.
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
+    model = copy.deepcopy(model, computed).eval().requires_grad_(False)
     for module in model.modules():
         # PyTorch's fused encoder reads its layers' weights, and never calls them.
         if isinstance(module, nn.TransformerEncoderLayer):
