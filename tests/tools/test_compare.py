@@ -75,6 +75,31 @@ def test_a_right_model_has_no_mismatch_and_its_state_changes_once():
     assert {"aten.rand.default", "aten.max.dim"} <= {op.op for op in comparison.ops}
 
 
+@pytest.mark.parametrize("how", ["wrapper", "forward", "decorator", "method"])
+def test_a_model_that_is_already_compiled_is_compared(how):
+    model, x = Planted(torch.nn.Linear(4, 4), torch.tanh), torch.randn(3, 4)
+    if how == "wrapper":
+        model = torch.compile(model, backend="npu")
+    elif how == "forward":
+        model.forward = torch.compile(model.forward, backend="npu")
+    elif how == "decorator":
+        forward = torch.compile(Planted.forward, backend="npu")
+        model.__class__ = type("Decorated", (Planted,), {"forward": forward})
+    else:
+        model.compile(backend="npu")
+    ops = [(op.op, op.module) for op in npu.compare(model, x).ops]
+    assert ops == [("aten.addmm.default", "inner"), ("aten.tanh.default", "")]
+    assert npu.report().graphs == 0
+    model(x)
+    assert npu.report().ops["aicore"]  # it is still compiled
+
+
+def test_comparing_nothing_is_not_a_pass():
+    with pytest.warns(UserWarning, match="No op was compared"):
+        comparison = npu.compare(lambda x: x, torch.ones(2))
+    assert "No op was compared" in str(comparison)
+
+
 def test_bad_options():
     with pytest.raises(npu.OptionError):
         npu.compare(torch.sin, torch.ones(2), options={"devise": "host"})

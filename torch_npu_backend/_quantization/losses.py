@@ -28,7 +28,6 @@ class LayerLoss:
 
 def layer_losses(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[LayerLoss]:
     """The largest first. If activations are quantized, this runs the model once."""
-    model = getattr(model, "_orig_mod", model)
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     names = {module: name for name, module in modules if isinstance(module, QuantizedLayer)}
     errors, values = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)

@@ -1,6 +1,9 @@
 """Finding a wrong number: the error against eager, op by op."""
 
+import copy
 import math
+import types
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +35,7 @@ FULL_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 # they are judged by the softmax that follows.
 MASKED = -1e8
 NEGLIGIBLE = 1e-3  # a result that is all but zero is judged against this
+NOTHING_COMPARED = "No op was compared: torch.compile traced none that computes a tensor."
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Comparison:
         return "\n\n".join([self._format_ops(), *losses])
 
     def _format_ops(self) -> str:
+        if not self.ops:
+            return NOTHING_COMPARED
         rows = [(o.op, o.module, o.source, o.error, "mismatch" * o.mismatch) for o in self.ops]
         table = tabulate(rows, ("op", "module", "source", "error", ""), floatfmt=".1e")
         if (first := self.first_mismatch) is None:
@@ -75,7 +81,7 @@ def compare(
     tolerance: float | None = None,
 ) -> Comparison:
     """Call `model` once without gradients, running each graph in eager and on the device."""
-    chosen, errors = read_options(options), []
+    model, chosen, errors = _uncompiled(model), read_options(options), []
     layers = layer_losses(model, args, kwargs or {})
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
@@ -94,7 +100,25 @@ def compare(
         compile_(model, backend=backend, dynamic=False, isolate_recompiles=True)(
             *args, **kwargs or {}
         )
+    if not errors:
+        warnings.warn(f"npu.compare: {NOTHING_COMPARED}", stacklevel=2)
     return Comparison(errors, layers)
+
+
+def _uncompiled(model: Any) -> Any:
+    """A module that was compiled in place would run with its own backend, and not with ours."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, torch.nn.Module):
+        return model
+    from torch._dynamo.eval_frame import innermost_fn
+
+    function = getattr(model.forward, "__func__", model.forward)
+    inner, bound = innermost_fn(function), getattr(model.forward, "__self__", None)
+    if inner is not function or model._compiled_call_impl:
+        model = copy.copy(model)  # shares the weights, and drops what `model.compile()` did
+    if inner is not function:
+        model.forward = inner if bound is None else types.MethodType(inner, bound)
+    return model
 
 
 def _run_both(
