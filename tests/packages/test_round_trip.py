@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import torch_npu_backend as npu
 from support import placed
+from torch_npu_backend._packages import load
 from torch_npu_backend._packages.structure import Record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -281,6 +282,23 @@ def test_a_package_of_format_1_still_loads():
     y = torch.relu(x * torch.arange(4.0) + 1)
     assert_close(loaded(x), {"sum": y.tanh().sum(1), "first": y[0]})
     assert placed() == {"aicore": 4, "cpu": 1}
+
+
+def test_bad_options_to_load():
+    with pytest.raises(npu.OptionError, match="must be a dict"):
+        npu.load(FIXTURES / "format1.npu", options="fast")
+    with pytest.raises(npu.OptionError, match="built for the device host, not hexagon"):
+        npu.load(FIXTURES / "format1.npu", options={"device": "hexagon"})
+
+
+def test_the_environment_sets_what_export_left_open(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="ignores the option 'priority'"):
+        path = npu.export(nn.Tanh(), (torch.ones(2),), tmp_path / "p", options={"priority": "low"})
+    for name, value in {"POWER": "high", "PRIORITY": "high", "DEVICE": "hexagon"}.items():
+        monkeypatch.setenv(f"TORCH_NPU_BACKEND_{name}", value)
+    monkeypatch.setattr(load, "Package", lambda contents, options: options)
+    assert (npu.load(path).power, npu.load(path).priority) == ("high", "low")
+    assert npu.load(path, options={"priority": "normal"}).priority == "normal"
 
 
 def test_bad_arguments_to_export(tmp_path):

@@ -29,11 +29,12 @@ def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = No
     for what is decided on this machine, such as `power` and `cache_dir`.
     """
     path = Path(path).expanduser()
+    read_options(options, environment={})  # first, so that a bad option isn't taken for a bad file
     with files.reading(path):
         if not files.is_archive(path):
             return _load_foreign(path, read_options(options))
         contents = files.read(path)
-        return Package(contents, _settings(contents.manifest["options"], options))
+        return Package(contents, _settings(contents.manifest, options or {}))
 
 
 def _load_foreign(path: Path, options: Options) -> Any:
@@ -43,9 +44,14 @@ def _load_foreign(path: Path, options: Options) -> Any:
     raise PackageError("it is not a package that npu.export wrote, nor a model that a device knows")
 
 
-def _settings(built: Json, given: Mapping[str, Any] | None) -> Options:
-    """What the programs were built with wins over the environment."""
-    options = read_options(built | dict(given or {}))
+def _settings(manifest: Json, given: Mapping[str, Any]) -> Options:
+    """`given` wins over what was set at export, and that over the environment."""
+    built, device = manifest["options"], manifest["device"]
+    # The environment's device and chip are for what is compiled here.
+    kept = {name: built[name] for name in read_options(built, environment={}).changed(*built)}
+    options = read_options({"device": "auto", "soc": None, **kept, **given})
+    if options.device.partition(":")[0] not in ("auto", device):
+        raise OptionError(f"the package was built for the device {device}, not {options.device}")
     if built["soc"] and options.soc != built["soc"]:
         raise OptionError(f"the package was built for the soc {built['soc']}, not {options.soc}")
     return dataclasses.replace(options, check_overflow=False)
