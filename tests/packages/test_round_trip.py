@@ -284,6 +284,15 @@ def test_a_package_of_format_1_still_loads():
     assert placed() == {"aicore": 4, "cpu": 1}
 
 
+def test_an_exported_program_is_taken_as_its_module(tmp_path):
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    program = torch.export.export(model, (x,))
+    with pytest.raises(TypeError, match=r"give its \.module\(\)"):
+        npu.export(program, (x,), tmp_path / "model.npu")
+    assert_close(shipped(program.module(), (x,), tmp_path)(x), model(x))
+    assert set(placed()) == {"aicore"}
+
+
 def test_bad_options_to_load():
     with pytest.raises(npu.OptionError, match="must be a dict"):
         npu.load(FIXTURES / "format1.npu", options="fast")

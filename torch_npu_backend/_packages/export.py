@@ -86,6 +86,8 @@ def export(
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, weights: Any) -> str:
+    if isinstance(model, torch.export.ExportedProgram):
+        raise TypeError("model is an ExportedProgram: give its .module(), and dynamic_shapes again")
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
     if not isinstance(args, tuple | list):
