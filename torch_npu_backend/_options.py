@@ -28,10 +28,20 @@ BYTE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
+# Words for which the nearest spelling would be bad advice, such as "fp16" for "fp32".
+MEANINGS = {
+    **dict.fromkeys(("none", "default"), "auto"),
+    **dict.fromkeys(("qnn", "htp", "qualcomm", "snapdragon"), "hexagon"),
+    **dict.fromkeys(("fp32", "float32", "torch.float32"), "exact"),
+    **{"cpu": "host", "huawei": "ascend", "dynamic": "full", "w4a16": "w4"},
+}
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+    choices = list(valid)
+    if MEANINGS.get(word) in choices:
+        return MEANINGS[word]
+    return difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]
 
 
 def one_of(value: Any, valid: Iterable[str]) -> str:
@@ -90,11 +100,12 @@ def _ops(value: Any) -> tuple[str, ...]:
     items = value.replace(",", " ").split() if isinstance(value, str) else value or ()
     # An op such as torch.ops.aten.add can be iterated too: it gives the names of its overloads.
     one = isinstance(items, torch._ops.OpOverloadPacket) or not isinstance(items, Iterable)
-    return tuple(sorted({_op(str(item)) for item in ([items] if one else items)}))
+    return tuple(sorted({_op(item) for item in ([items] if one else items)}))
 
 
-def _op(text: str) -> str:
+def _op(given: Any) -> str:
     """An op's name as graphs spell it: "aten.add" for every overload, "aten.add.Tensor" for one."""
+    text = str(given)
     word = text.strip().lower().replace("::", ".").removeprefix("torch.ops.")
     known = {}
     for registered in torch._C._dispatch_get_all_op_names():
@@ -104,7 +115,10 @@ def _op(text: str) -> str:
     for candidate in (word, f"aten.{word}"):
         if candidate in known:
             return known[candidate]
-    raise ValueError(f"there is no op {text!r}; did you mean {nearest(word, known)!r}?")
+    # PyTorch's functions and modules, such as torch.tanh and nn.GELU, mostly have their op's name.
+    namesake = f"aten.{getattr(given, '__name__', word).rpartition('.')[2].lower()}"
+    hint = namesake if namesake in known else nearest(word, known)
+    raise ValueError(f"there is no op {text!r}; did you mean {hint!r}?")
 
 
 def _name(value: Any) -> str | None:
