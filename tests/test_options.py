@@ -35,6 +35,7 @@ aten = torch.ops.aten
         ("cache_dir", "None", None),
         ("cache_dir", "~/npu cache", Path.home() / "npu cache"),
         ("cache_dir", Path("relative"), Path.cwd() / "relative"),
+        ("cache_dir", " ~/npu cache ", Path.home() / "npu cache"),
         ("cache_version", 3, "3"),
         ("cache_max_bytes", 1e9, 10**9),
         ("cache_max_bytes", "500 MB", 500 * 10**6),

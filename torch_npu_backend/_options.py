@@ -83,7 +83,8 @@ def _bytes(value: Any) -> int:
 
 
 def _folder(value: Any) -> Path | None:
-    if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
+    value = value.strip() if isinstance(value, str) else value
+    if value is None or (isinstance(value, str) and value.lower() in ("", "none")):
         return None
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("it must be a path, or None")
