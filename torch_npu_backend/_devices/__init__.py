@@ -6,6 +6,7 @@ import functools
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
+from torch_npu_backend._devices.unloadable import Unloadable
 from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._notices import warn_once
 
@@ -24,7 +25,7 @@ BUILT_IN = {
 
 @functools.cache
 def _entry_points() -> dict[str, EntryPoint]:
-    added = {point.name: point for point in entry_points(group=GROUP)}
+    added = {point.name.lower(): point for point in entry_points(group=GROUP)}
     return {name: EntryPoint(name, path, GROUP) for name, path in BUILT_IN.items()} | added
 
 
@@ -33,7 +34,13 @@ def device_names() -> list[str]:
 
 
 def open_device(name: str, options: Options) -> Device:
-    return _entry_points()[name].load()(options)
+    try:
+        device_class = _entry_points()[name].load()
+    except Exception as error:  # importing another package's code can raise anything
+        if name in BUILT_IN:
+            raise
+        return Unloadable(options, name, error)
+    return device_class(options)
 
 
 def choose_device(options: Options, to_export: bool = False) -> Device:

@@ -1,0 +1,35 @@
+"""Devices that other packages add."""
+
+import pytest
+import torch
+
+import torch_npu_backend as npu
+from support import assert_like_eager, compiled
+from torch_npu_backend import _devices
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(entry):
+        (metadata := tmp_path / "toy-1.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text(f"[{_devices.GROUP}]\n{entry}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        _devices._entry_points.cache_clear()
+
+    yield install
+    _devices._entry_points.cache_clear()
+
+
+def test_a_device_is_chosen_by_its_name_in_any_case(install):
+    install(f"MyToy = {_devices.BUILT_IN['host']}")
+    assert_like_eager(lambda x: x + 1, torch.randn(3), options={"device": "MyToy"})
+
+
+def test_a_device_that_cannot_be_imported_is_only_unavailable(install):
+    install("toy = absent_sdk:Toy")
+    toy = npu.devices()[-1]
+    assert (toy.name, toy.available) == ("toy", False) and "absent_sdk" in toy.reason
+    assert_like_eager(lambda x: x + 1, torch.randn(3))
+    with pytest.raises(npu.DeviceError, match=r"toy device is unavailable.*absent_sdk"):
+        compiled(lambda x: x + 2, device="toy")(torch.randn(3))
