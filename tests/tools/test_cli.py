@@ -48,6 +48,7 @@ def test_selftest_passes(run):
     result = run("selftest", "--device", "host", "--json")
     assert result["passed"] and [check["op"] for check in result["checks"]] == list(selftest.CASES)
     assert all(check["error"] <= selftest.CPU_TOLERANCE for check in result["checks"])
+    assert {"torch-npu-backend", "torch"} <= result["details"].keys()
 
 
 def test_selftest_finds_a_wrong_device(run, monkeypatch):

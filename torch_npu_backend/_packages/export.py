@@ -1,7 +1,6 @@
 """`npu.export`: from a model to a package."""
 
 import dataclasses
-import importlib.metadata
 import itertools
 import math
 import os
@@ -26,6 +25,7 @@ from torch_npu_backend._packages.expressions import decode
 from torch_npu_backend._packages.plan import Parts, describe_plan
 from torch_npu_backend._packages.trace import Traced, trace
 from torch_npu_backend._report import GraphRecord
+from torch_npu_backend._version import versions
 
 # The options that a device reads when it loads a program.
 LOAD_OPTIONS = ("soc", "power", "priority", "bandwidth", "op_packages")
@@ -59,7 +59,7 @@ def export(
         plans.append({"sizes": sizes} | describe_plan(division, traced, parts))
         job.record.add_fallbacks(division.fallbacks)
     manifest = {
-        "made_with": {"torch-npu-backend": _own_version(), "torch": str(torch.__version__)},
+        "made_with": versions(),
         "device": job.record.device,
         "options": {name: getattr(job.options, name) for name in LOAD_OPTIONS},
         "signature": traced.signature,
@@ -140,10 +140,3 @@ def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
     every = itertools.product(*(range(s["min"], s["max"] + 1) for s in symbols.values()))
     named = (dict(zip(symbols, sizes, strict=True)) for sizes in every)
     return [tuple(sizes.values()) for sizes in named if all(holds(sizes) for holds in conditions)]
-
-
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("torch-npu-backend")
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout
-        return "unknown"

@@ -14,6 +14,7 @@ from torch_npu_backend._devices import open_device
 from torch_npu_backend._devices.contract import DeviceInfo
 from torch_npu_backend._options import read_options
 from torch_npu_backend._report import report
+from torch_npu_backend._version import versions
 
 # The largest error over eager's largest value. The CPU computes in float32, and NPUs in float16.
 CPU_TOLERANCE, NPU_TOLERANCE = 1e-4, 1e-2
@@ -53,7 +54,7 @@ class Check:
 def details_of(devices: Sequence[DeviceInfo]) -> dict[str, str]:
     """What a bug report needs."""
     details = {"system": platform.platform(), "python": platform.python_version()}
-    details["torch"] = str(torch.__version__)
+    details |= versions()
     for device in devices:
         if device.available:
             details |= open_device(device.name, read_options()).details()
