@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from npu_codegen.passes.quantized import is_requantized
+from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._runtime import programs
 
 
@@ -59,7 +60,7 @@ def layer_forms():
     # A program that is found in the cache is not simplified.
     with (
         mock.patch.object(programs, "simplify", record),
-        mock.patch.object(programs.Cache, "get", only_libraries(programs.Cache.get)),
+        mock.patch.object(Cache, "get", only_libraries(Cache.get)),
     ):
         yield forms
 
