@@ -322,3 +322,10 @@ def test_bad_arguments_to_export(tmp_path):
         npu.export(lambda x: x if x.sum() > 0 else -x, (x,), path)
     with pytest.warns(UserWarning, match="ignores the option 'check_overflow'"):
         npu.export(nn.ReLU(), (x,), path, options={"check_overflow": True})
+
+
+def test_a_builtin_function_is_exported(tmp_path):
+    x = torch.randn(5)
+    loaded = npu.load(npu.export(torch.tanh, (x,), tmp_path / "tanh.npu"))
+    torch.testing.assert_close(loaded(x), x.tanh())
+    assert (npu.report().ops["aicore"], npu.report().ops["cpu"]) == (2, 0)  # exported, and loaded

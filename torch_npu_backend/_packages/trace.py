@@ -89,7 +89,10 @@ def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return model
     module = torch.nn.Module()
-    module.forward = _named_forward(model) if isinstance(model, types.FunctionType) else model
+    if isinstance(model, types.BuiltinFunctionType):  # such as torch.tanh, which has no signature
+        module.forward = lambda *args, **kwargs: model(*args, **kwargs)
+    else:
+        module.forward = _named_forward(model) if isinstance(model, types.FunctionType) else model
     return module
 
 
