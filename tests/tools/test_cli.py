@@ -90,3 +90,9 @@ def test_cache_clear_removes_only_our_entries(run, tmp_path, monkeypatch):
     assert {path for path in root.rglob("*") if path.is_file()} == theirs
     monkeypatch.setenv("TORCH_NPU_BACKEND_CACHE_DIR", "none")
     assert "the cache is off" in run("cache", "clear")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert torch.__version__ in "".join(capsys.readouterr().out.split())

@@ -16,6 +16,7 @@ from torch_npu_backend._errors import DeviceError, NpuError
 from torch_npu_backend._options import read_options
 from torch_npu_backend._packages.summary import format_summary, summarize
 from torch_npu_backend._tools.selftest import check_device, details_of
+from torch_npu_backend._version import versions
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "torch-npu-backend", description="Tools of the torch.compile backend npu", parents=[common]
     )
+    version = ", ".join(f"{name} {number}" for name, number in versions().items())
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True)
     add(commands, "devices", "list the devices, and why any is unavailable", list_devices)
     test = add(commands, "selftest", "run a few ops on each device, against eager", selftest)
