@@ -176,4 +176,4 @@ def _round(weight: Tensor, format: Format) -> Weight:
 def _warn(what: str, names: list[str]) -> None:
     if names:
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        warnings.warn(f"npu.quantize: some layers {what}: {listed}", stacklevel=3)
+        warnings.warn(f"npu.quantize: some layers {what}: {listed}", stacklevel=4)

@@ -27,13 +27,11 @@ from torch_npu_backend._frontend.regions import lower_region
 from torch_npu_backend._frontend.symbols import Sizes
 from torch_npu_backend._options import Options, read_options
 from torch_npu_backend._quantization.losses import LayerLoss, format_losses, layer_losses
+from torch_npu_backend._quantization.scales import MASKED
 from torch_npu_backend._report import records
 
 # Over the largest value of the op's result. Rounding stays well below these.
 FULL_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
-# A tensor with such values is a mask. An NPU holds masks in its own way unless they are outputs, so
-# they are judged by the softmax that follows.
-MASKED = -1e8
 NEGLIGIBLE = 1e-3  # a result that is all but zero is judged against this
 NOTHING_COMPARED = "No op was compared: torch.compile traced none that computes a tensor."
 
@@ -196,6 +194,7 @@ def _twin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
+    """An NPU holds masks in its own way, so they are judged by the softmax that follows."""
     return tensor.is_floating_point() and bool((tensor < MASKED).any())
 
 
