@@ -59,13 +59,17 @@ def prepare(runner: str, model: zoo.Model, arguments: Namespace) -> tuple[Callab
     return partial(own.run, function), result
 
 
-def share_of_limit(call: Callable[[], Any], model: zoo.Model, milliseconds: float) -> harness.Row:
+def share_of_limit(
+    call: Callable[[], Any], model: zoo.Model, milliseconds: float, before: dict[str, float] | None
+) -> harness.Row:
     """The time that textbook arithmetic, or reading each weight once, must take, over ours."""
     with npu.profile() as profile:
         call()
-    limits = measure_limits(torch.get_num_threads())  # anew: the machine drifts
-    if limits is None:
+    after = measure_limits(torch.get_num_threads())
+    if before is None or after is None:
         return {}
+    # The machine drifts, and now and then a whole reading has the rate of one core.
+    limits = {name: max(rate, after[name]) for name, rate in before.items()}
     weights = model.module.modules() if isinstance(model.module, torch.nn.Module) else ()
     multiplied = [m for m in weights if not isinstance(m, torch.nn.Embedding)]
     seconds = {
@@ -97,6 +101,7 @@ def measure(model: zoo.Model, arguments: Namespace) -> list[harness.Row]:
 
 
 def time_once(model: zoo.Model, calls: dict[str, Callable[[], Any]], rounds: int) -> harness.Row:
+    limits = measure_limits(torch.get_num_threads())
     times = harness.median_milliseconds(calls, rounds)
     harness.progress(", ".join(f"{name} {ms:.4g} ms" for name, ms in times.items()))
     row: harness.Row = {"model": model.name} | {f"{name}_ms": ms for name, ms in times.items()}
@@ -104,7 +109,8 @@ def time_once(model: zoo.Model, calls: dict[str, Callable[[], Any]], rounds: int
         report = npu.report().to_dict()
         row |= {key: report[key] for key in ("device", "mode", "ops")}
         if report["mode"] == "cpu":
-            row |= share_of_limit(calls[ours[0]], model, min(times[runner] for runner in ours))
+            best = min(times[runner] for runner in ours)
+            row |= share_of_limit(calls[ours[0]], model, best, limits)
     if rivals := [times[runner] for runner in RIVALS if runner in times]:
         times["best"] = min(rivals)
     pairs = {key: pair for key, pair in SPEEDUPS.items() if set(pair) <= times.keys()}
