@@ -65,8 +65,8 @@ NPU_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 // exp(x) for x <= 0. At the lower bound the power of two has no bits set, and the result is zero.
 NPU_INLINE Vec exp_of_nonpositive(Vec x) {
   Vec lowest = splat(-88.0f);
-#if defined(__AVX__) && NPU_LANES == 8
-  asm("" : "+x"(lowest));  // GCC would compare with a constant and blend, in two instructions
+#if NPU_FULL_X86_VECTORS
+  asm("" : "+v"(lowest));  // GCC would compare with a constant and blend, in two instructions
 #endif
   Vec exponent = larger(lowest, x) * 1.44269504f, rounded = exponent + math::kRounder;
   Vec r = exponent - (rounded - math::kRounder), power = splat(math::kExp2[5]);

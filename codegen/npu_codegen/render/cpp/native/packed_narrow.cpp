@@ -141,9 +141,14 @@ bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
   return ((check[0] + check[1]) + (check[2] + check[3])) * 0 == 0;
 }
 
+NPU_INLINE void fetch_step(const float* step) {
+  NPU_UNROLL
+  for (i64 i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(step + i);
+}
+
 // A panel at a time: this is bound by its instructions, and not by memory.
 void multiply_nibble_row(const Weights& weights, Spread panels, const float* row, float* to) {
-  constexpr i64 kAhead = 512;
+  constexpr i64 kAhead = 32 * kPanel;
   const i64 depth = weights.depth, group_depth = weights.group;
   for (; panels.count > 0; panels.count--, panels.first += panels.step, to += kPanel) {
     auto* from = reinterpret_cast<const float*>(panels_of(weights, panels).data);
@@ -151,9 +156,9 @@ void multiply_nibble_row(const Weights& weights, Spread panels, const float* row
     Vec totals[kPanelVectors] = {};
     for (i64 k = 0, group = 0; k < depth; group++) {
       Vec parts[2][kPanelVectors] = {};
-      __builtin_prefetch(groups.scales + group * kPanel + kAhead);
+      fetch_step(groups.scales + group * kPanel + kAhead);
       for (i64 end = lesser(k + group_depth, depth); k < end; k += kNibbles, from += kPanel) {
-        __builtin_prefetch(from + kAhead);
+        fetch_step(from + kAhead);
         NPU_UNROLL
         for (int i = 0; i < kNibbles; i++) {
           const int half = i % 2, place = i / 2;

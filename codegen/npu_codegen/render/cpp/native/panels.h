@@ -85,14 +85,22 @@ NPU_INLINE void for_each_strip(i64 rows, Visit visit) {
 // Copies depth [first, first + depth) of the window at an output position, padding included.
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to);
 
+template <int kFirst, int kEnd>
+NPU_INLINE void fetch_lines(const char* start) {
+  NPU_UNROLL
+  for (int line = kFirst; line < kEnd; line++) __builtin_prefetch(start + line * kLineBytes, 0, 2);
+}
+
 // `Arithmetic` has a `Sum` vector, which `add` adds a product of words to, and `to_float`.
 template <class Arithmetic, int kRows>
 void multiply_strip(const Product& product) {
   using Sum = typename Arithmetic::Sum;
   constexpr i64 kSteps = 8;
+  // Half of the lines that a turn reads, so that two strips can fetch all that they will need.
+  constexpr i64 kFetchLines = kLanes == 16 ? 8 : 4;
   const i64 stride = product.left_stride, turns = product.depth / kSteps;
   const i64 fetch_step =
-      lesser(ceil_div(product.upcoming_bytes, greater<i64>(turns, 1)), 4 * kLineBytes);
+      lesser(ceil_div(product.upcoming_bytes, greater<i64>(turns, 1)), kFetchLines * kLineBytes);
   for (i64 panel = 0; panel < product.count; panel++) {
     // Two bases and small multiples of the stride reach every row without more registers.
     const float *top = product.left, *bottom = top + kStrip / 2 * stride;
@@ -102,12 +110,13 @@ void multiply_strip(const Product& product) {
     const float* next_rows = product.upcoming_left + 2 * panel % kStrip * stride;
     Sum sums[kRows][kPanelVectors] = {};
     auto step = [&](i64 k) __attribute__((always_inline)) {
+      const i64 row_stride = opaque(stride);
       Vec vectors[kPanelVectors];
       NPU_UNROLL
       for (int j = 0; j < kPanelVectors; j++) vectors[j] = load(right + k * kPanel + j * kLanes);
       NPU_UNROLL
       for (int i = 0; i < kRows; i++) {
-        Vec word = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * stride + k);
+        Vec word = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * row_stride + k);
         NPU_UNROLL
         for (int j = 0; j < kPanelVectors; j++) Arithmetic::add(sums[i][j], word, vectors[j]);
       }
@@ -119,12 +128,9 @@ void multiply_strip(const Product& product) {
       for (int k = 0; k < kSteps; k++) {
         if (k == kSteps / 2) {
           __builtin_prefetch(next_rows + stride, 0, 2);
-          if (fetch_step > kLineBytes) {
-            __builtin_prefetch(upcoming + kLineBytes, 0, 2);
-            __builtin_prefetch(upcoming + 2 * kLineBytes, 0, 2);
-            __builtin_prefetch(upcoming + 3 * kLineBytes, 0, 2);
-          }
+          if (fetch_step > kLineBytes) fetch_lines<1, 4>(upcoming);
         }
+        if (k == kSteps - 2 && fetch_step > 4 * kLineBytes) fetch_lines<4, kFetchLines>(upcoming);
         step(k);
       }
       advance(top, kSteps), advance(bottom, kSteps), advance(next_rows, kSteps);

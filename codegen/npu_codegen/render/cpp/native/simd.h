@@ -168,6 +168,15 @@ NPU_INLINE void load_columns(const float* from, const Offsets& rows, Vec (&colum
     // GCC does not find this instruction by itself.
     columns[i] = __builtin_ia32_vinsertf128_ps256(
         __builtin_ia32_ps256_ps(load_quad(from + rows[i])), load_quad(from + rows[i + 4]), 1);
+#elif NPU_LANES == 16 && NPU_FULL_X86_VECTORS
+    // Compilers would fill the lanes one by one.
+    auto quad = [&](int place) __attribute__((always_inline)) {
+      return reinterpret_cast<const UnalignedQuad*>(from + rows[i + 4 * place]);
+    };
+    asm("vbroadcastf32x4 %1, %0" : "=v"(columns[i]) : "m"(*quad(0)));
+    asm("vinsertf32x4 $1, %1, %0, %0" : "+v"(columns[i]) : "m"(*quad(1)));
+    asm("vinsertf32x4 $2, %1, %0, %0" : "+v"(columns[i]) : "m"(*quad(2)));
+    asm("vinsertf32x4 $3, %1, %0, %0" : "+v"(columns[i]) : "m"(*quad(3)));
 #else
     Vec quads = {};
     NPU_UNROLL
@@ -208,13 +217,22 @@ NPU_INLINE void advance(T*& pointer, i64 step) {
   asm("" : "+r"(pointer));
 }
 
+// Likewise for a stride. Given AVX-512's registers, GCC would keep its multiples in those, and
+// moving them back takes a tenth of a matrix product's time.
+NPU_INLINE i64 opaque(i64 stride) {
+  asm volatile("" : "+r"(stride));
+  return stride;
+}
+
 // For the short runs where a call to memcpy would cost more than the copy.
 NPU_INLINE void copy_floats(const float* from, i64 count, float* to) {
   if (count >= kLanes) {
     for (i64 i = 0; i < count - kLanes; i += kLanes) store(to + i, load(from + i));
     store(to + count - kLanes, load(from + count - kLanes));
-  } else if (count >= 4 && count <= 8) {
-    store_quad(to, load_quad(from));
+  } else if (count >= 4) {
+    NPU_UNROLL
+    for (i64 i = 0; i < kLanes - 4; i += 4)
+      if (i + 4 <= count) store_quad(to + i, load_quad(from + i));
     store_quad(to + count - 4, load_quad(from + count - 4));
   } else {
     for (i64 i = 0; i < count; i++) to[i] = from[i];
