@@ -39,6 +39,8 @@ void multiply(const Block& block);
 // How many of the last columns are cheaper as dot products than as a panel.
 NPU_INLINE i64 dot_columns(i64 columns, i64 depth) {
   i64 leftover = columns % kPanel;
+  // With eight rows, half a panel has sums enough to hide the latency of a multiply-add.
+  if (kStrip == 8 && leftover == kPanel / 2) return 0;
   return leftover * (depth + 8 * kLanes) <= kPanel * depth * 3 / 4 ? leftover : 0;
 }
 

@@ -15,15 +15,22 @@ struct FloatArithmetic {
 struct Tiling {
   i64 depth, block_floats, rows;
 };
+// Most processors with 16 lanes have 1 MiB of it or more.
+constexpr Tiling kUntuned = kLanes == 16 ? Tiling{1024, 64 << 10, 288} : Tiling{512, 24 << 10, 288};
 constexpr Tiling kTilings[kTilingCount] = {
-    {512, 24 << 10, 288}, {256, 16 << 10, 288}, {1024, 48 << 10, 288},
-    {384, 36 << 10, 288}, {512, 24 << 10, 96},  {768, 96 << 10, 144},
+    kUntuned,
+    {256, 16 << 10, 288},
+    {1024, 48 << 10, 288},
+    {384, 36 << 10, 288},
+    {512, 24 << 10, 96},
+    {768, 96 << 10, 144},
 };
 
 constexpr i64 kMaxRows = 288, kMaxColumns = 512, kMaxBlockFloats = 96 << 10;
 constexpr i64 kGatheredFloats = 640 << 10, kGatheredInCache = 48 << 10, kReadsWorthCopying = 8;
 // With more rows, expanding a panel once is cheaper than widening it for each.
 constexpr i64 kMaxSingleRows = 2;
+constexpr i64 kRowsHidingWeights = 64;  // for each thread
 
 struct Scratch {
   alignas(kLineBytes) i64 gathered_block;  // which block of rows `gathered` holds
@@ -165,12 +172,16 @@ i64 count_column_blocks(const Job& job, i64 width, i64 parts) {
 void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
   const i64 depth = job.weights.depth, strips = ceil_div(job.rows, kStrip);
   job.block_depth = round_up(ceil_div(depth, ceil_div(depth, tiling.depth)), kDepthUnit);
-  // Threads share out the larger operand. Rows then stay with a thread from layer to layer.
-  const bool by_rows = job.rows >= job.weights.columns && strips >= 4 * threads;
+  // Shared out by rows, activations stay in a core's cache from layer to layer, but every thread
+  // reads all the weights. Enough rows hide that.
+  const bool by_rows = job.rows >= lesser(job.weights.columns, kRowsHidingWeights * threads) &&
+                       strips >= 4 * threads;
   i64 height = tiling.rows;
   if (job.image && by_rows) height = lesser(height, greater<i64>(48, kGatheredInCache / depth));
   job.row_blocks = ceil_div(strips, height / kStrip);
-  const i64 width = tiling.block_floats / job.block_depth;
+  // Nothing fetches a thread's first block ahead, and few rows don't repay a long wait for it.
+  const i64 block_floats = lesser(tiling.block_floats, greater<i64>(job.rows, 48) * 512);
+  const i64 width = block_floats / job.block_depth;
   job.column_blocks = count_column_blocks(job, width, by_rows ? 1 : threads);
   if (by_rows) {
     // Several items for each thread even out their finish.
