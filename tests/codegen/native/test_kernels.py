@@ -27,7 +27,11 @@ FUNCTIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=[[], ["-DNPU_LANES=16"]], ids=["native", "16-lanes"])
+# Both 8 and 16 lanes are checked, whichever this CPU has.
+OTHER_WIDTH = "-mno-avx512f" if torch.cpu.get_capabilities().get("avx512_f") else "-DNPU_LANES=16"
+
+
+@pytest.fixture(scope="module", params=[[], [OTHER_WIDTH]], ids=["native", "other-width"])
 def checks(request, tmp_path_factory):
     program = tmp_path_factory.mktemp("native") / "checks"
     flags = [*NATIVE_FLAGS, *request.param, "-pthread"]
