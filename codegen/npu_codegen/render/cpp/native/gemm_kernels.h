@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm.h"
+#include "strips.h"
 
 namespace npu {
 namespace {
@@ -41,21 +42,6 @@ NPU_INLINE void fetch_lines(const char* first, i64 stride) {
   for (int i = 0; i < kStrip; i++, advance(first, stride)) __builtin_prefetch(first, 0, 2);
 }
 
-// Two bases and small multiples of the stride reach every row without more registers.
-template <int kRows, int kVectors>
-NPU_INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const float* top,
-                                  const float* bottom, i64 row_stride, const float* right) {
-  Vec vectors[kVectors];
-  NPU_UNROLL
-  for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
-  NPU_UNROLL
-  for (int i = 0; i < kRows; i++) {
-    Vec element = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * row_stride);
-    NPU_UNROLL
-    for (int j = 0; j < kVectors; j++) add_product(sums[i][j], element, vectors[j]);
-  }
-}
-
 // What is known of the left operand, when the right one is packed. With that, steps are unrolled,
 // which counts where another thread shares the core's decoder.
 enum class Adjacent { unknown, depth, rows };
@@ -69,7 +55,7 @@ __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Rang
   const i64 left_step = kAdjacent == Adjacent::depth ? 1 : block.left_depth_stride;
   const i64 right_step = kAdjacent == Adjacent::unknown ? block.panel_depth_stride : kPanel;
   for (i64 panel = panels.first; panel < panels.first + panels.count; panel++) {
-    const float *left = block.left + row * row_stride, *bottom = left + kStrip / 2 * row_stride;
+    StripReader<kRows, kAdjacent == Adjacent::rows> left(block.left + row * row_stride, row_stride);
     const float* right = block.panels + panel * block.panel_stride;
     const char* upcoming = prefetcher.rows + prefetcher.offset;
     Vec sums[kRows][kVectors] = {};
@@ -80,20 +66,15 @@ __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Rang
       for (; kAdjacent != Adjacent::unknown && k >= kSteps; k -= kSteps) {
         NPU_UNROLL
         for (int i = 0; i < kSteps; i++) {
-          if (kAdjacent == Adjacent::depth) {
-            add_outer_product(sums, left + i, bottom + i, row_stride, right + i * kPanel);
-          } else {
-            add_outer_product(sums, left, left + kStrip / 2, 1, right + i * kPanel);
-            advance(left, left_step);
-          }
+          left.add_outer_product(sums, kAdjacent == Adjacent::depth ? i : 0, right + i * kPanel);
+          if (kAdjacent == Adjacent::rows) left.move(left_step);
         }
-        if (kAdjacent == Adjacent::depth) advance(left, kSteps), advance(bottom, kSteps);
+        if (kAdjacent == Adjacent::depth) left.move(kSteps);
         advance(right, kSteps * kPanel);
       }
       for (; k > 0; k--) {
-        if (kAdjacent == Adjacent::rows) bottom = left + kStrip / 2;
-        add_outer_product(sums, left, bottom, row_stride, right);
-        advance(left, left_step), advance(bottom, left_step), advance(right, right_step);
+        left.add_outer_product(sums, 0, right);
+        left.move(left_step), advance(right, right_step);
       }
     }
     const i64 result_stride = block.result_stride;
@@ -115,20 +96,31 @@ __attribute__((noinline)) void multiply_panels(const Block& block, i64 row, Rang
   }
 }
 
+// The unrolled kernels need whole packed panels.
+template <int kRows>
+NPU_INLINE void multiply_unrolled(const Block& block, i64 row, Range panels,
+                                  Prefetcher& prefetcher) {
+  if (block.left_depth_stride == 1)
+    return multiply_panels<kRows, kPanelVectors, Adjacent::depth>(block, row, panels, prefetcher);
+  multiply_panels<kRows, kPanelVectors, Adjacent::rows>(block, row, panels, prefetcher);
+}
+
+NPU_INLINE bool unrolls(const Block& block) {
+  return block.panel_depth_stride == kPanel &&
+         (block.left_depth_stride == 1 || block.left_row_stride == 1);
+}
+
 template <int kVectors>
 NPU_INLINE void multiply_strip(const Block& block, Range rows, Range panels,
                                Prefetcher& prefetcher) {
-  if constexpr (kVectors == kPanelVectors) {
-    if (rows.count == kStrip && block.panel_depth_stride == kPanel) {
-      if (block.left_depth_stride == 1)
-        return multiply_panels<kStrip, kVectors, Adjacent::depth>(block, rows.first, panels,
-                                                                  prefetcher);
-      if (block.left_row_stride == 1)
-        return multiply_panels<kStrip, kVectors, Adjacent::rows>(block, rows.first, panels,
-                                                                 prefetcher);
-    }
+  if (kVectors == kPanelVectors && rows.count >= kStrip && unrolls(block)) {
+    if (rows.count == kStrip)
+      return multiply_unrolled<kStrip>(block, rows.first, panels, prefetcher);
+    return multiply_unrolled<kTallStrip>(block, rows.first, panels, prefetcher);
   }
-  if (rows.count == kStrip) {
+  if (kVectors < kPanelVectors && rows.count == kTallStrip) {
+    multiply_panels<kTallStrip, kPanelVectors / 2>(block, rows.first, panels, prefetcher);
+  } else if (rows.count == kStrip) {
     multiply_panels<kStrip, kVectors>(block, rows.first, panels, prefetcher);
   } else if (rows.count == 4) {
     multiply_panels<4, kVectors>(block, rows.first, panels, prefetcher);
@@ -201,20 +193,24 @@ void multiply(const Block& block) {
   i64 dots = block.dots ? dot_columns(block.columns, block.depth) : 0;
   i64 half_panels = ceil_div(block.columns - dots, kPanel / 2), panels = half_panels / 2;
   i64 calls_per_strip = half_panels ? ceil_div(half_panels, 2) : ceil_div(dots, 2);
-  Prefetcher prefetcher(block.upcoming, calls_per_strip * ceil_div(block.rows, kStrip),
-                        block.depth);
+  const i64 tall = panels && unrolls(block) ? tall_rows(block.rows, block.left_row_stride) : 0;
+  const i64 strips = tall / kTallStrip + ceil_div(block.rows - tall, kStrip);
+  Prefetcher prefetcher(block.upcoming, calls_per_strip * strips, block.depth);
   // Beside panels, dot products are too brief to take a share of the fetching.
   Prefetcher idle({}, 0, 0);
   Prefetcher& dot_prefetcher = half_panels ? idle : prefetcher;
   for (Range rows = {0, 0}; rows.first < block.rows; rows.first += rows.count) {
     i64 remaining = block.rows - rows.first;
-    rows.count = half_panels ? strip_rows(remaining) : lesser<i64>(remaining, kStrip);
+    rows.count = rows.first < tall ? kTallStrip
+                 : half_panels     ? strip_rows(remaining)
+                                   : lesser<i64>(remaining, kStrip);
     if (panels) multiply_strip<kPanelVectors>(block, rows, {0, panels}, prefetcher);
     if (half_panels % 2) multiply_strip<kPanelVectors / 2>(block, rows, {panels, 1}, prefetcher);
     for (i64 dot = 0; dot < dots; dot += 2) {
       auto* kernel = dot + 1 < dots ? multiply_dots<2> : multiply_dots<1>;
-      kernel(block, rows, block.columns - dots + dot, block.dots + dot * block.depth,
-             dot_prefetcher);
+      for (i64 row = 0; row < rows.count; row += kStrip)
+        kernel(block, {rows.first + row, lesser<i64>(kStrip, rows.count - row)},
+               block.columns - dots + dot, block.dots + dot * block.depth, dot_prefetcher);
     }
   }
 }

@@ -69,12 +69,9 @@ void expand_pairs(const Weights& weights, i64 panel, i64 first, i64 depth, float
   }
 }
 
-const StripKernel kQuadStrips[] = NPU_STRIPS(QuadArithmetic);
-const StripKernel kPairStrips[] = NPU_STRIPS(PairArithmetic);
-
 }  // namespace
 
-const Format kQuads = {32, 4, pack_elements<i8, 4>, kQuadStrips};
-const Format kPairs = {16, 2, pack_elements<i8, 2>, kPairStrips, expand_pairs};
+const Format kQuads = {32, 4, pack_elements<i8, 4>, multiply_strip<QuadArithmetic>};
+const Format kPairs = {16, 2, pack_elements<i8, 2>, multiply_strip<PairArithmetic>, expand_pairs};
 
 }  // namespace npu

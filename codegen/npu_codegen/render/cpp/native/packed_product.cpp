@@ -5,12 +5,6 @@
 namespace npu {
 namespace {
 
-struct FloatArithmetic {
-  using Sum = Vec;
-  static NPU_INLINE void add(Vec& sum, Vec a, Vec b) { add_product(sum, a, b); }
-  static NPU_INLINE Vec to_float(Vec sum) { return sum; }
-};
-
 // Two blocks of weights stay in the L2 cache: the one being multiplied and the one being fetched.
 struct Tiling {
   i64 depth, block_floats, rows;
@@ -105,7 +99,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   const Range rows = rows_of(job, row_block);
   const Range panels = share(job.panels, column_block, job.column_blocks);
   const i64 next_panel = (panels.first + panels.count) % job.panels;
-  const i64 strips = ceil_div(rows.count, kStrip), stride = panels.count * kPanel;
+  const i64 stride = panels.count * kPanel;
   const bool gathered = job.keeps_gathered && scratch.gathered_block == row_block;
   scratch.gathered_block = row_block;
 
@@ -132,15 +126,16 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     product.accumulate = first > 0;
     product.upcoming =
         last ? panels_of(weights, next_panel, 0) : panels_of(weights, panels.first, first + depth);
-    product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) / strips;
-    for_each_strip(rows.count, [&](i64 row, i64 count) {
+    product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) /
+                             count_strips(rows.count, product.left_stride);
+    for_each_strip(rows.count, product.left_stride, [&](i64 row, i64 count) {
       product.left = left + row * product.left_stride;
       product.upcoming_left = row + count < rows.count ? product.left + count * product.left_stride
                               : last                   ? left - first
                                                        : left + depth;
       // With one block of depth, every strip uses the same few lines of the L1 cache.
       product.sums = scratch.sums + (first == 0 && last ? 0 : row * stride);
-      format.strips[count - 1](product);
+      format.multiply_strip(product, count);
       product.upcoming.data += product.upcoming_bytes;
       if (last) hand_over(job, product.sums, stride, {rows.first + row, count}, panels);
     });
@@ -230,10 +225,12 @@ void multiply(Context& context, Job& job) {
 
 }  // namespace
 
-const StripKernel kFloatStrips[] = NPU_STRIPS(FloatArithmetic);
+void multiply_float_strip(const Product& product, i64 rows) {
+  multiply_strip<FloatArithmetic>(product, rows);
+}
 
-const Format kFloat32 = {32,           1,       pack_elements<float>,
-                         kFloatStrips, nullptr, multiply_row<FloatRow<float>>};
+const Format kFloat32 = {
+    32, 1, pack_elements<float>, multiply_float_strip, nullptr, multiply_row<FloatRow<float>>};
 
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to) {
   const i64 channels = image.channels, tap_step = image.dilation[1] * image.input_strides[1];

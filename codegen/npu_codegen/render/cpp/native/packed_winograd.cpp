@@ -131,15 +131,15 @@ void compute_item(const void* closure, i64 item, i64 thread) {
       job.transformed + (item + 1) % job.filter_blocks * kBlockFilters / kPanel * stride;
   Product product = {nullptr, channels, channels, ceil_div(filters, kPanel)};
   product.sums_stride = kBlockFilters;
-  product.upcoming_bytes = stride / ceil_div(squares, kStrip);
+  product.upcoming_bytes = stride / count_strips(squares, channels);
   for (i64 point = 0; point < kPoints; point++) {
     product.panels = {own + point * matrix, stride};
     product.upcoming = {point + 1 < kPoints ? product.panels.data + matrix : next, stride};
-    for_each_strip(squares, [&](i64 row, i64 count) {
+    for_each_strip(squares, channels, [&](i64 row, i64 count) {
       product.left = scratch.patches + point * plane + row * channels;
       product.upcoming_left = product.left + count * channels;
       product.sums = scratch.products + point * kProductPlane + row * kBlockFilters;
-      kFloatStrips[count - 1](product);
+      multiply_float_strip(product, count);
       product.upcoming.data += product.upcoming_bytes;
     });
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "packed.h"
-#include "simd.h"
+#include "strips.h"
 
 namespace npu {
 
@@ -34,12 +34,10 @@ struct Product {
   const float* upcoming_left;
 };
 
-using StripKernel = void (*)(const Product& product);
-
 struct Format {
   i64 step_bits, step_elements;  // of one column
   void (*pack_panel)(const Unpacked& from, i64 matrix, i64 panel, char* to);
-  const StripKernel* strips;  // by the number of rows, less one
+  void (*multiply_strip)(const Product& product, i64 rows);
   // Writes a panel as the strips read it. Null if it is stored like that.
   void (*expand)(const Weights& weights, i64 panel, i64 first, i64 depth, float* to);
   // One row times a few whole panels, straight from storage. May be null.
@@ -49,7 +47,7 @@ struct Format {
   bool (*prepare_row)(const Weights& weights, const float* row, float* to);
 };
 
-extern const StripKernel kFloatStrips[];
+void multiply_float_strip(const Product& product, i64 rows);
 
 NPU_INLINE i64 panel_bytes(i64 depth, i64 step_bits) {
   return round_up(depth, kDepthUnit) * kPanel * step_bits / 8;
@@ -70,13 +68,18 @@ NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
 // instructions.
 constexpr int kRowPanels = 4;
 
-// Calls `visit(first, count)` for each strip. They are of nearly equal height, since short ones
-// have too few sums to hide the latency of a multiply-add.
+NPU_INLINE i64 count_strips(i64 rows, i64 stride) {
+  const i64 tall = tall_rows(rows, stride);
+  return tall / kTallStrip + ceil_div(rows - tall, kStrip);
+}
+
+// Calls `visit(first, count)` for each strip. After the tall ones, they are of nearly equal height.
 template <class Visit>
-NPU_INLINE void for_each_strip(i64 rows, Visit visit) {
-  i64 strips = ceil_div(rows, kStrip), height = rows / strips, taller = rows % strips;
-  for (i64 first = 0; first < rows; taller--) {
-    i64 count = height + (taller > 0);
+NPU_INLINE void for_each_strip(i64 rows, i64 stride, Visit visit) {
+  const i64 tall = tall_rows(rows, stride), strips = greater<i64>(1, ceil_div(rows - tall, kStrip));
+  i64 height = (rows - tall) / strips, taller = (rows - tall) % strips;
+  for (i64 first = 0; first < rows;) {
+    const i64 count = first < tall ? kTallStrip : height + (taller-- > 0);
     visit(first, count);
     first += count;
   }
@@ -91,9 +94,8 @@ NPU_INLINE void fetch_lines(const char* start) {
   for (int line = kFirst; line < kEnd; line++) __builtin_prefetch(start + line * kLineBytes, 0, 2);
 }
 
-// `Arithmetic` has a `Sum` vector, which `add` adds a product of words to, and `to_float`.
 template <class Arithmetic, int kRows>
-void multiply_strip(const Product& product) {
+__attribute__((noinline)) void multiply_rows(const Product& product) {
   using Sum = typename Arithmetic::Sum;
   constexpr i64 kSteps = 8;
   // Half of the lines that a turn reads, so that two strips can fetch all that they will need.
@@ -102,25 +104,12 @@ void multiply_strip(const Product& product) {
   const i64 fetch_step =
       lesser(ceil_div(product.upcoming_bytes, greater<i64>(turns, 1)), kFetchLines * kLineBytes);
   for (i64 panel = 0; panel < product.count; panel++) {
-    // Two bases and small multiples of the stride reach every row without more registers.
-    const float *top = product.left, *bottom = top + kStrip / 2 * stride;
+    StripReader<kRows> left(product.left, stride);
     auto* right =
         reinterpret_cast<const float*>(product.panels.data + panel * product.panels.stride);
     const char* upcoming = product.upcoming.data + panel * product.upcoming.stride;
-    const float* next_rows = product.upcoming_left + 2 * panel % kStrip * stride;
+    const float* next_rows = product.upcoming_left + 2 * panel % greater(kRows, kStrip) * stride;
     Sum sums[kRows][kPanelVectors] = {};
-    auto step = [&](i64 k) __attribute__((always_inline)) {
-      const i64 row_stride = opaque(stride);
-      Vec vectors[kPanelVectors];
-      NPU_UNROLL
-      for (int j = 0; j < kPanelVectors; j++) vectors[j] = load(right + k * kPanel + j * kLanes);
-      NPU_UNROLL
-      for (int i = 0; i < kRows; i++) {
-        Vec word = broadcast((i < kStrip / 2 ? top : bottom) + i % (kStrip / 2) * row_stride + k);
-        NPU_UNROLL
-        for (int j = 0; j < kPanelVectors; j++) Arithmetic::add(sums[i][j], word, vectors[j]);
-      }
-    };
     for (i64 turn = turns; turn > 0; turn--) {
       __builtin_prefetch(upcoming, 0, 2);
       __builtin_prefetch(next_rows, 0, 2);
@@ -131,14 +120,14 @@ void multiply_strip(const Product& product) {
           if (fetch_step > kLineBytes) fetch_lines<1, 4>(upcoming);
         }
         if (k == kSteps - 2 && fetch_step > 4 * kLineBytes) fetch_lines<4, kFetchLines>(upcoming);
-        step(k);
+        left.template add_outer_product<Arithmetic>(sums, k, right + k * kPanel);
       }
-      advance(top, kSteps), advance(bottom, kSteps), advance(next_rows, kSteps);
+      left.move(kSteps), advance(next_rows, kSteps);
       advance(right, kSteps * kPanel), advance(upcoming, fetch_step);
     }
     for (i64 k = product.depth % kSteps; k > 0; k--) {
-      step(0);
-      advance(top, 1), advance(bottom, 1), advance(right, kPanel);
+      left.template add_outer_product<Arithmetic>(sums, 0, right);
+      left.move(1), advance(right, kPanel);
     }
     const i64 sums_stride = product.sums_stride;
     const bool accumulate = product.accumulate;
@@ -154,10 +143,12 @@ void multiply_strip(const Product& product) {
   }
 }
 
-#define NPU_STRIP(Arithmetic, rows) multiply_strip<Arithmetic, (rows < kStrip ? rows : kStrip)>
-#define NPU_STRIPS(A)                                                  \
-  {NPU_STRIP(A, 1), NPU_STRIP(A, 2), NPU_STRIP(A, 3), NPU_STRIP(A, 4), \
-   NPU_STRIP(A, 5), NPU_STRIP(A, 6), NPU_STRIP(A, 7), NPU_STRIP(A, 8)}
+template <class Arithmetic, int kRows = kTallStrip>
+void multiply_strip(const Product& product, i64 rows) {
+  if (rows == kRows) return multiply_rows<Arithmetic, kRows>(product);
+  if constexpr (kRows > 1)
+    multiply_strip<Arithmetic, (kRows > kStrip ? kStrip : kRows - 1)>(product, rows);
+}
 
 // Elements of type T, `kRun` steps of the source's depth to a step of the panel's.
 template <class T, int kRun = 1>

@@ -36,6 +36,8 @@ constexpr int kPanelVectors = 4;
 constexpr int kPanelVectors = 2;
 #endif
 constexpr int kStrip = kLanes == 16 ? 8 : 6;
+// A taller one loads less for each multiply-add, which is a tenth faster on Intel's processors.
+constexpr int kTallStrip = kLanes == 16 ? 12 : kStrip;
 constexpr i64 kPanel = kPanelVectors * kLanes;
 
 constexpr i64 kLineBytes = 64;
@@ -215,13 +217,6 @@ template <class T>
 NPU_INLINE void advance(T*& pointer, i64 step) {
   pointer += step;
   asm("" : "+r"(pointer));
-}
-
-// Likewise for a stride. Given AVX-512's registers, GCC would keep its multiples in those, and
-// moving them back takes a tenth of a matrix product's time.
-NPU_INLINE i64 opaque(i64 stride) {
-  asm volatile("" : "+r"(stride));
-  return stride;
 }
 
 // For the short runs where a call to memcpy would cost more than the copy.
