@@ -15,7 +15,7 @@ import torch
 
 import harness
 from npu_codegen.render.cpp.task_code import NATIVE
-from torch_npu_backend._devices.host.flags import NATIVE_FLAGS
+from torch_npu_backend._devices.host.flags import CPU_FLAGS, NATIVE_FLAGS
 from torch_npu_backend._devices.toolchain import CORES
 
 CHECKS = Path(__file__).parents[1] / "tests/codegen/native/checks.cpp"
@@ -55,7 +55,7 @@ def check(name: str) -> harness.Row:
     row = {"target": name, "built": "no", "result": "FAILED"}
     if missing := [t for t in (target.compiler[0], *target.emulator) if not shutil.which(t)]:
         return row | {"result": f"not run: no {missing[0]}"}
-    flags = [flag for flag in NATIVE_FLAGS if not flag.endswith("=native")]
+    flags = [flag for flag in NATIVE_FLAGS if flag not in CPU_FLAGS]
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "checks")
         build = [*target.compiler, *flags, "-pthread", "-I", NATIVE, CHECKS, *UNITS, "-o", program]

@@ -3,12 +3,16 @@
 import platform
 import sys
 
+_MACHINE = platform.machine().lower()
+CPU_FLAGS = (
+    "-mcpu=native" if _MACHINE in ("arm64", "aarch64") else "-march=native",
+    # For Intel's processors, compilers would give loops half of AVX-512's width.
+    *(["-mprefer-vector-width=512"] if _MACHINE == "x86_64" else []),
+)
+_LIBRARY_FLAGS = ("-std=c++17", "-O2", *CPU_FLAGS, "-fPIC")
 # No -ffast-math: NaN, inf and -0.0 keep their meaning. Integers wrap, as PyTorch's do.
 FLAGS = (
-    "-std=c++17",
-    "-O2",
-    "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native",
-    "-fPIC",
+    *_LIBRARY_FLAGS,
     "-fvisibility=hidden",
     "-fopenmp-simd",
     "-fno-math-errno",
@@ -23,7 +27,7 @@ FLAGS = (
 # Generated code rounds after each op as eager does, so that a * b - a * b is 0.
 GENERATED_FLAGS = (*FLAGS, "-ffp-contract=off")
 NATIVE_FLAGS = (*FLAGS, "-ffp-contract=fast")
-CUSTOM_FLAGS = (*FLAGS[:4], "-shared")
+CUSTOM_FLAGS = (*_LIBRARY_FLAGS, "-shared")
 # Neither the C++ library nor OpenMP's is needed, and leaving them out halves the time to link.
 LINK_FLAGS = (
     ("-shared",)
