@@ -59,7 +59,9 @@ def test_other_dtypes(dtype):
             assert outcome_of(name, dtype).ops["aicore"]
 
 
-@pytest.mark.parametrize("name", ["gather", "index_select", "scatter_add", "softmax", "neg"])
+@pytest.mark.parametrize(
+    "name", ["gather", "index_select", "scatter_add", "softmax", "neg", "nn.functional.tanhshrink"]
+)
 def test_what_eager_refuses_is_refused(name):
     outcome = conformance.check(name, conformance.REFUSALS, {})
     assert outcome.samples

@@ -58,12 +58,12 @@ def add(a: Node, b: Node, alpha: Node) -> Node:
     return a + scaled(b, alpha)
 
 
-@elementwise("sub.Tensor", "sub.Scalar", numbers="rounded")
+@elementwise("sub.Tensor", "sub.Scalar", promotes_bools=False, numbers="rounded")
 def sub(a: Node, b: Node, alpha: Node) -> Node:
     return a - scaled(b, alpha)
 
 
-@elementwise("rsub.Tensor", "rsub.Scalar", numbers="rounded")
+@elementwise("rsub.Tensor", "rsub.Scalar", promotes_bools=False, numbers="rounded")
 def rsub(a: Node, b: Node, alpha: Node) -> Node:
     return b - scaled(a, alpha)
 

@@ -85,12 +85,17 @@ def rearranges(*names: str) -> Callable[[Function], Function]:
 
 
 def elementwise(
-    *names: str, floats: bool = False, bools: bool = False, numbers: str = "exact"
+    *names: str,
+    floats: bool = False,
+    bools: bool = False,
+    promotes_bools: bool = True,
+    numbers: str = "exact",
 ) -> Callable[[Function], Function]:
     """Register a function of operands that have been promoted as eager promotes them.
 
     Each tensor and number arrives as a node of the result's type, or of float32 for halves.
     With `floats` it takes no other type. Few ops take booleans; those that do say `bools`.
+    Most take one beside another type; subtraction, without `promotes_bools`, doesn't.
     `numbers` is what eager does with a scalar: it may keep it "exact" for halves, use it "rounded"
     to them, or also refuse one that is not "fitting" the dtype.
     """
@@ -99,7 +104,8 @@ def elementwise(
         def lower(call: Call, *arguments: Any) -> Node:
             if floats:
                 require_floats(call.type, *(x for x in arguments if isinstance(x, Node)))
-            if call.dtype is DType.bool and not bools:
+            given_bool = any(isinstance(x, Node) and x.dtype is DType.bool for x in arguments)
+            if (call.dtype is DType.bool and not bools) or (given_bool and not promotes_bools):
                 raise Unsupported("it doesn't take booleans")
             if numbers == "fitting":
                 arguments = tuple(fitting(argument, call.dtype) for argument in arguments)
