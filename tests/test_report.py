@@ -42,6 +42,15 @@ def test_the_dict_and_the_tables():
         assert part in text
 
 
+def test_every_reset_clears_a_model_that_was_wrapped_once():
+    fast = compiled(lambda x: x * 2)
+    for _ in range(3):
+        fast(torch.randn(5))
+        assert (npu.report().graphs, npu.report().ops["aicore"]) == (1, 1)
+        torch.compiler.reset()
+        assert npu.report().graphs == 0
+
+
 def test_it_adds_up_graphs_until_reset_and_is_a_snapshot():
     x = torch.randn(5)
     fast = compiled(lambda x: x * 2)

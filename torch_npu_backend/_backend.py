@@ -116,7 +116,7 @@ def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None)
     record = job.record
     if record not in records:
         record.regions, record.ops = division.regions, placement.counts()
-        records.append(record)
+        add_record(record)
     record.add_fallbacks(division.fallbacks)
     job.dump.write("page.html", functools.partial(render_page, placement, record))
     record.compile_seconds += time.perf_counter() - start
@@ -179,7 +179,8 @@ def _on_first_call(make: Callable[[], Compiled]) -> Compiled:
 
 
 def add_record(record: GraphRecord) -> None:
-    """Report work that didn't come through Dynamo, which resets only the backends it has met."""
+    """Report work until the next reset. Dynamo resets only the backends that `torch.compile` was
+    given since the last one, which misses packages, and models that were wrapped before it."""
     if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
         dynamo.cached_backends.setdefault(id(backend), backend)
     records.append(record)
