@@ -36,7 +36,7 @@ constexpr int kPanelVectors = 4;
 constexpr int kPanelVectors = 2;
 #endif
 constexpr int kStrip = kLanes == 16 ? 8 : 6;
-// A taller one loads less for each multiply-add, which is a tenth faster on Intel's processors.
+// A taller one loads less for each multiply-add, which is about 5% faster on an Intel Xeon.
 constexpr int kTallStrip = kLanes == 16 ? 12 : kStrip;
 constexpr i64 kPanel = kPanelVectors * kLanes;
 
