@@ -1,8 +1,8 @@
 """Builds the regions of a graph side by side."""
 
+import functools
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from torch import fx
 
@@ -12,6 +12,7 @@ from torch_npu_backend._notices import progress
 from torch_npu_backend._runtime.culprits import blame
 from torch_npu_backend._runtime.programs import Programs, Unbuildable
 from torch_npu_backend._runtime.region import RegionRunner
+from torch_npu_backend._threads import side_by_side
 
 
 def build_runners(
@@ -30,10 +31,7 @@ def build_runners(
     static = [region for region in regions if runners[region].is_static]
     if len(static) <= 1:
         return runners, build(static[0]) if static else {}
-    blamed: dict[fx.Node, str] = {}
-    bar = progress("building regions", len(static))
-    with bar, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
-        for more in pool.map(build, static):
-            blamed |= more
-            bar.update()
-    return runners, blamed
+    jobs = [functools.partial(build, region) for region in static]
+    with progress("building regions", len(jobs)) as bar:
+        blamed = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
+    return runners, {node: why for more in blamed for node, why in more.items()}

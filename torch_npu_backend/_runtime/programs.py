@@ -1,10 +1,10 @@
 """From a Graph to a loaded program: shared with an equal region, read from the cache, or built."""
 
+import functools
 import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import CompileError, NpuError
 from torch_npu_backend._options import Options
 from torch_npu_backend._report import GraphRecord, ProgramRecord
+from torch_npu_backend._threads import side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -72,16 +73,13 @@ class Programs:
 
     def _load(self, artifact: Artifact, key: str, origin: str) -> Executable:
         """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
-        with ThreadPoolExecutor(1) as pool:
-            saving = (
-                pool.submit(self.options.cache.put, key, artifact) if origin == "built" else None
-            )
-            if "rejected" in artifact.manifest:
-                raise Unbuildable(artifact.manifest["rejected"], key)
-            executable = (self.load or self.device.load)(artifact)
-        if saving:
-            saving.result()
-        return executable
+        save = functools.partial(self.options.cache.put, key, artifact)
+        if "rejected" in artifact.manifest:
+            if origin == "built":
+                save()
+            raise Unbuildable(artifact.manifest["rejected"], key)
+        load = functools.partial(self.load or self.device.load, artifact)
+        return side_by_side([load, save] if origin == "built" else [load])[0]
 
     def _artifact(self, graph: Graph, key: str) -> tuple[str, Artifact]:
         # A cached program has no stages to show, so a dump always builds.

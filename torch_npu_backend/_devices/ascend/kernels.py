@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from torch_npu_backend._devices.ascend.cann import CHIPS, Cann
 from torch_npu_backend._devices.toolchain import CORES, Compiler
 from torch_npu_backend._errors import CompileError
 from torch_npu_backend._notices import progress
+from torch_npu_backend._threads import side_by_side
 
 NAME = "bishengir-compile"
 NO_COMPILER = (
@@ -68,12 +68,9 @@ class KernelCompiler:
                 cache.put(key, Artifact({}, {"kernel.o": verdict.binary}))
             return verdict
 
-        verdicts = {}
-        with ThreadPoolExecutor(CORES) as pool, progress("building kernels", len(texts)) as bar:
-            for text, verdict in zip(texts, pool.map(verdict_on, texts), strict=True):
-                verdicts[text] = verdict
-                bar.update()
-        return verdicts
+        jobs = [functools.partial(verdict_on, text) for text in texts]
+        with progress("building kernels", len(jobs)) as bar:
+            return dict(zip(texts, side_by_side(jobs, CORES, bar.update), strict=True))
 
 
 def find_kernel_compiler(cann: Cann | None) -> KernelCompiler | None:

@@ -5,7 +5,6 @@ import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
@@ -20,8 +19,9 @@ from torch_npu_backend._devices.host.flags import (
     LINK_FLAGS,
     NATIVE_FLAGS,
 )
-from torch_npu_backend._devices.toolchain import Compiler, folder_of
+from torch_npu_backend._devices.toolchain import CORES, Compiler, folder_of
 from torch_npu_backend._notices import progress
+from torch_npu_backend._threads import side_by_side
 
 # The hand-written units are the same for every program, so they are built once per machine.
 _native_objects: dict[str, bytes] = {}
@@ -67,15 +67,10 @@ def build_library(
             (folder / target).write_bytes(_native_objects[key])
             return target
 
-        units = [name for name in sources if name.endswith(".cpp")]
-        with (
-            ThreadPoolExecutor(len(units)) as pool,
-            progress("building kernels", len(units)) as bar,
-        ):
-            jobs = [pool.submit(compile_unit, name) for name in units]
-            for _ in as_completed(jobs):
-                bar.update()
-        compiler.run([*(job.result() for job in jobs), *LINK_FLAGS, "-o", "program.so"], folder)
+        jobs = [functools.partial(compile_unit, name) for name in sources if name.endswith(".cpp")]
+        with progress("building kernels", len(jobs)) as bar:
+            objects = side_by_side(jobs, CORES + 1, bar.update)
+        compiler.run([*objects, *LINK_FLAGS, "-o", "program.so"], folder)
         return (folder / "program.so").read_bytes()
 
 

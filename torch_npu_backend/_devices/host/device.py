@@ -4,7 +4,7 @@ import functools
 import hashlib
 import platform
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
@@ -34,6 +34,7 @@ from torch_npu_backend._devices.toolchain import CORES, find_compiler, why_no_co
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import CompileError, DeviceError
 from torch_npu_backend._options import Options
+from torch_npu_backend._threads import side_by_side
 
 FLOAT32_ONLY = ("convolution", "pool", "attention")
 
@@ -111,11 +112,14 @@ class HostDevice(Device):
             raise CompileError(why_no_compiler())
         files, sources = dict(artifact.files), files_in(artifact, SOURCES)
         preparation, cache = preparation_of(artifact), self.options.cache
-        with ThreadPoolExecutor(1) as pool:
-            nested = preparation and pool.submit(self._compiled, preparation)
-            files[LIBRARY] = build_library(self._compiler, self.identity(), sources, cache)
-        if nested:
-            files[PREPARATION + LIBRARY] = nested.result().files[LIBRARY]
+        jobs: dict[str, Callable[[], bytes]] = {
+            LIBRARY: functools.partial(
+                build_library, self._compiler, self.identity(), sources, cache
+            )
+        }
+        if preparation:
+            jobs[PREPARATION + LIBRARY] = lambda: self._compiled(preparation).files[LIBRARY]
+        files.update(zip(jobs, side_by_side(jobs.values()), strict=True))
         for constant in artifact.manifest["constants"]:
             if "source" in constant:
                 files[constant["file"]] = build_custom_kernel(
