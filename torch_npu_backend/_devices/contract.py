@@ -61,6 +61,11 @@ def keep_saturated() -> Iterator[None]:
 class Rejected(Exception):
     """The vendor's compiler refused a Graph, crashed on it, or ran out of time."""
 
+    def __init__(self, message: str, lasting: bool = True) -> None:
+        super().__init__(message)
+        # False if the cause may pass, as a lack of time or memory does. It is then never cached.
+        self.lasting = lasting
+
 
 class Executable(Protocol):
     def __call__(

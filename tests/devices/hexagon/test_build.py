@@ -11,36 +11,59 @@ import torch_npu_backend as npu
 from hexagon_support import V75, V81, assert_near, assert_on_npu, fallen, on_npu, reasons
 from npu_codegen.render.onnx import operators
 from support import placed
-from torch_npu_backend._devices.hexagon import build, vendor
+from torch_npu_backend._devices.hexagon import child, processes, worker
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
 
 # The real compiler, in a child that first misbehaves if the model holds a Tanh.
 SABOTAGED = """
-import io, json, os, runpy, sys, time
-request = sys.stdin.read()
-if b"Tanh" in open(json.loads(request)["model"], "rb").read():
-    {action}
-sys.stdin = io.StringIO(request)
+import json, os, pathlib, runpy, signal, sys, time
+
+class Requests:
+    def readline(self):
+        if line := sys.__stdin__.readline():
+            self.request = json.loads(line)
+        return line
+
+def chdir(folder, real=os.chdir):
+    real(folder)
+    action, model = sys.stdin.request["action"], pathlib.Path("model.onnx")
+    if folder == sys.stdin.request["folder"] and {condition}:
+        {action}
+
+sys.stdin, os.chdir = Requests(), chdir
 runpy.run_path({script!r}, run_name="__main__")
 """
+HAS_TANH = "action == 'compile' and b'Tanh' in model.read_bytes()"
 
 
-def sabotage(monkeypatch, action):
-    program = SABOTAGED.format(action=action, script=vendor.__file__)
-    monkeypatch.setattr(build, "COMMAND", [sys.executable, "-c", program])
+@pytest.fixture
+def run_in_children(monkeypatch):
+    def run(program):
+        processes.end_all()
+        monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-c", program])
+
+    yield run
+    processes.end_all()
+
+
+@pytest.fixture
+def sabotage(run_in_children):
+    return lambda action, condition=HAS_TANH: run_in_children(
+        SABOTAGED.format(action=action, condition=condition, script=worker.__file__)
+    )
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr(build, "_compile", lambda *_: pytest.fail("the vendor's compiler ran"))
+    monkeypatch.setattr(processes, "ask", lambda *_: pytest.fail("the vendor's compiler ran"))
 
 
 def layers(x):
     return ((x @ x).tanh() @ x).tanh() @ x
 
 
-def test_a_crash_is_bisected_reported_and_remembered(monkeypatch, tmp_path):
-    sabotage(monkeypatch, "os.abort()")
+def test_a_crash_is_bisected_reported_and_remembered(sabotage, monkeypatch, tmp_path):
+    sabotage("os.abort()")
     assert_near(on_npu(layers, cache_dir=tmp_path)(X), layers(X))
     assert fallen() == ["aten.tanh.default"] * 2
     assert all("crashed" in reason for reason in reasons())
@@ -55,9 +78,9 @@ def test_a_crash_is_bisected_reported_and_remembered(monkeypatch, tmp_path):
         on_npu(layers, cache_dir=tmp_path, fallback=False)(X)
 
 
-def test_a_hang_is_cut_short(monkeypatch, tmp_path):
-    sabotage(monkeypatch, "time.sleep(600)")
-    monkeypatch.setattr(build, "TIME_LIMIT_SECONDS", 8)
+def test_a_hang_is_cut_short(sabotage, monkeypatch, tmp_path):
+    sabotage("time.sleep(600)")
+    monkeypatch.setattr(child, "TIME_LIMIT_SECONDS", 8)
     assert_near(on_npu(torch.tanh, cache_dir=tmp_path)(X), X.tanh())
     assert reasons() == ["Qualcomm's compiler took over 8 s"]
 
@@ -71,8 +94,8 @@ def test_an_op_that_the_vendor_refuses_does_not_fall_back_silently(monkeypatch, 
     assert reasons() == ["Qualcomm's compiler doesn't support it"]
 
 
-def test_a_broken_compiler_blames_no_op_and_is_not_remembered(monkeypatch, tmp_path):
-    monkeypatch.setattr(build, "COMMAND", [sys.executable, "-c", "raise OSError('no library')"])
+def test_a_broken_compiler_blames_no_op_and_is_not_remembered(run_in_children, tmp_path):
+    run_in_children("raise OSError('no library')")
     with pytest.raises(npu.DeviceError, match=r"no library.*reinstall"):
         on_npu(layers, cache_dir=tmp_path)(X)
     assert not list(tmp_path.rglob("*.npu"))

@@ -1,13 +1,7 @@
 """A loaded context binary, and the casts and checks at its boundary."""
 
-import contextlib
 import functools
-import os
-import re
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +11,9 @@ from npu_codegen.render.onnx.ranges import LARGEST_HALF, Limits, clamp_mask, has
 from npu_codegen.render.onnx.support import SMALLEST_NORMAL
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Declined, Fault, declining
-from torch_npu_backend._devices.hexagon import vendor
+from torch_npu_backend._devices.hexagon.session import Session
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._runtime import tracing
-
-NOISE = re.compile(rb"^.*LIBNATIVE.*\n?", re.MULTILINE)
-_redirecting = threading.Lock()
 
 
 class HexagonExecutable:
@@ -40,16 +30,7 @@ class HexagonExecutable:
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )
-        # On Windows the provider would map the binary, and its folder could not be removed.
-        settings = target.settings | {"disable_file_mapped_weights": "1"}
-        with (
-            vendor_errors("load a program"),
-            tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
-            without_noise(),
-        ):
-            for name, data in artifact.files.items():
-                Path(folder, name).write_bytes(data)
-            self._session = vendor.open_session(Path(folder, "context.onnx"), target.kind, settings)
+        self._session = Session(artifact.files, target)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return 0  # the vendor's runtime plans its own, and doesn't say how much
@@ -62,7 +43,7 @@ class HexagonExecutable:
                 port["name"]: _admitted(inputs[position], limits, port)
                 for position, port, limits in self._inputs
             }
-        with vendor_errors("run a program"), self._span():
+        with self._span():
             arrays = self._session.run(self._results + self._checks, feeds)
         results = [torch.from_numpy(array) for array in arrays[: len(self._results)]]
         if any(excess.any() for excess in arrays[len(results) :]):
@@ -105,30 +86,3 @@ def _largest(tensor: torch.Tensor) -> float:
     """In magnitude; NaN if there is one."""
     low, high = torch.aminmax(tensor)
     return max(high.item(), -low.item())
-
-
-@contextlib.contextmanager
-def vendor_errors(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise DeviceError(f"hexagon can't {action}: {error}") from error
-
-
-@contextlib.contextmanager
-def without_noise() -> Iterator[None]:
-    """The library prints to descriptor 1 whatever its log level. Other threads' output is kept."""
-    with _redirecting, tempfile.TemporaryFile() as held:
-        try:
-            stdout = os.dup(1)
-        except OSError:  # there is no stdout to keep clean
-            yield
-            return
-        os.dup2(held.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(stdout, 1)
-            held.seek(0)
-            with open(stdout, "wb") as restored:
-                restored.write(NOISE.sub(b"", held.read()))

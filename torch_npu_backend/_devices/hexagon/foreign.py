@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._devices.hexagon.executable import vendor_errors, without_noise
+from torch_npu_backend._devices.hexagon.session import vendor_errors, without_noise
 from torch_npu_backend._devices.hexagon.target import Target
 from torch_npu_backend._errors import PackageError
 

@@ -1,15 +1,16 @@
-"""All calls into Qualcomm's libraries. Run as a script, it compiles one model.
+"""All calls into Qualcomm's libraries.
 
 It imports nothing of ours, so that the child process starts without loading PyTorch.
 """
 
 import functools
-import json
-import sys
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+CONTEXT = "context.onnx"
 
 _registering = threading.Lock()
 
@@ -54,23 +55,46 @@ def open_session(
     return ort.InferenceSession(str(model), options, enable_fallback=False)
 
 
-def compile_model(model: Path, context: Path, kind: str, settings: Mapping[str, str]) -> None:
+def compile_model(model: str, context: str, kind: str, settings: Mapping[str, str]) -> None:
     save = {
         "ep.context_enable": "1",
         "ep.context_embed_mode": "0",  # the binary is a file beside it, and is not copied about
-        "ep.context_file_path": str(context),
+        "ep.context_file_path": context,
         "session.record_ep_graph_assignment_info": "1",
     }
-    session = open_session(model, kind, {**settings, "enable_htp_prepare_only": "1"}, save)
+    session = open_session(Path(model), kind, {**settings, "enable_htp_prepare_only": "1"}, save)
     partitions = len(session.get_provider_graph_assignment_info())
     if partitions != 1:
         raise RuntimeError(f"the model became {partitions} partitions, not 1")
 
 
-if __name__ == "__main__":
-    sys.path[:] = sys.argv[1:]
-    _register()  # while the parent writes the model
-    request = json.load(sys.stdin)
-    compile_model(
-        Path(request["model"]), Path(request["context"]), request["kind"], request["settings"]
-    )
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+
+
+def open_program(folder: Path, kind: str, settings: Mapping[str, str]) -> Any:
+    # On Windows the provider would map the binary, and its folder could not be removed.
+    return open_session(folder / CONTEXT, kind, {**settings, "disable_file_mapped_weights": "1"})
+
+
+def run_saved(
+    inputs: Sequence[str], outputs: Sequence[str], kind: str, settings: Mapping[str, str]
+) -> None:
+    """Runs the program in the working folder on the arrays there, and saves its results."""
+    import numpy as np
+
+    feeds = {name: np.load(f"input{n}.npy", allow_pickle=False) for n, name in enumerate(inputs)}
+    for n, array in enumerate(open_program(Path.cwd(), kind, settings).run(outputs, feeds)):
+        np.save(f"output{n}.npy", array, allow_pickle=False)
+
+
+def why_no_backend(log: str) -> str | None:
+    """Only the log tells a backend that can't start from one that doesn't support an op."""
+    if found := re.search(r"SetupBackend failed[^\n\x1b]*", log):
+        return (
+            f"Qualcomm's backend doesn't start: {found[0].strip()}. On Linux, check that "
+            "libcdsprpc.so is installed, that you may open /dev/fastrpc-cdsp, and that "
+            "ADSP_LIBRARY_PATH is unset or names the folder of onnxruntime_qnn"
+        )
+    return None

@@ -1,0 +1,165 @@
+"""Compiles and tries programs in a child process, where a crash or a hang can't hurt the caller.
+
+A failure is a verdict on the program only if nothing else can have caused it. Others raise a
+`Rejected` that isn't lasting, or `DeviceError` where the CPU would be no remedy.
+"""
+
+import errno
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torch_npu_backend._devices.contract import Rejected
+from torch_npu_backend._devices.hexagon import processes, vendor
+from torch_npu_backend._devices.hexagon.processes import Outcome
+from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._errors import DeviceError
+
+TIME_LIMIT_SECONDS = 900
+
+CRASHES = {"SIGSEGV", "SIGABRT", "SIGFPE", "SIGBUS", "SIGILL", "SIGTRAP"}
+INTERRUPTIONS = {"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"}
+# Windows has exit codes in place of signals. Its other codes from 0xC0000000 up are crashes.
+WINDOWS_SIGNALS = {
+    3: "SIGABRT",
+    0xC000013A: "SIGINT",
+    0xC0000017: "SIGKILL",  # out of memory
+    0xC000012D: "SIGKILL",  # out of room in the paging file
+}
+NO_MEMORY = re.compile(
+    r"bad_alloc|bad allocation|MemoryError|Cannot allocate memory|[Oo]ut of memory"
+    r"|Resource temporarily unavailable|Too many open files"
+)
+NO_ROOM = re.compile(r"No space left|File too large|quota exceeded|not enough space")
+SPARE_BYTES = 2**16
+
+
+def compile_model(model: Path, context: Path, target: Target) -> None:
+    """Writes the context model, and its binary beside it."""
+    folder = context.parent
+    arguments = {"model": os.path.relpath(model, folder), "context": context.name}
+    _perform("compile", arguments, folder, target)
+
+
+def run_once(
+    files: Mapping[str, bytes],
+    target: Target,
+    names: Sequence[str],
+    feeds: Mapping[str, np.ndarray],
+) -> list[np.ndarray]:
+    """Loads a built program, and returns the outputs with these names."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as temporary:
+            folder = Path(temporary)
+            vendor.write_files(files, folder)
+            for position, array in enumerate(feeds.values()):
+                np.save(folder / f"input{position}.npy", array, allow_pickle=False)
+            _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, target)
+            return [
+                np.load(folder / f"output{n}.npy", allow_pickle=False) for n in range(len(names))
+            ]
+    except OSError as error:
+        raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
+
+
+def _perform(action: str, arguments: dict[str, Any], folder: Path, target: Target) -> None:
+    request = {"action": action, "folder": str(folder), "arguments": arguments | asdict(target)}
+    given = set(folder.iterdir())
+    outcome = processes.ask(target, request, TIME_LIMIT_SECONDS)
+    if _deserves_another_try(outcome):
+        for leftover in set(folder.iterdir()) - given:
+            leftover.unlink()
+        outcome = processes.ask(target, request, TIME_LIMIT_SECONDS, fresh=True)
+    if _ran_out_of_room(outcome, folder):
+        raise DeviceError(
+            f"there is no room in {folder.parent} for hexagon's temporary files; "
+            "free some, or set TMPDIR to another folder"
+        )
+    if not outcome.succeeded:
+        raise _failure(outcome, action, target)
+
+
+def _deserves_another_try(outcome: Outcome) -> bool:
+    if outcome.succeeded or outcome.timed_out:
+        return False
+    if not outcome.started and not outcome.fresh:  # it ended while it was idle
+        return True
+    if _signal(outcome) in INTERRUPTIONS or _is_unsupported(outcome):
+        return False
+    # It was idle for too long, or was killed, or its earlier requests may be to blame.
+    return outcome.status == 0 or _signal(outcome) == "SIGKILL" or not outcome.fresh
+
+
+def _ran_out_of_room(outcome: Outcome, folder: Path) -> bool:
+    """The provider doesn't notice every failed write, so a success is checked too."""
+    if _signal(outcome) == "SIGXFSZ" or NO_ROOM.search(f"{outcome.error} {outcome.log}"):
+        return True
+    try:
+        with tempfile.TemporaryFile(dir=folder) as spare:
+            spare.write(bytes(SPARE_BYTES))
+    except OSError as error:
+        return error.errno != errno.EFBIG
+    return False
+
+
+def _failure(outcome: Outcome, action: str, target: Target) -> Exception:
+    who = "Qualcomm's compiler" if action == "compile" else "Qualcomm's runtime"
+    ending = _signal(outcome) or f"status {outcome.status}"
+    if outcome.timed_out:
+        return Rejected(f"{who} took over {TIME_LIMIT_SECONDS} s", lasting=False)
+    if ending in INTERRUPTIONS:
+        return DeviceError(f"{who} was interrupted ({ending})")
+    if ending == "SIGKILL":
+        return Rejected(f"{who} was killed, perhaps for lack of memory", lasting=False)
+    if NO_MEMORY.search(f"{outcome.error} {outcome.log}"):
+        return Rejected(f"{who} ran out of memory or of another resource", lasting=False)
+    if not outcome.started:
+        last_line = outcome.log.rpartition("\n")[2] or ending
+        return DeviceError(
+            f"Qualcomm's libraries don't load ({last_line}); reinstall onnxruntime-qnn"
+        )
+    if cause := vendor.why_no_backend(outcome.log):
+        return DeviceError(cause)
+    if _is_unsupported(outcome):
+        return Rejected(f"{who} doesn't support it")
+    # Under a limit, an allocation that fails can look like any other failure.
+    lasting = not _memory_is_limited()
+    if outcome.error is not None:
+        # A real NPU may be full, or restarting.
+        lasting &= action == "compile" or target.kind != "NPU"
+        message = outcome.error.rpartition(" : ")[2].strip()
+        return Rejected(f"{who} failed: {message[:300]}", lasting=lasting)
+    if ending in CRASHES:
+        return Rejected(f"{who} crashed ({ending})", lasting=lasting)
+    return Rejected(f"{who} ended unexpectedly ({ending})", lasting=False)
+
+
+def _is_unsupported(outcome: Outcome) -> bool:
+    return "fallback to CPU EP" in (outcome.error or "") and not vendor.why_no_backend(outcome.log)
+
+
+def _signal(outcome: Outcome) -> str | None:
+    """The name of the signal that ended the child."""
+    status = outcome.status or 0
+    if sys.platform == "win32":
+        return WINDOWS_SIGNALS.get(status, "SIGSEGV" if status >= 0xC0000000 else None)
+    if "KeyboardInterrupt" in outcome.log:  # before the child had set up its signals
+        return "SIGINT"
+    return next((known.name for known in signal.Signals if known == -status), None)
+
+
+def _memory_is_limited() -> bool:
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
