@@ -176,4 +176,3 @@ def test_an_interrupted_export_leaves_the_old_package(folder, monkeypatch, weigh
 
     npu.export(Scale(3), (X,), path, weights=weights)
     assert torch.equal(npu.load(path)(X), Scale(3)(X)) and torch.equal(old(X), Scale(2)(X))
-    assert not list(folder.glob("*.safetensors"))

@@ -54,6 +54,8 @@ def test_a_package_for_a_named_chip(tmp_path):
         loaded(x * 1e9)
     with pytest.raises(npu.OptionError, match="built for the soc SM8750"):
         npu.load(path, options={"soc": "SM8650"})
+    for spelling in ("sm-8750", "Snapdragon 8 Elite", 69):
+        assert torch.equal(npu.load(path, options={"soc": spelling})(x)["y"], loaded(x)["y"])
 
 
 @pytest.mark.parametrize("embedded", [True, False])

@@ -300,6 +300,17 @@ def test_bad_options_to_load():
         npu.load(FIXTURES / "format1.npu", options={"device": "hexagon"})
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "who"),
+    [("freeze", True, "npu.load"), ("streams", 2, "npu.load"), ("power", "low", "host device")],
+)
+def test_load_warns_of_an_option_that_it_ignores(tmp_path, name, value, who):
+    path = npu.export(nn.Tanh(), (torch.ones(2),), tmp_path / "p")
+    with pytest.warns(UserWarning, match=f"{who} ignores the option '{name}'") as warned:
+        npu.load(path, options={name: value, "cache_dir": tmp_path, "device": "host"})
+    assert len(warned) == 1
+
+
 def test_the_environment_sets_what_export_left_open(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="ignores the option 'priority'"):
         path = npu.export(nn.Tanh(), (torch.ones(2),), tmp_path / "p", options={"priority": "low"})

@@ -23,12 +23,11 @@ from torch_npu_backend._packages import files
 from torch_npu_backend._packages.build import Built, build_regions
 from torch_npu_backend._packages.expressions import decode
 from torch_npu_backend._packages.plan import Parts, describe_plan
+from torch_npu_backend._packages.settings import KEPT_OPTIONS
+from torch_npu_backend._packages.staging import require_replaceable
 from torch_npu_backend._packages.trace import Traced, trace
 from torch_npu_backend._report import GraphRecord
 from torch_npu_backend._version import versions
-
-# The options that a device reads when it loads a program.
-LOAD_OPTIONS = ("soc", "power", "priority", "bandwidth", "op_packages")
 
 
 def export(
@@ -47,8 +46,7 @@ def export(
     beside the package) or "individual" (a file each). `options` are those of `torch.compile`.
     """
     path, mode = Path(path).expanduser(), _check_arguments(model, args, kwargs, weights)
-    if path.is_dir():
-        raise PackageError(f"can't write {path}: it is a folder, and a package is a file")
+    require_replaceable(path)
     job = _job(options)
     traced = trace(model, tuple(args), kwargs or {}, dynamic_shapes)
     job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
@@ -61,7 +59,7 @@ def export(
     manifest = {
         "made_with": versions(),
         "device": job.record.device,
-        "options": {name: getattr(job.options, name) for name in LOAD_OPTIONS},
+        "options": {name: getattr(job.options, name) for name in KEPT_OPTIONS},
         "signature": traced.signature,
         "plans": plans,
         "programs": [

@@ -6,7 +6,6 @@ import json
 import mmap
 import os
 import re
-import secrets
 import struct
 import zipfile
 import zlib
@@ -21,6 +20,8 @@ from torch_npu_backend._artifacts.format import DIGEST_LENGTH, FORMAT, MANIFEST,
 from torch_npu_backend._errors import NpuError, PackageError
 from torch_npu_backend._packages import weights
 from torch_npu_backend._packages.expressions import Json
+from torch_npu_backend._packages.mapped import MappedFile
+from torch_npu_backend._packages.staging import Staging, staging
 
 KEY = "package"  # where a cache entry has its program's key
 INTERNAL = "weights.safetensors"
@@ -41,6 +42,7 @@ class Contents:
     manifest: Json
     programs: list[Artifact]
     weights: dict[str, torch.Tensor]  # each one's bytes, mapped
+    mapped: list[MappedFile]
 
 
 def write(
@@ -51,55 +53,36 @@ def write(
     mode: str,
 ) -> None:
     """Weight files are named by their content, and the archive appears last, by a rename. So a
-    package that is already at `path` stays whole until the new one is."""
+    package that is already at `path` stays whole until the new one is. Its weight files stay for
+    good: a renamed or copied package may need them, and nothing tells whether there is one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    layouts: dict[str, dict[str, Any]] = {
-        "internal": {},
-        "combined": {path.name: tensors},
-        "individual": {
-            f"{path.name}.weights/{_file_name(name)}": {name: tensor}
+    # The manifest's paths must mean the same on every system.
+    prefix = re.sub(r"[\\:\ud800-\udfff]", "_", path.name)
+    layouts: dict[str, list[tuple[str, Mapping[str, torch.Tensor]]]] = {
+        "internal": [],
+        "combined": [(prefix, tensors)],
+        "individual": [
+            (f"{prefix}.weights/{_file_name(name)}", {name: tensor})
             for name, tensor in tensors.items()
-        },
+        ],
     }
-    groups = layouts[mode]
-    old = _own_weight_files(path)
-    try:
-        files = [_write_weights(path.parent, stem, group) for stem, group in groups.items()]
-        with _replacing(path) as file:
+    with staging(path) as staged:
+        files = [_write_weights(staged, stem, group) for stem, group in layouts[mode]]
+        with staged.create(path) as file:
             inside = tensors if mode == "internal" else None
             _write_archive(file, manifest | {"weight_files": files}, programs, inside)
-    except BaseException:
-        _remove_weight_files(path, _own_weight_files(path) - old)
-        raise
-    _remove_weight_files(path, old - {path.parent / entry["path"] for entry in files})
 
 
 def _file_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".")[-100:] or "weight"
 
 
-def _own_weight_files(path: Path) -> set[Path]:
-    """The files whose names only an export to `path` would have chosen."""
-    tail, folder = r"\.[0-9a-f]{16}\.safetensors", path.with_name(f"{path.name}.weights")
-    beside = {p for p in path.parent.iterdir() if re.fullmatch(re.escape(path.name) + tail, p.name)}
-    return beside | {p for p in folder.glob("*") if re.fullmatch(f".+{tail}", p.name)}
-
-
-def _remove_weight_files(path: Path, files: set[Path]) -> None:
-    for file in files:
-        with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
-            file.unlink()
-    with contextlib.suppress(OSError):  # it is absent, or in use
-        path.with_name(f"{path.name}.weights").rmdir()
-
-
-def _write_weights(root: Path, stem: str, tensors: Mapping[str, torch.Tensor]) -> Json:
+def _write_weights(staged: Staging, stem: str, tensors: Mapping[str, torch.Tensor]) -> Json:
     pieces, checksum = list(weights.serialize(tensors)), hashlib.sha256()
     for piece in pieces:
         checksum.update(piece)
     name = f"{stem}.{checksum.hexdigest()[:16]}.safetensors"
-    (root / name).parent.mkdir(exist_ok=True)
-    with _replacing(root / name) as file:
+    with staged.create(staged.package.parent / name) as file:
         file.writelines(pieces)
     return {"path": name, "bytes": sum(map(len, pieces)), "sha256": checksum.hexdigest()}
 
@@ -134,20 +117,6 @@ def _write_archive(
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    # Not tempfile's, which only its owner could read.
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Whatever is wrong with the file becomes a `PackageError` that names it."""
     try:
@@ -179,6 +148,7 @@ def read(path: Path) -> Contents:
     if not is_archive(path):
         raise PackageError("it is not a package that npu.export wrote")
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        status = os.fstat(file.fileno())
         # Copy on write: a model may update its buffers, and the file must not change.
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         manifest = _read_manifest(archive)
@@ -191,14 +161,20 @@ def read(path: Path) -> Contents:
             Artifact(entry["manifest"], _program_files(archive, index, entry["files"]))
             for index, entry in enumerate(manifest["programs"])
         ]
+        watched = [
+            MappedFile(os.path.realpath(found), found.stat(), entry["bytes"], entry["sha256"])
+            for found, entry in located
+        ]
         files = [_map_weights(*pair) for pair in located]
         if INTERNAL in archive.namelist():
             info = archive.getinfo(INTERNAL)
             lengths = LOCAL_HEADER.unpack_from(mapped, info.header_offset)
             start = info.header_offset + LOCAL_HEADER.size + sum(lengths)
             files.append(torch.frombuffer(mapped, dtype=torch.uint8)[start:][: info.file_size])
+            summed, checksum = len(mapped) - DIGEST_LENGTH, mapped[-DIGEST_LENGTH:].decode()
+            watched.append(MappedFile(os.path.realpath(path), status, summed, checksum))
     parts = {name: part for data in files for name, part in weights.split(data).items()}
-    return Contents(manifest, programs, parts)
+    return Contents(manifest, programs, parts, watched if parts else [])
 
 
 def _read_manifest(archive: zipfile.ZipFile) -> Json:
@@ -279,8 +255,9 @@ def _locate(package: Path, entry: Json) -> Path:
 
 def _map_weights(path: Path, entry: Json) -> torch.Tensor:
     # Unlike Python's mmap, this keeps no descriptor open, and there may be a thousand files.
+    name: Any = os.fsencode(path)  # as a string, it would have to be valid UTF-8
     try:
-        data = torch.from_file(str(path), False, entry["bytes"], dtype=torch.uint8, device="cpu")
+        data = torch.from_file(name, False, entry["bytes"], dtype=torch.uint8, device="cpu")
     except RuntimeError as error:
         raise PackageError(f"the weight file {entry['path']} can't be mapped: {error}") from error
     if hashlib.sha256(data.numpy().data).hexdigest() != entry["sha256"]:

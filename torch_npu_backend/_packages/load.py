@@ -1,6 +1,5 @@
 """`npu.load`: from a package to a callable."""
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +9,11 @@ from typing import Any
 import torch
 
 from torch_npu_backend._backend import add_record
-from torch_npu_backend._devices import DEFAULT, device_names, open_device
+from torch_npu_backend._devices import device_names, open_device
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault
-from torch_npu_backend._errors import DeviceError, OptionError, PackageError
+from torch_npu_backend._errors import DeviceError, PackageError
 from torch_npu_backend._options import Options, read_options
-from torch_npu_backend._packages import files, structure, weights
+from torch_npu_backend._packages import files, settings, structure, weights
 from torch_npu_backend._packages.arguments import Signature, TensorSpec
 from torch_npu_backend._packages.expressions import Json, decode
 from torch_npu_backend._report import Fallback, GraphRecord, ProgramRecord
@@ -29,32 +28,22 @@ def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = No
     for what is decided on this machine, such as `power` and `cache_dir`.
     """
     path = Path(path).expanduser()
-    read_options(options, environment={})  # first, so that a bad option isn't taken for a bad file
+    # First, so that a bad option isn't taken for a bad file.
+    settings.warn_of_build_options(read_options(options, environment={}))
     with files.reading(path):
         if not files.is_archive(path):
             return _load_foreign(path, read_options(options))
         contents = files.read(path)
-        return Package(contents, _settings(contents.manifest, options or {}))
+        return Package(contents, settings.package_options(contents.manifest, options or {}))
 
 
 def _load_foreign(path: Path, options: Options) -> Any:
     for name in device_names():
-        if model := open_device(name, options).load_foreign(path):
+        device = open_device(name, options)
+        if model := device.load_foreign(path):
+            settings.warn_of_ignored_options(device)
             return model
     raise PackageError("it is not a package that npu.export wrote, nor a model that a device knows")
-
-
-def _settings(manifest: Json, given: Mapping[str, Any]) -> Options:
-    """`given` wins over what was set at export, and that over the environment."""
-    built, device = manifest["options"], manifest["device"]
-    # The environment's device and chip are for what is compiled here.
-    kept = {name: built[name] for name in read_options(built, environment={}).changed(*built)}
-    options = read_options({"device": "auto", "soc": None, **kept, **given})
-    if options.device.partition(":")[0] not in ("auto", device):
-        raise OptionError(f"the package was built for the device {device}, not {options.device}")
-    if built["soc"] and options.soc != built["soc"]:
-        raise OptionError(f"the package was built for the soc {built['soc']}, not {options.soc}")
-    return dataclasses.replace(options, check_overflow=False)
 
 
 class Package:
@@ -66,7 +55,9 @@ class Package:
         self._signature, self._result = Signature(signature), signature["result"]
         self._symbols = list(signature["symbols"])
         names = {manifest["device"], *(entry["device"] for entry in manifest["programs"])}
-        devices = {name: _open(name, options) for name in names}
+        devices = {name: settings.open_for_use(name, options) for name in names}
+        settings.warn_of_ignored_options(devices[manifest["device"]])
+        self._mapped = contents.mapped
         executables = [
             devices[entry["device"]].load(artifact)
             for entry, artifact in zip(manifest["programs"], contents.programs, strict=True)
@@ -81,10 +72,16 @@ class Package:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             values, copies = self._signature.bind(args, kwargs)
             plan = self._plans.get(None) or self._plans[tuple(values[s] for s in self._symbols)]
+            self._require_unchanged()
             results = plan.run(values)
+            self._require_unchanged()
             for argument, copy in copies:
                 argument.copy_(copy)
         return structure.unflatten(self._result, iter(results))
+
+    def _require_unchanged(self) -> None:
+        for file in self._mapped:
+            file.require_unchanged()
 
 
 class Plan:
@@ -92,7 +89,7 @@ class Plan:
         self,
         data: Json,
         given: Sequence[str],
-        parts: Mapping[str, torch.Tensor],
+        parts: dict[str, torch.Tensor],
         executables: Sequence[Executable],
     ) -> None:
         self._weights = {name: weights.view(e, parts) for name, e in data["weights"].items()}
@@ -173,18 +170,6 @@ def _launch(entry: Json, executables: Sequence[Executable], reads: set[str]) -> 
         values.update(zip(results, outputs, strict=True))
 
     return launch
-
-
-def _open(name: str, options: Options) -> Device:
-    if name not in device_names():
-        raise PackageError(f"it is for the device {name!r}, which is not installed")
-    device = open_device(name, options)
-    # All that the default device can lack is a compiler, and a built program needs none.
-    if name != DEFAULT and not device.info().available:
-        raise DeviceError(
-            f"the package is for {name}, which is unavailable: {device.info().reason}"
-        )
-    return device
 
 
 def _record(manifest: Json, device: Device, executables: Sequence[Executable]) -> GraphRecord:

@@ -61,11 +61,11 @@ def describe_plan(division: Division[Built], traced: Traced, parts: Parts) -> Js
         if node in positions and positions[node] not in traced.weights:
             name = input_name(positions[node])
         elif node in positions:
-            weights[name] = parts.store.add(*traced.weights[positions[node]])
+            return weight(name, *traced.weights[positions[node]])
         elif node.op == "get_attr":
             if not isinstance(constant := nodes.attribute_of(node), torch.Tensor):
                 raise Unsupported("it is not a tensor")
-            weights[name] = parts.store.add(str(node.target), constant)
+            return weight(name, str(node.target), constant)
         elif function := function_name(node.target):
             kwargs = {key: encode(item, outside) for key, item in node.kwargs.items()}
             computed = call(function, *encode(node.args, outside), **kwargs)
@@ -73,6 +73,16 @@ def describe_plan(division: Division[Built], traced: Traced, parts: Parts) -> Js
         else:
             raise Unsupported(_why_not(node, placement.reasons.get(node)))
         return {"value": name}
+
+    def weight(name: str, label: str, tensor: torch.Tensor) -> Json:
+        """A file holds memory, and a tensor may show the conjugate or the negative of that."""
+        value = {"value": name}
+        if tensor.is_conj():
+            tensor, value = tensor.conj(), call("aten._conj.default", value)
+        if tensor.is_neg():
+            tensor, value = torch._neg_view(tensor), call("aten._neg_view.default", value)
+        weights[name] = parts.store.add(label, tensor)
+        return value
 
     def region_input(node: fx.Node) -> Json:
         value = value_of(node)

@@ -93,7 +93,7 @@ def split(data: torch.Tensor) -> dict[str, torch.Tensor]:
     return parts
 
 
-def view(entry: Json, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def view(entry: Json, parts: dict[str, torch.Tensor]) -> torch.Tensor:
     """The weight that `Store.add` described."""
     name, dtype = entry["tensor"], torch_constant("dtype", entry["dtype"])
     if name not in parts:
@@ -107,6 +107,7 @@ def view(entry: Json, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     if not len(data):
         return torch.empty_like(layout, device="cpu")
     if data.data_ptr() % dtype.itemsize:
-        data = data.clone()  # another zip tool has repacked the file
+        # Another zip tool has repacked the file. All plans must see one copy of a buffer.
+        data = parts[name] = data.clone()
     # A storage of its own, so that offsets within it mean what they did in the model.
     return torch.frombuffer(data.numpy(), dtype=dtype).as_strided(layout.shape, layout.stride())

@@ -128,6 +128,9 @@ def test_a_package_is_built_without_cann_and_finished_with_it(huawei_compiler, n
         torch.testing.assert_close(npu.load(path)(x), model(x))
         assert {kernel.name for kernel in runtime.kernels} == names
         assert {kernel.blocks for kernel in runtime.kernels} == {40}  # the chip that is there
+        torch.testing.assert_close(npu.load(path, options={"soc": "910b1"})(x), model(x))
+        with pytest.raises(npu.OptionError, match="built for the soc Ascend910B1, not 910B2"):
+            npu.load(path, options={"soc": "910B2"})
 
     (task_code,) = tmp_path.rglob("*_tasks.cpp")
     strict = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-I", NATIVE]
