@@ -84,8 +84,11 @@ def _bytes(value: Any) -> int:
 
 def _folder(value: Any) -> Path | None:
     value = value.strip() if isinstance(value, str) else value
-    if value is None or (isinstance(value, str) and value.lower() in ("", "none")):
+    word = str(value).lower() if isinstance(value, str | int) else None
+    if value is None or word in ("", "none") or FLAGS.get(word or "") is False:
         return None
+    if word in FLAGS:
+        raise ValueError(f"it must be a path, or None; for a folder of that name, write ./{value}")
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("it must be a path, or None")
     return Path(os.path.expanduser(value)).absolute()
