@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import shlex
@@ -14,6 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
 from torch_npu_backend._errors import CompileError, DeviceError
 
 HOW_TO_INSTALL = (
@@ -22,6 +26,20 @@ HOW_TO_INSTALL = (
 )
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _running = threading.BoundedSemaphore(CORES)
+NO_CACHE = Cache(None, 0)
+
+# What a compiler is tried on: for any code of ours, and for the CPU's kernels.
+CXX17 = """#ifndef __cpp_inline_variables
+#error "it is too old for C++17"
+#endif
+"""
+VECTOR_EXTENSIONS = f"""{CXX17}#if !defined(__clang__) && __GNUC__ < 9
+#error "it is too old: GCC 9 or newer is needed"
+#endif
+"""
+# Failures that won't pass: an old release, a driver with no C++ behind it, or the stand-in that
+# macOS has until its developer tools are installed.
+UNFIT = re.compile(r"too old|(option|value) \S*c\+\+17|cc1plus\W.*No such|xcode-select|xcrun")
 
 
 @dataclass(frozen=True)
@@ -50,25 +68,73 @@ class Compiler:
             raise CompileError(f"{shlex.join(command)} failed:\n{done.stderr[:4000]}")
 
 
-def find_compiler() -> Compiler | None:
-    """CXX may be a path, with spaces or not, or a command with arguments."""
-    if sys.platform == "win32":
+def find_compiler(cache: Cache = NO_CACHE, needs: str = CXX17) -> Compiler | None:
+    """The first compiler that takes the source `needs`. The cache keeps the choice, so that a warm
+    start runs none."""
+    candidates = _candidates()
+    if not candidates:
         return None
-    chosen = os.environ.get("CXX", "").strip()
-    candidates = [[chosen]] if chosen else [["g++"], ["clang++"], ["c++"]]
-    with contextlib.suppress(ValueError):  # a path may hold a lone quote
-        candidates += [shlex.split(chosen)] if chosen else []
-    for name, *arguments in candidates:
-        if path := shutil.which(name):
-            return Compiler((os.path.abspath(path), *arguments))
+    key = cache_key("compiler", needs, *(compiler.identity() for compiler in candidates))
+    if known := cache.get(key):
+        return candidates[known.manifest["position"]]
+    for position, compiler in enumerate(candidates):
+        complaint = _complaint(compiler, compiler.identity(), needs)
+        if complaint is None:
+            cache.put(key, Artifact({"position": position}, {}))
+            return compiler
+        if _chosen() and not UNFIT.search(complaint):
+            return compiler  # it was asked for and may recover, so a build shows how it fails
     return None
 
 
-def why_no_compiler() -> str:
+def why_no_compiler(needs: str = CXX17) -> str:
     if sys.platform == "win32":
         return "generated CPU kernels need Linux or macOS"
-    named = f" (CXX is {os.environ['CXX']!r})" if os.environ.get("CXX", "").strip() else ""
-    return f"no C++ compiler was found{named}; {HOW_TO_INSTALL}"
+    causes = [f"CXX is {_chosen()!r}"] if _chosen() else []
+    for compiler in _candidates():
+        complaint = _complaint(compiler, compiler.identity(), needs)
+        causes.append(f"{shlex.join(compiler.command)} is of no use: {complaint}")
+    listed = f" ({'; '.join(causes)})" if causes else ""
+    return f"no C++ compiler was found{listed}; {HOW_TO_INSTALL}"
+
+
+def _chosen() -> str:
+    return os.environ.get("CXX", "").strip()
+
+
+def _candidates() -> list[Compiler]:
+    """CXX may be a path, with spaces or not, or a command with arguments."""
+    if sys.platform == "win32":
+        return []
+    chosen = _chosen()
+    commands = [[chosen]] if chosen else [["g++"], ["clang++"], ["c++"]]
+    with contextlib.suppress(ValueError):  # a path may hold a lone quote
+        commands += [shlex.split(chosen)] if chosen else []
+    found = [
+        Compiler((os.path.abspath(path), *arguments))
+        for name, *arguments in commands
+        if (path := shutil.which(name))
+    ]
+    return found[:1] if chosen else found
+
+
+@functools.cache
+def _complaint(compiler: Compiler, identity: str, source: str) -> str | None:
+    """Why the compiler can't take `source`. This writes no file, so a full disk is no verdict."""
+    try:
+        done = subprocess.run(
+            [*compiler.command, "-std=c++17", "-fsyntax-only", "-x", "c++", "-"],
+            input=source,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        return str(error)
+    if done.returncode <= 0:  # a signal says nothing about the compiler
+        return None
+    lines = done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"]
+    return next(filter(UNFIT.search, lines), lines[0]).strip()[:300]
 
 
 @contextlib.contextmanager

@@ -173,13 +173,14 @@ def _launch(entry: Json, executables: Sequence[Executable], reads: set[str]) -> 
 
 
 def _record(manifest: Json, device: Device, executables: Sequence[Executable]) -> GraphRecord:
-    info, plan = device.info(), manifest["plans"][0]
-    record = GraphRecord(info.name, info.mode, plan["regions"], Counter(plan["ops"]))
+    name, plan = manifest["device"], manifest["plans"][0]
+    mode = "cpu" if name == DEFAULT else device.info().mode  # asking would try the C++ compiler
+    record = GraphRecord(name, mode, plan["regions"], Counter(plan["ops"]))
     record.add_fallbacks([Fallback(**fallback) for fallback in plan["fallbacks"]])
     for entry, executable in zip(manifest["programs"], executables, strict=True):
         kernels, peak = entry["manifest"]["kernels"], entry["manifest"]["peak_live_bytes"] or 0
         workspace = executable.workspace_bytes(entry["example_sizes"])
-        listed = record.programs if entry["device"] == info.name else record.helper_programs
+        listed = record.programs if entry["device"] == name else record.helper_programs
         memory = entry["manifest"].get("memory", [])
         listed.append(ProgramRecord(files.KEY, "package", kernels, workspace, peak, memory))
     return record

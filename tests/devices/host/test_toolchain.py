@@ -6,6 +6,7 @@ import torch
 
 import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
+from torch_npu_backend._devices import toolchain
 
 REAL_COMPILER = os.environ.get("CXX") or shutil.which("c++")
 
@@ -47,6 +48,43 @@ def test_no_compiler_gives_one_warning_then_the_cpu(no_compiler):
 def test_no_compiler_is_an_error_without_fallback(no_compiler):
     with pytest.raises(npu.UnsupportedError, match="apt install"):
         compiled(double, fallback=False)(torch.randn(5))
+
+
+STAND_IN = 'echo "xcode-select: note: No developer tools were found" >&2; exit 1'
+OLD_GCC = f'exec {REAL_COMPILER} -w -U__clang__ -U__GNUC__ -D__GNUC__=8 "$@"'
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["on the path", "as CXX"])
+@pytest.mark.parametrize(("body", "cause"), [(STAND_IN, "developer tools"), (OLD_GCC, "GCC 9")])
+def test_an_unfit_compiler_counts_as_none(no_compiler, tmp_path, monkeypatch, body, cause, named):
+    path = script(tmp_path / "g++", body)
+    if named:
+        monkeypatch.setenv("CXX", path)
+    with pytest.warns(UserWarning, match=f"{cause}.*apt install"):
+        assert_like_eager(double, torch.randn(5), on=("cpu",))
+    assert not host().available and cause in host().reason
+
+
+def test_the_next_compiler_is_taken_and_a_warm_start_runs_neither(tmp_path, monkeypatch):
+    runs = tmp_path / "runs"
+    script(tmp_path / "g++", f'echo >> "{runs}"; {STAND_IN}')
+    script(tmp_path / "clang++", f'echo >> "{runs}"; exec {REAL_COMPILER} "$@"')
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert_like_eager(double, torch.randn(5))
+    runs.unlink()
+    torch.compiler.reset()
+    toolchain._complaint.cache_clear()  # as in a new process
+    assert_like_eager(double, torch.randn(5))
+    assert npu.report().cache_hits == 1 and not runs.exists()
+
+
+def test_loading_a_package_runs_no_compiler(tmp_path, monkeypatch):
+    x = torch.randn(5)
+    path = npu.export(double, (x,), tmp_path / "double.npu")
+    monkeypatch.setenv("CXX", script(tmp_path / "cxx", 'touch "$0.ran"'))
+    torch.testing.assert_close(npu.load(path)(x), x * 2)
+    assert not (tmp_path / "cxx.ran").exists()
 
 
 @pytest.mark.parametrize("name", ["no-such-compiler", "O'Brien/g++"])

@@ -43,7 +43,9 @@ class AscendDevice(Device):
             open_session()
         except DeviceError as error:
             return str(error)
-        return self.why_no_build() or (None if find_compiler() else why_no_compiler())
+        return self.why_no_build() or (
+            None if find_compiler(self.options.cache) else why_no_compiler()
+        )
 
     @functools.cached_property
     def _chip(self) -> str:
@@ -92,7 +94,7 @@ class AscendDevice(Device):
         """Finishes the build, for this machine's chip and CANN."""
         from torch_npu_backend._devices.ascend import build
 
-        session, compiler = open_session(), find_compiler()
+        session, compiler = open_session(), find_compiler(self.options.cache)
         cann, cache = self._cann, self.options.cache
         assert cann and compiler and self._kernel_compiler  # the device is available
 
@@ -119,7 +121,7 @@ class AscendDevice(Device):
         return bool(chip) and self._reason is None and chip == open_session().chip
 
     def details(self) -> dict[str, str]:
-        compiler = find_compiler()
+        compiler = find_compiler(self.options.cache)
         assert self._cann and self._kernel_compiler and compiler  # the device is available
         try:
             driver = DRIVER_VERSION.read_text(errors="replace").partition("\n")[0]

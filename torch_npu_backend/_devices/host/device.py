@@ -30,10 +30,15 @@ from torch_npu_backend._devices.host.manifest import (
     with_preparation,
 )
 from torch_npu_backend._devices.host.tuning import Tuner
-from torch_npu_backend._devices.toolchain import CORES, find_compiler, why_no_compiler
+from torch_npu_backend._devices.toolchain import (
+    CORES,
+    VECTOR_EXTENSIONS,
+    Compiler,
+    find_compiler,
+    why_no_compiler,
+)
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import CompileError, DeviceError
-from torch_npu_backend._options import Options
 from torch_npu_backend._threads import side_by_side
 
 FLOAT32_ONLY = ("convolution", "pool", "attention")
@@ -42,12 +47,12 @@ FLOAT32_ONLY = ("convolution", "pool", "attention")
 class HostDevice(Device):
     schemes = None
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._compiler = find_compiler()
+    @functools.cached_property
+    def _compiler(self) -> Compiler | None:
+        return find_compiler(self.options.cache, VECTOR_EXTENSIONS)
 
     def info(self) -> DeviceInfo:
-        reason = None if self._compiler else why_no_compiler()
+        reason = None if self._compiler else why_no_compiler(VECTOR_EXTENSIONS)
         return DeviceInfo("host", reason is None, "cpu", reason)
 
     def check_options(self) -> list[str]:
@@ -96,9 +101,8 @@ class HostDevice(Device):
     def _rebuilt(self, artifact: Artifact) -> Artifact:
         """A package's program for this machine: its own may hold instructions that ours lacks."""
         if self._compiler is None:
-            raise DeviceError(
-                f"the program was built for another kind of machine, and {why_no_compiler()}"
-            )
+            reason = why_no_compiler(VECTOR_EXTENSIONS)
+            raise DeviceError(f"the program was built for another kind of machine, and {reason}")
         cache = self.options.cache
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
         key = cache_key(self.identity(), repr(digests))
@@ -109,7 +113,7 @@ class HostDevice(Device):
 
     def _compiled(self, artifact: Artifact) -> Artifact:
         if self._compiler is None:
-            raise CompileError(why_no_compiler())
+            raise CompileError(why_no_compiler(VECTOR_EXTENSIONS))
         files, sources = dict(artifact.files), files_in(artifact, SOURCES)
         preparation, cache = preparation_of(artifact), self.options.cache
         jobs: dict[str, Callable[[], bytes]] = {

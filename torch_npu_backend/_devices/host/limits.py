@@ -11,7 +11,12 @@ from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._devices.host.build import build_library, sources_of
 from torch_npu_backend._devices.host.executable import Call
 from torch_npu_backend._devices.host.loading import address_of, torch_library
-from torch_npu_backend._devices.toolchain import Compiler, find_compiler, open_library
+from torch_npu_backend._devices.toolchain import (
+    VECTOR_EXTENSIONS,
+    Compiler,
+    find_compiler,
+    open_library,
+)
 
 STEPS = 2_000_000
 MEBIBYTES = 512  # well beyond the last-level cache
@@ -21,7 +26,7 @@ SECONDS = 0.3
 
 def measure_limits(threads: int) -> dict[str, float] | None:
     """The best of many runs, as `flops_per_s` and `bytes_per_s`; None without a C++ compiler."""
-    compiler = find_compiler()
+    compiler = find_compiler(needs=VECTOR_EXTENSIONS)
     if compiler is None:
         return None
     library = _library(compiler)

@@ -33,7 +33,7 @@ u64 tensor(void* data, i32 dtype, const i64* layout) {
   return handle;
 }
 
-u64 real(double value) { return __builtin_bit_cast(u64, value); }
+u64 real(double value) { return bit_cast<u64>(value); }
 
 u64 string(const char* text, u64 length) {
   u64 handle = 0;

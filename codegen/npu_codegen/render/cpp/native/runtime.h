@@ -71,6 +71,15 @@ NPU_INLINE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// GCC has __builtin_bit_cast only from release 11.
+template <class To, class From>
+NPU_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  __builtin_memcpy(&result, &value, sizeof result);
+  return result;
+}
+
 NPU_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 }  // namespace npu

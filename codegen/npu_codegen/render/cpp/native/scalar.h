@@ -21,20 +21,25 @@ constexpr f64 kInfinity = __builtin_inf(), kNan = __builtin_nan("");
 
 enum Fault : i32 { kBadIndex = 1, kZeroDivision = 2, kLibraryError = 3, kCustomError = 4 };
 
+template <class A, class B>
+constexpr bool kIsSame = false;
 template <class T>
-constexpr bool kIsFloat = __is_same(T, f32) || __is_same(T, f64);
+constexpr bool kIsSame<T, T> = true;
+
 template <class T>
-constexpr bool kIsHalf = __is_same(T, f16) || __is_same(T, bf16);
+constexpr bool kIsFloat = kIsSame<T, f32> || kIsSame<T, f64>;
+template <class T>
+constexpr bool kIsHalf = kIsSame<T, f16> || kIsSame<T, bf16>;
 
 template <class To, class From>
 NPU_INLINE To cast(From x) {
   if constexpr (kIsHalf<From>) {
     return cast<To>(widen(x));
-  } else if constexpr (__is_same(To, f16)) {
+  } else if constexpr (kIsSame<To, f16>) {
     return to_f16(f32(x));
-  } else if constexpr (__is_same(To, bf16)) {
+  } else if constexpr (kIsSame<To, bf16>) {
     return to_bf16(f32(x));
-  } else if constexpr (kIsFloat<From> && __is_same(To, u8)) {
+  } else if constexpr (kIsFloat<From> && kIsSame<To, u8>) {
     return u8(i64(x));  // negative values wrap, as in PyTorch
   } else if constexpr (kIsFloat<From> && sizeof(To) < 4) {
     return To(i32(x));

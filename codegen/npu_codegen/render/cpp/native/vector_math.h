@@ -23,8 +23,8 @@ NPU_INLINE float polynomial(float x, float constant, Floats... higher) {
   return fma(polynomial(x, higher...), x, constant);
 }
 
-NPU_INLINE i32 bits_of(float x) { return __builtin_bit_cast(i32, x); }
-NPU_INLINE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+NPU_INLINE i32 bits_of(float x) { return bit_cast<i32>(x); }
+NPU_INLINE float from_bits(u32 bits) { return bit_cast<float>(bits); }
 
 // Adding this rounds a small float to an integer n, and leaves n + 127 in the sum's low bits.
 constexpr float kRounder = 0x1.8p23f + 127;
