@@ -14,7 +14,6 @@ from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.overlap import guard_overlap
 from torch_npu_backend._frontend.quantized import pt2e
 from torch_npu_backend._frontend.shortcut import needs_no_wrappers, shortcut
-from torch_npu_backend._frontend.versions import pass_on_versions
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def capture(
     )
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False), faithful_tracing():
-        traced = pass_on_versions(trace(module, example_inputs), example_inputs)
+        traced = trace(module, example_inputs)
     if tracing.written:
         return guard_overlap(traced, module, example_inputs, tracing.written)
     return shortcut(traced, tracing.bare) if tracing.bare else traced

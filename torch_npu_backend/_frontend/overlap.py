@@ -63,4 +63,5 @@ def _intersect(a: torch.Tensor, b: torch.Tensor) -> bool:
 def addresses_of(tensor: torch.Tensor) -> range:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return range(tensor.data_ptr(), tensor.data_ptr() + nbytes)
+    start = tensor.const_data_ptr()
+    return range(start, start + nbytes)

@@ -10,6 +10,7 @@ import torch
 
 from torch_npu_backend._errors import PackageError
 from torch_npu_backend._packages.expressions import Json, torch_constant
+from torch_npu_backend._runtime.watcher import mark_as_ours
 
 ALIGNMENT = 64  # of the data in a file, so that mapped weights start on a cache line
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -110,4 +111,6 @@ def view(entry: Json, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         # Another zip tool has repacked the file. All plans must see one copy of a buffer.
         data = parts[name] = data.clone()
     # A storage of its own, so that offsets within it mean what they did in the model.
-    return torch.frombuffer(data.numpy(), dtype=dtype).as_strided(layout.shape, layout.stride())
+    weight = torch.frombuffer(data.numpy(), dtype=dtype)
+    mark_as_ours(weight)
+    return weight.as_strided(layout.shape, layout.stride())

@@ -14,25 +14,39 @@ from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import freezable, freeze
 from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._options import Options
-from torch_npu_backend._runtime.refresh import glance, holders
+from torch_npu_backend._runtime.refresh import holders
+from torch_npu_backend._runtime.storages import borrow
+from torch_npu_backend._runtime.watcher import Watch
 
 Compiled = Callable[[list[Any]], Any]
-Stamps = list[tuple[int, int, bytes]]
+Key = tuple[tuple[int, int], ...]
 
 # A weight that has changed this often is state, and is passed on each call from then on.
 MAX_CHANGES = 3
+MAX_HISTORIES = 64
 
 
 @dataclass
 class Instance:
     """One model's weights as they were frozen, and its function for each set of sizes."""
 
-    watchers: list[weakref.ref[torch.Tensor]]
-    changes: Counter[int] = field(default_factory=Counter)  # by position among the arguments
-    # Aliases: they keep a freed address from being reused, but not the model alive.
-    frozen: dict[int, torch.Tensor] = field(default_factory=dict)
-    stamps: Stamps = field(default_factory=list)
+    frozen: dict[int, torch.Tensor]  # by position among the arguments; borrowed from the model
+    watch: Watch
+    # A weak reference to a weight itself would make `swap_tensors` refuse it.
+    owners: list[weakref.ref[torch.UntypedStorage]]
     functions: dict[tuple[int, ...], Compiled] = field(default_factory=dict)
+
+
+@dataclass
+class History:
+    """Of one model's weights, by position. It outlives an instance, which `.data = x` may free."""
+
+    digests: dict[int, bytes | None] = field(default_factory=dict)
+    changes: Counter[int] = field(default_factory=Counter)
+
+    def note(self, digests: dict[int, bytes | None]) -> None:
+        self.changes.update(at for at, new in digests.items() if self.digests.get(at, new) != new)
+        self.digests = digests
 
 
 class Specializer:
@@ -51,7 +65,8 @@ class Specializer:
         inputs = graph.module.graph.find_nodes(op="placeholder")
         self._readers = [(inputs.index(s.node), s.method, s.axis) for s in self._sources.values()]
         # Instances of a model share one graph, and are told apart by their weights' identities.
-        self._instances: dict[tuple[int, ...], Instance] = {}
+        self._instances: dict[Key, Instance] = {}
+        self._histories: dict[Key, History] = {}  # least recently used first
         self._lock = threading.Lock()
         holders.add(self)
 
@@ -60,12 +75,15 @@ class Specializer:
             getattr(arguments[position], method)(axis) if method else arguments[position]
             for position, method, axis in self._readers
         )
+        # Programs borrow the weights' memory, which another thread must not free during the call.
+        _held = [arguments[position].untyped_storage() for position in self._weights]
         with self._lock:
             function = self._function(self._instance(arguments), sizes)
         return function(arguments)
 
     def forget(self) -> None:
         self._instances.clear()
+        self._histories.clear()
 
     def _function(self, instance: Instance, sizes: tuple[int, ...]) -> Compiled:
         if sizes not in instance.functions:
@@ -77,26 +95,38 @@ class Specializer:
         return instance.functions[sizes]
 
     def _instance(self, arguments: Sequence[Any]) -> Instance:
-        weights = [arguments[position] for position in self._weights]
-        key, instances = tuple(map(id, weights)), self._instances
-        if (instance := instances.get(key)) is None:
-            watchers = [weakref.ref(weight, lambda _: instances.pop(key, 0)) for weight in weights]
-            instance = instances[key] = Instance(watchers)
-        elif (stamps := _stamps(arguments, instance.frozen)) == instance.stamps:
-            return instance
-        else:
-            compared = zip(instance.frozen, instance.stamps, stamps, strict=True)
-            instance.changes.update(position for position, old, new in compared if old != new)
-        steady = [at for at in self._weights if instance.changes[at] < MAX_CHANGES]
-        instance.frozen = {position: arguments[position].detach() for position in steady}
-        instance.stamps = _stamps(arguments, instance.frozen)
-        instance.functions.clear()
-        return instance
+        key = tuple((id(arguments[at]), arguments[at]._cdata) for at in self._weights)
+        old = self._instances.get(key)
+        if old and not _is_in_place(old.frozen, arguments):
+            old = None
+        if old and old.watch.is_quiet(arguments):
+            return old
+        history = self._histories[key] = self._histories.pop(key, None) or History()
+        if len(self._histories) > MAX_HISTORIES:
+            del self._histories[next(iter(self._histories))]
+        steady = [at for at in self._weights if history.changes[at] < MAX_CHANGES]
+        watch = Watch(arguments, steady, needs_digests=True)
+        history.note({at: c.digest for at, c in zip(steady, watch.contents, strict=True)})
+        if old and old.watch.contents == watch.contents:  # they were only read
+            old.watch = watch
+            return old
+        self._instances.pop(key, None)
+        steady = [at for at in steady if history.changes[at] < MAX_CHANGES]
+        # With nothing frozen, nothing tells when the model is freed. All such share their programs.
+        key = key if steady else ()
+        if key not in self._instances:
+            self._instances[key] = self._freeze(key, arguments, steady)
+        return self._instances[key]
+
+    def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> Instance:
+        instances, watch = self._instances, Watch(arguments, positions, needs_digests=True)
+        storages = [arguments[position].untyped_storage() for position in positions]
+        return Instance(
+            {position: borrow(arguments[position]) for position in positions},
+            watch,
+            [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages],
+        )
 
 
-def _stamps(arguments: Sequence[Any], frozen: dict[int, torch.Tensor]) -> Stamps:
-    weights = map(arguments.__getitem__, frozen)
-    # A tensor made under inference_mode counts no versions.
-    return [
-        (w.data_ptr(), 0 if w.is_inference() else w._version, bytes(glance(w))) for w in weights
-    ]
+def _is_in_place(frozen: dict[int, torch.Tensor], arguments: Sequence[Any]) -> bool:
+    return all(arguments[at].const_data_ptr() == x.const_data_ptr() for at, x in frozen.items())

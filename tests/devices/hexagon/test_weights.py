@@ -1,6 +1,8 @@
 """Programs have their sizes and weights baked in."""
 
+import copy
 import gc
+import io
 import weakref
 
 import pytest
@@ -16,7 +18,7 @@ from torch_npu_backend._runtime.specialize import MAX_CHANGES
 X = torch.linspace(-2, 2, 24).view(3, 8)
 
 
-def test_changes_that_can_be_noticed():
+def test_each_change_builds_once():
     model = nn.Linear(8, 8)
     fast = on_npu(model, fallback=False)
     assert_near(fast(X), model(X))
@@ -37,14 +39,46 @@ def test_statistics_that_eager_training_updates_are_noticed():
     assert_near(fast(X), model(X))
 
 
-def test_refresh_weights_reads_a_change_that_cannot():
-    model = nn.Linear(8, 8)
-    fast = on_npu(model, fallback=False)
-    before = fast(X)
+def test_writes_that_count_no_version():
+    model = nn.Linear(8, 11)
+    fast, array = on_npu(model, fallback=False), model.bias.detach().numpy()
+    fast(X)
     model.weight.data[-1].mul_(-3)
-    assert torch.equal(fast(X), before)
-    npu.refresh_weights()
     assert_near(fast(X), model(X))
+    array[-1] += 2
+    assert_near(fast(X), model(X))
+    assert npu.report().builds == 3
+
+
+def test_reads_neither_load_a_program_nor_count_as_changes():
+    model = nn.Linear(8, 9)
+    fast = on_npu(model, fallback=False)
+    for _ in range(MAX_CHANGES + 1):
+        assert_near(fast(X), model(X))
+        torch.save(model.state_dict(), io.BytesIO())
+        model.bias.detach().numpy()
+        model.load_state_dict(copy.deepcopy(model).state_dict())
+    assert (npu.report().builds, npu.report().cache_hits) == (1, 0)
+    model.share_memory()
+    assert_near(fast(X), model(X))
+    assert npu.report().builds == 1
+
+
+def test_weights_can_be_swapped():
+    model, other = nn.Linear(8, 2), nn.Linear(8, 2)
+    fast = on_npu(model, fallback=False)
+    fast(X)
+    torch.utils.swap_tensors(model.weight, other.weight)
+    assert_near(fast(X), model(X))
+
+
+def test_weights_that_keep_being_replaced_become_inputs():
+    model = nn.Linear(8, 10)
+    fast = on_npu(model, fallback=False)
+    for _ in range(MAX_CHANGES + 3):
+        assert_near(fast(X), model(X))
+        nn.utils.vector_to_parameters(torch.randn(90), model.parameters())
+    assert npu.report().builds == MAX_CHANGES + 1
 
 
 def test_each_instance_has_its_own_weights():

@@ -1,7 +1,9 @@
 """What `freeze=True` prepares gives eager's results, and never goes stale."""
 
 import copy
+import ctypes
 import gc
+import io
 import math
 import weakref
 
@@ -13,6 +15,7 @@ from torch.nn import functional
 import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
 from torch_npu_backend._devices.host import frozen
+from torch_npu_backend._runtime import watcher
 
 FREEZE = {"freeze": True}
 
@@ -118,7 +121,8 @@ def test_symbolic_sizes_share_the_packed_weights():
 
 
 def fused_step(model):
-    model.weight.grad = torch.ones_like(model.weight)
+    model.weight.grad = torch.zeros_like(model.weight)
+    model.weight.grad[-1] = 1
     torch.optim.SGD([model.weight], lr=0.1, fused=True).step()
 
 
@@ -128,7 +132,9 @@ CHANGES = {
     "data": lambda model: setattr(model.weight, "data", torch.randn(9, 6)),
     "parameter": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(9, 6))),
     "fused optimizer": fused_step,
-    "refreshed": lambda model: (model.weight.data[-1].mul_(2), npu.refresh_weights()),
+    "through data": lambda model: model.weight.data[-1].mul_(2),
+    "through numpy": lambda model: model.weight.detach().numpy()[-1].fill(torch.rand(()).item()),
+    "by another graph": lambda model: compiled(lambda w: w[-1].mul_(2))(model.weight.data),
 }
 
 
@@ -139,7 +145,63 @@ def test_changed_weights_are_packed_again_without_a_build(change):
     for _ in range(5):
         torch.testing.assert_close(fast(x), model(x))
         CHANGES[change](model)
+    assert launches()["packed_product"] == 1
+    assert npu.report().builds <= 1 + (change == "by another graph")
+
+
+def test_refresh_weights_reads_a_write_through_an_address_that_was_kept():
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    fast, address = compiled(model, freeze=True), model.weight.data_ptr()
+    fast(x)
+    ctypes.memset(address, 0, model.weight.nbytes)
+    npu.refresh_weights()
+    torch.testing.assert_close(fast(x), model.bias.expand(3, 9))
     assert launches() == {"packed_product": 1}
+
+
+def test_a_tensor_that_was_changed_while_it_was_away():
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    fast, tensors = compiled(model, freeze=True), [torch.randn(9, 6), torch.randn(9, 6)]
+    for turn in range(4):
+        model.weight.data = tensors[turn % 2]
+        torch.testing.assert_close(fast(x), model(x))
+        tensors[1 - turn % 2][-1] += 1
+    assert launches() == {"packed_product": 1}
+
+
+def test_programs_that_share_a_weight_all_see_its_change():
+    model, inputs = nn.Linear(6, 9), [torch.randn(3, 6), torch.randn(40, 6)]
+    fast = compiled(model, dynamic=False, freeze=True)
+    for _ in range(3):
+        for x in inputs:
+            torch.testing.assert_close(fast(x), model(x))
+        model.weight.data[-1] += 1
+    assert npu.report().graphs == 2
+    assert set(launches()) == {"packed_product"}
+
+
+def test_a_package_that_writes_to_a_frozen_weight(tmp_path):
+    class Doubling(nn.Module):
+        def forward(self, weight):
+            return weight[-1].mul_(2).sum()
+
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    double = npu.load(npu.export(Doubling(), (torch.ones(9, 6),), tmp_path / "double.npu"))
+    fast = compiled(model, freeze=True)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))
+        double(model.weight.data)
+    assert launches()["packed_product"] == 1
+
+
+def test_reading_weights_packs_them_again_at_most_once():
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    fast, packed = compiled(model, freeze=True), []
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))
+        packed.append(list(frozen._shared.values())[-1])
+        torch.save(model.state_dict(), io.BytesIO())
+    assert packed[1] is packed[2]
 
 
 def test_statistics_that_eager_training_updates_are_folded_again():
@@ -236,3 +298,12 @@ def test_a_package_packs_its_weights_when_it_first_runs(tmp_path):
     torch.compiler.reset()
     torch.testing.assert_close(npu.load(tmp_path / "model.npu")(image), model(image))
     assert launches()["packed_product"] == 3
+
+
+def test_a_package_compares_none_of_its_mapped_weights(tmp_path, monkeypatch):
+    model, x = nn.Linear(6, 9), torch.randn(3, 6)
+    loaded = npu.load(npu.export(model, (x,), tmp_path / "model.npu", options=FREEZE))
+    monkeypatch.delattr(watcher, "hashlib")
+    for _ in range(2):
+        torch.testing.assert_close(loaded(x), model(x))
+    assert launches()["packed_product"]

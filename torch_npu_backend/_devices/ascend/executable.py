@@ -85,7 +85,8 @@ class AscendExecutable:
         targets = [inputs[position].detach() for position in self._manifest["updates"]]
         updates = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in targets]
         checks = torch.empty(self._manifest["checks"], dtype=torch.float32, device="cpu")
-        addresses = [x.data_ptr() for x in (*inputs, *outputs, *updates, *checks)]
+        addresses = [x.const_data_ptr() for x in inputs]
+        addresses += [x.data_ptr() for x in (*outputs, *updates, *checks)]
         blocking = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
         report = Report()
         with tracing.span("aicore", "acl_tasks", self._manifest["origins"], mode="hardware"):

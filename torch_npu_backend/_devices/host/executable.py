@@ -17,7 +17,7 @@ from torch.autograd import _profiler_enabled
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._devices.host import arenas
-from torch_npu_backend._devices.host.frozen import FrozenWeights, count_writes
+from torch_npu_backend._devices.host.frozen import FrozenWeights
 from torch_npu_backend._devices.host.loading import address_of, torch_library
 from torch_npu_backend._devices.host.manifest import LIBRARY, preparation_of
 from torch_npu_backend._devices.host.tuning import Tuner
@@ -37,7 +37,8 @@ Call = ctypes.c_int64 * 8
 Trace = ctypes.c_int64 * 5
 
 _fill_call = struct.Struct("8q").pack_into  # several times quicker than Call's own constructor
-_data_ptr = torch.Tensor.data_ptr
+# Asking for an address to write to is what tells the watcher of frozen weights of a write.
+_data_ptr, _const_data_ptr = torch.Tensor.data_ptr, torch.Tensor.const_data_ptr
 
 
 class HostExecutable:
@@ -82,12 +83,22 @@ class HostExecutable:
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        addresses = list(map(_data_ptr, inputs))
+        if not self._updated:
+            return self._call(inputs, outputs, sizes)
+        written = [inputs[position] for position in self._updated]
+        list(map(_data_ptr, written))
+        try:
+            self._call(inputs, outputs, sizes)
+        finally:  # again, as another thread may have frozen them halfway
+            list(map(_data_ptr, written))
+
+    def _call(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        addresses = list(map(_const_data_ptr, inputs))
         if self._frozen:
             instance = self._frozen.instance(inputs, addresses)  # held until the call is over
             addresses += instance.addresses
-        if self._updated:
-            count_writes(map(inputs.__getitem__, self._updated))
         values = self._sizes.pack(*sizes)
         if tuner := self._tuner:
             self._tuner = None
