@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_npu_backend._backend import add_record
-from torch_npu_backend._devices import device_names, open_device
+from torch_npu_backend._devices import DEFAULT, device_names, open_device
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault
 from torch_npu_backend._errors import DeviceError, PackageError
 from torch_npu_backend._options import Options, read_options
