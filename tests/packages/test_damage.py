@@ -162,6 +162,64 @@ def test_another_cpu_rebuilds_and_never_runs_the_stored_code(folder, monkeypatch
         npu.load(path)
 
 
+@pytest.mark.parametrize("compiler", [True, False])
+def test_the_cpu_part_of_an_npu_package_runs_on_another_machine(tmp_path, monkeypatch, compiler):
+    def from_elsewhere(header, members):
+        for number, program in enumerate(header["manifest"]["programs"]):
+            if program["device"] == "host":
+                program["manifest"]["machine"] = "another CPU"
+                members[f"programs/{number}/program.so"] = b"not for this one"
+
+    def function(x, total):
+        scores = x @ torch.eye(8).flip(0)
+        total.add_(scores.double().t()[:2].sum())
+        return scores.argmax(1), scores.max(1).indices * x.shape[0]
+
+    if not any(device.name == "hexagon" and device.available for device in npu.devices()):
+        pytest.skip("needs hexagon")
+    x, path = torch.stack([X, -X]), tmp_path / "model.npu"
+    total, wanted_total = torch.zeros(2, dtype=torch.float64)
+    shapes = [{0: torch.export.Dim("rows", max=3)}, None]
+    npu.export(function, (x, total), path, dynamic_shapes=shapes, options={"device": "hexagon"})
+    repack(path, from_elsewhere)
+    torch.compiler.reset()
+    if not compiler:
+        monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    loaded = npu.load(path)
+    for rows in (x, x[:1]):
+        torch.testing.assert_close(loaded(rows, total), function(rows, wanted_total))
+    torch.testing.assert_close(total, wanted_total, rtol=1e-2, atol=0)
+    report = npu.report()
+    assert placed()["aicore"] and "aten.argmax.default" in {left.op for left in report.fallbacks}
+    assert any(kernel["kind"] == "cpu" for kernel in report.kernels) == compiler
+
+
+def test_a_package_with_one_trace_stays_inside_its_tensors_at_size_one(tmp_path):
+    def as_first_written(header, _):
+        del header["manifest"]["variants"]
+        for symbol in header["manifest"]["signature"]["symbols"].values():
+            symbol["min"] = symbol.pop("smallest")
+
+    def function(argument, product, whole):
+        whole += 1
+        return argument[-2:] > 0, (product @ torch.eye(8))[1] * 2, whole.sum(0)
+
+    args, path = [torch.randn(3, 8) for _ in range(3)], tmp_path / "model.npu"
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * 3
+    with pytest.warns(UserWarning, match="max_programs is 1"):
+        npu.export(function, args, path, dynamic_shapes=shapes, options={"max_programs": 1})
+    repack(path, as_first_written)
+    loaded, (x, y, z) = npu.load(path), args
+    ours, theirs = z[:1].clone(), z[:1].clone()
+    with pytest.warns(UserWarning, match="export it again"):
+        for _ in range(2):
+            torch.testing.assert_close(loaded(x, y, ours), function(x, y, theirs))
+    for beyond in ((x[1:2], y, ours), (x, y[1:2], ours)):
+        with pytest.raises(ValueError, match="reaches beyond a tensor"):
+            loaded(*beyond)
+    assert torch.equal(ours, theirs) and set(placed()) == {"aicore"}
+
+
 @pytest.mark.parametrize("weights", ["internal", "individual"])
 def test_an_interrupted_export_leaves_the_old_package(folder, monkeypatch, weights):
     def interrupt(*_):

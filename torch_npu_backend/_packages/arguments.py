@@ -48,14 +48,40 @@ class Signature:
             self._conditions.append((decode(condition, reads), reads, format_size(condition)))
         self.names = [*self._symbols, *(entry["name"] for entry in self._inputs)]
 
-    def bind(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """The values of `names`, and each (argument, copy) where the model writes to the copy."""
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         leaves = self._leaves(args, kwargs)
         for entry, spec, leaf in zip(self._inputs, self._specs, leaves, strict=True):
             _check_type(entry, spec, leaf)
-        values: dict[str, Any] = {name: self._size(name, leaves) for name in self._symbols}
+        return leaves
+
+    def sizes(self, leaves: Sequence[Any]) -> dict[str, int]:
+        return {name: self._size(name, leaves) for name in self._symbols}
+
+    def too_small(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Those of `sizes` that the trace with this signature doesn't hold for."""
+        return {name: size for name, size in sizes.items() if size < self._symbols[name]["min"]}
+
+    def has_size_one(self, sizes: Mapping[str, int]) -> bool:
+        shapes = (
+            zip(entry["shape"], spec.shape(sizes), strict=True)
+            for entry, spec in zip(self._inputs, self._specs, strict=True)
+            if isinstance(spec, TensorSpec)
+        )
+        dynamic = [size for shape in shapes for form, size in shape if isinstance(form, dict)]
+        return any(size <= 1 for size in (*sizes.values(), *dynamic))
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        return " and ".join(
+            f"{self._where(name)} is {sizes[name] * symbol['scale'] + symbol['offset']}"
+            for name, symbol in self._symbols.items()
+            if name in sizes
+        )
+
+    def bind(
+        self, leaves: Sequence[Any], sizes: Mapping[str, int]
+    ) -> tuple[dict[str, Any], list[tuple[torch.Tensor, torch.Tensor]]]:
+        """The values of `names`, and each (argument, copy) where the model writes to the copy."""
+        values: dict[str, Any] = dict(sizes)
         copies = []
         for entry, spec, leaf in zip(self._inputs, self._specs, leaves, strict=True):
             value = values[entry["name"]] = _checked(entry, spec, leaf, values)
@@ -64,10 +90,10 @@ class Signature:
                 copies += [] if value is leaf else [(leaf, value)]
         for holds, reads, text in self._conditions:
             if not holds(values):
-                sizes = " and ".join(
+                found = " and ".join(
                     f"{self._where(s)} is {values[s]} ({s})" for s in sorted(reads)
                 )
-                raise ValueError(f"the package needs {text}, but {sizes}")
+                raise ValueError(f"the package needs {text}, but {found}")
         return values, copies
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -89,7 +115,7 @@ class Signature:
         leaf, scale, offset = leaves[symbol["input"]], symbol["scale"], symbol["offset"]
         size = leaf if symbol["axis"] is None else leaf.shape[symbol["axis"]]
         value, remainder = divmod(size - offset, scale)
-        low, high = symbol["min"], symbol["max"]
+        low, high = symbol.get("smallest", symbol["min"]), symbol["max"]
         if remainder or value < low or (high is not None and value > high):
             upper = "up" if high is None else f"to {high * scale + offset}"
             steps = f" in steps of {scale}" if scale != 1 else ""

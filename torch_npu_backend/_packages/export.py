@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,13 @@ from torch_npu_backend._notices import warn_once
 from torch_npu_backend._options import one_of, read_options
 from torch_npu_backend._packages import files
 from torch_npu_backend._packages.build import Built, build_regions
-from torch_npu_backend._packages.expressions import decode
+from torch_npu_backend._packages.example import Example
+from torch_npu_backend._packages.expressions import Json, decode
 from torch_npu_backend._packages.plan import Parts, describe_plan
 from torch_npu_backend._packages.settings import KEPT_OPTIONS
 from torch_npu_backend._packages.staging import require_replaceable
-from torch_npu_backend._packages.trace import Traced, trace
+from torch_npu_backend._packages.trace import Traced, as_module, trace
+from torch_npu_backend._packages.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._report import GraphRecord
 from torch_npu_backend._version import versions
 
@@ -48,20 +50,22 @@ def export(
     path, mode = Path(path).expanduser(), _check_arguments(model, args, kwargs, weights)
     require_replaceable(path)
     job = _job(options)
-    traced = trace(model, tuple(args), kwargs or {}, dynamic_shapes)
-    job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
+    traced = trace(Example.of(as_module(model), args, kwargs or {}, dynamic_shapes))
+    if job.device.specializes:
+        _require_few_sizes(job, traced.signature, lowest="smallest")
+    small, refused = _trace_small_sizes(job, traced)
+    written = [tensor for each in (traced, *(t for _, t in small)) for tensor in each.written]
 
     start, parts = time.perf_counter(), Parts()
-    plans = []
-    for sizes, division in _divisions(job, traced):
-        plans.append({"sizes": sizes} | describe_plan(division, traced, parts))
-        job.record.add_fallbacks(division.fallbacks)
+    plans = _plans(job, traced, written, parts)
+    variants = [_variant(job, fixed, each, written, parts) for fixed, each in small]
     manifest = {
         "made_with": versions(),
         "device": job.record.device,
         "options": {name: getattr(job.options, name) for name in KEPT_OPTIONS},
         "signature": traced.signature,
         "plans": plans,
+        "variants": variants + refused,
         "programs": [
             {
                 "device": kept.device,
@@ -109,24 +113,63 @@ def _job(given: Mapping[str, Any] | None) -> Job:
     return Job(device, options, GraphRecord(info.name, info.mode), dump, guarded_inputs=True)
 
 
-def _divisions(job: Job, traced: Traced) -> Iterator[tuple[list[int] | None, Division[Built]]]:
+def _trace_small_sizes(job: Job, general: Traced) -> tuple[list[tuple[Fixed, Traced]], list[Json]]:
+    traces, refused = [], []
+    for fixed in small_sizes(general, job.options.max_programs):
+        try:
+            traces.append((fixed, trace_variant(general, fixed)))
+        except UnsupportedError as error:  # mostly because eager refuses these sizes too
+            refused.append({"fixed": fixed, "refusal": str(error).partition("\n")[0]})
+    return traces, refused
+
+
+def _variant(
+    job: Job, fixed: Fixed, traced: Traced, written: Sequence[torch.Tensor], parts: Parts
+) -> Json:
+    try:
+        plans = _plans(job, traced, written, parts)
+    except UnsupportedError as error:
+        warn_once(str(error), f"the package will refuse a dynamic size of 1, because there {error}")
+        return {"fixed": fixed, "refusal": str(error)}
+    return {"fixed": fixed, "signature": traced.signature, "plans": plans}
+
+
+def _plans(job: Job, traced: Traced, written: Sequence[torch.Tensor], parts: Parts) -> list[Json]:
+    job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
+    # A buffer that only another trace writes to must not be frozen in this one.
+    changing = {tensor.untyped_storage().data_ptr() for tensor in written}
+    steady = [
+        position
+        for position, (_, tensor) in traced.weights.items()
+        if not changing or tensor.untyped_storage().data_ptr() not in changing
+    ]
+    plans = []
+    for sizes, division in _divisions(job, traced, steady):
+        plans.append({"sizes": sizes} | describe_plan(division, traced, parts))
+        job.record.add_fallbacks(division.fallbacks)
+    return plans
+
+
+def _divisions(
+    job: Job, traced: Traced, steady: list[int]
+) -> Iterator[tuple[list[int] | None, Division[Built]]]:
     """One for all sizes, or else one for each value of the symbols."""
     if not job.device.specializes:
-        mark_weights(traced.module, traced.weights)
+        mark_weights(traced.module, steady)
         yield None, divide(job, traced.module, build_regions, sources=traced.sources)
         return
-    fixed = [] if job.options.freeze is False else freezable(traced.module, traced.weights)
+    fixed = [] if job.options.freeze is False else freezable(traced.module, steady)
     frozen = {position: traced.weights[position][1] for position in fixed}
     for sizes in _all_sizes(job, traced):
         module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
         yield list(sizes), divide(job, module, build_regions, sources={})
 
 
-def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
-    symbols, limit = traced.signature["symbols"], job.options.max_programs
-    counts = [math.inf if s["max"] is None else s["max"] - s["min"] + 1 for s in symbols.values()]
+def _require_few_sizes(job: Job, signature: Json, lowest: str) -> None:
+    symbols, limit = signature["symbols"], job.options.max_programs
+    counts = [math.inf if s["max"] is None else s["max"] - s[lowest] + 1 for s in symbols.values()]
     if math.prod(counts) > limit:
-        inputs = traced.signature["inputs"]
+        inputs = signature["inputs"]
         labels = dict.fromkeys(
             repr(inputs[symbol["input"]]["label"]) for symbol in symbols.values()
         )
@@ -134,6 +177,11 @@ def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
             f"{job.record.device} needs a program for each set of sizes, and dynamic_shapes gives "
             f"{' and '.join(labels)} more than max_programs={limit}. Give each Dim a min and max"
         )
+
+
+def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
+    _require_few_sizes(job, traced.signature, lowest="min")
+    symbols = traced.signature["symbols"]
     conditions = list(map(decode, traced.signature["conditions"]))
     every = itertools.product(*(range(s["min"], s["max"] + 1) for s in symbols.values()))
     named = (dict(zip(symbols, sizes, strict=True)) for sizes in every)

@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 from npu_codegen.errors import Unsupported
 from torch_npu_backend._errors import PackageError
 from torch_npu_backend._frontend.nodes import SYMBOLIC, copy_of_constant
+from torch_npu_backend._frontend.quantized.operators import DEQUANTIZE, QUANTIZE
 
 Json = Any
 Values = Mapping[str, Any]
@@ -34,6 +35,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (min, max, int, float, bool, round, sum)},
     "complex": complex,
     "where": lambda condition, chosen, other: chosen if condition else other,
+    **{str(op): op for op in (QUANTIZE, DEQUANTIZE)},
 }
 CONSTANTS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
@@ -69,7 +71,7 @@ def call(name: str, *args: Json, **kwargs: Json) -> Json:
 def function_name(target: Any) -> str | None:
     """What a package calls the target of an fx node, if it can call it."""
     if isinstance(target, OpOverload):
-        return str(target) if target.namespace == "aten" else None
+        return str(target) if target.namespace == "aten" else _TARGETS.get(target)
     return _TARGETS.get(target)
 
 

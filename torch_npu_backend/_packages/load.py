@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,22 @@ import torch
 
 from torch_npu_backend._backend import add_record
 from torch_npu_backend._devices import DEFAULT, device_names, open_device
-from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault
+from torch_npu_backend._devices.contract import Device, Executable
 from torch_npu_backend._errors import DeviceError, PackageError
+from torch_npu_backend._notices import warn_once
 from torch_npu_backend._options import Options, read_options
-from torch_npu_backend._packages import files, settings, structure, weights
-from torch_npu_backend._packages.arguments import Signature, TensorSpec
-from torch_npu_backend._packages.expressions import Json, decode
+from torch_npu_backend._packages import files, settings, structure
+from torch_npu_backend._packages.arguments import Signature
+from torch_npu_backend._packages.expressions import Json
+from torch_npu_backend._packages.padding import Padded
+from torch_npu_backend._packages.steps import Launcher, Plan
 from torch_npu_backend._report import Fallback, GraphRecord, ProgramRecord
 
-Step = Callable[[dict[str, Any]], None]
+TOO_MANY = "export it with a larger max_programs, which limits the traces for sizes of 1"
+NO_VARIANTS = (
+    "an earlier version wrote this package, and at a size of 1 it takes the path that the model "
+    "takes at larger ones; export it again"
+)
 
 
 def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = None) -> Any:
@@ -41,7 +48,7 @@ def _load_foreign(path: Path, options: Options) -> Any:
     for name in device_names():
         device = open_device(name, options)
         if model := device.load_foreign(path):
-            settings.warn_of_ignored_options(device)
+            settings.warn_of_ignored_options(name, device)
             return model
     raise PackageError("it is not a package that npu.export wrote, nor a model that a device knows")
 
@@ -51,133 +58,125 @@ class Package:
 
     def __init__(self, contents: files.Contents, options: Options) -> None:
         manifest = contents.manifest
-        signature = manifest["signature"]
-        self._signature, self._result = Signature(signature), signature["result"]
-        self._symbols = list(signature["symbols"])
         names = {manifest["device"], *(entry["device"] for entry in manifest["programs"])}
         devices = {name: settings.open_for_use(name, options) for name in names}
-        settings.warn_of_ignored_options(devices[manifest["device"]])
+        settings.warn_of_ignored_options(manifest["device"], devices[manifest["device"]])
         self._mapped = contents.mapped
-        executables = [
-            devices[entry["device"]].load(artifact)
-            for entry, artifact in zip(manifest["programs"], contents.programs, strict=True)
-        ]
-        self._plans: dict[tuple[int, ...] | None, Plan] = {}
-        for entry in manifest["plans"]:
-            sizes = None if entry["sizes"] is None else tuple(entry["sizes"])
-            self._plans[sizes] = Plan(entry, self._signature.names, contents.weights, executables)
-        add_record(_record(manifest, devices[manifest["device"]], executables))
+        executables = _load_programs(contents, devices)
+
+        def launcher(step: Json) -> Executable | None:
+            return executables[step["program"]]
+
+        self._general = Variant(manifest, contents.weights, launcher)
+        self._small: dict[frozenset[tuple[str, int]], Variant | str] = {
+            frozenset(entry["fixed"].items()): entry.get("refusal")
+            or Variant(entry, contents.weights, launcher)
+            for entry in manifest.get("variants", ())
+        }
+        self._padded = _padded_variant(contents, executables)
+        self._record = _record(manifest, devices[manifest["device"]], executables)
+        self._reported: set[Plan] = set()
+        add_record(self._record)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            values, copies = self._signature.bind(args, kwargs)
-            plan = self._plans.get(None) or self._plans[tuple(values[s] for s in self._symbols)]
+            leaves = self._general.signature.leaves(args, kwargs)
+            variant, sizes = self._choose(leaves)
+            values, copies = variant.signature.bind(leaves, sizes)
+            plan = variant.plans.get(None) or variant.plans[tuple(sizes.values())]
+            if plan not in self._reported:
+                self._reported.add(plan)
+                self._record.add_fallbacks(plan.fallbacks)
             self._require_unchanged()
             results = plan.run(values)
             self._require_unchanged()
             for argument, copy in copies:
                 argument.copy_(copy)
-        return structure.unflatten(self._result, iter(results))
+        return structure.unflatten(variant.result, iter(results))
+
+    def _choose(self, leaves: Sequence[Any]) -> tuple["Variant", dict[str, int]]:
+        """The trace that holds for this call, and the values of its symbols."""
+        signature = self._general.signature
+        sizes = signature.sizes(leaves)
+        if self._padded and signature.has_size_one(sizes):
+            warn_once("package size 1", NO_VARIANTS)
+            return self._padded, sizes
+        if not (small := signature.too_small(sizes)):
+            return self._general, sizes
+        variant = self._small.get(frozenset(small.items()), TOO_MANY)
+        if isinstance(variant, str):
+            raise ValueError(
+                f"the package takes no call in which {signature.describe(small)}: {variant}"
+            )
+        return variant, variant.signature.sizes(leaves)
 
     def _require_unchanged(self) -> None:
         for file in self._mapped:
             file.require_unchanged()
 
 
-class Plan:
-    def __init__(
-        self,
-        data: Json,
-        given: Sequence[str],
-        parts: dict[str, torch.Tensor],
-        executables: Sequence[Executable],
-    ) -> None:
-        self._weights = {name: weights.view(e, parts) for name, e in data["weights"].items()}
-        defined, steps = {*given, *self._weights}, []
-        for entry in data["steps"]:
-            reads: set[str] = set()
-            if "program" in entry:
-                step = _launch(entry, executables, reads)
-                made = [port["name"] for port in entry["outputs"]]
-            else:
-                step, made = _compute(entry, reads), [entry["name"]]
-            _require_defined(reads, defined)
-            defined.update(made)
-            steps.append((step, {*reads, *made}))
-        needed = set(given)
-        self._results = decode(data["results"], needed)
-        _require_defined(needed, defined)
-        # Each step with the values that it is the last to need, so their memory is freed early.
-        needed |= self._weights.keys()
-        self._steps: list[tuple[Step, set[str]]] = []
-        for step, used in reversed(steps):
-            self._steps.append((step, used - needed))
-            needed |= used
-        self._steps.reverse()
+class Variant:
+    """One trace of the model."""
 
-    def run(self, values: dict[str, Any]) -> list[Any]:
-        values |= self._weights
-        for step, finished in self._steps:
-            step(values)
-            for name in finished:
-                del values[name]
-        return self._results(values)
+    def __init__(self, data: Json, parts: dict[str, torch.Tensor], launcher: Launcher) -> None:
+        self.signature, self.result = Signature(data["signature"]), data["signature"]["result"]
+        self.plans: dict[tuple[int, ...] | None, Plan] = {}
+        for entry in data["plans"]:
+            sizes = None if entry["sizes"] is None else tuple(entry["sizes"])
+            self.plans[sizes] = Plan(entry, self.signature.names, parts, launcher)
 
 
-def _require_defined(reads: set[str], defined: set[str]) -> None:
-    if unknown := reads - defined:
-        raise PackageError(f"it reads the value {min(unknown)!r}, which nothing defines")
-
-
-def _compute(entry: Json, reads: set[str]) -> Step:
-    name, evaluate = entry["name"], decode(entry["compute"], reads)
-
-    def compute(values: dict[str, Any]) -> None:
-        values[name] = evaluate(values)
-
-    return compute
-
-
-def _launch(entry: Json, executables: Sequence[Executable], reads: set[str]) -> Step:
-    executable = None if entry["program"] is None else executables[entry["program"]]
-    sizes, source = decode(entry["sizes"], reads), entry["source"]
-    arguments = decode([port["value"] for port in entry["inputs"]], reads)
-    # Weights are as they were traced. What PyTorch computes may have other strides.
-    unsure = [(at, TensorSpec.read(p)) for at, p in enumerate(entry["inputs"]) if "dtype" in p]
-    results = {port["name"]: TensorSpec.read(port) for port in entry["outputs"]}
-
-    def launch(values: dict[str, Any]) -> None:
-        inputs = arguments(values)
-        for position, spec in unsure:
-            layout, tensor = spec.layout(values), inputs[position]
-            if (tensor.shape, tensor.dtype) != (layout.shape, layout.dtype):
-                raise DeviceError(
-                    f"the region at {source} was built for {layout.dtype}{list(layout.shape)}, "
-                    f"but PyTorch computed {tensor.dtype}{list(tensor.shape)} for it"
-                )
-            inputs[position] = layout.conform(tensor)
-        outputs = [spec.layout(values).allocate() for spec in results.values()]
+def _load_programs(
+    contents: files.Contents, devices: Mapping[str, Device]
+) -> list[Executable | None]:
+    """None for a CPU program that needs a compiler which is missing, if PyTorch can stand in."""
+    manifest = contents.manifest
+    plans = [
+        p for entry in (manifest, *manifest.get("variants", ())) for p in entry.get("plans", ())
+    ]
+    needed = {s.get("program") for plan in plans for s in plan["steps"] if "in_pytorch" not in s}
+    executables: list[Executable | None] = []
+    for number, entry in enumerate(manifest["programs"]):
+        device = devices[entry["device"]]
         try:
-            if executable:
-                executable(inputs, outputs, sizes(values))
-        except Fault as fault:
-            raise fault.eager_type(f"{fault}, in the region that starts at {source}") from None
-        except Declined as declined:
-            raise DeviceError(
-                f"the region that starts at {source} can't run this call: {declined}. "
-                "A package has no copy of its regions for the CPU to take over"
-            ) from None
-        values.update(zip(results, outputs, strict=True))
-
-    return launch
+            executables.append(device.load(contents.programs[number]))
+        except DeviceError:
+            if number in needed or entry["device"] != DEFAULT or device.info().available:
+                raise
+            executables.append(None)
+    return executables
 
 
-def _record(manifest: Json, device: Device, executables: Sequence[Executable]) -> GraphRecord:
+def _padded_variant(
+    contents: files.Contents, executables: Sequence[Executable | None]
+) -> Variant | None:
+    """For a package that lets a size of 1 reach programs which were built for larger ones."""
+    manifest = contents.manifest
+    if "variants" in manifest or not manifest["signature"]["symbols"]:
+        return None
+    stored = {name for plan in manifest["plans"] for name in plan["weights"]}
+
+    def launcher(step: Json) -> Executable | None:
+        executable, program = executables[step["program"]], manifest["programs"][step["program"]]
+        if executable is None or program["device"] != DEFAULT:
+            return executable  # an NPU gets a copy of each tensor
+        names = [port["value"].get("value") for port in step["inputs"]]
+        varying = [position for position, name in enumerate(names) if name not in stored]
+        return Padded(executable, varying, program["manifest"].get("updated", ()))
+
+    return Variant(manifest, contents.weights, launcher)
+
+
+def _record(
+    manifest: Json, device: Device, executables: Sequence[Executable | None]
+) -> GraphRecord:
     name, plan = manifest["device"], manifest["plans"][0]
     mode = "cpu" if name == DEFAULT else device.info().mode  # asking would try the C++ compiler
     record = GraphRecord(name, mode, plan["regions"], Counter(plan["ops"]))
     record.add_fallbacks([Fallback(**fallback) for fallback in plan["fallbacks"]])
     for entry, executable in zip(manifest["programs"], executables, strict=True):
+        if executable is None:
+            continue
         kernels, peak = entry["manifest"]["kernels"], entry["manifest"]["peak_live_bytes"] or 0
         workspace = executable.workspace_bytes(entry["example_sizes"])
         listed = record.programs if entry["device"] == name else record.helper_programs

@@ -92,6 +92,20 @@ def describe_plan(division: Division[Built], traced: Traced, parts: Parts) -> Js
         trusted = node in positions or placement.places.get(node) in ON_DEVICE
         return {"value": outside(node)} | ({} if trusted else describe_tensor(value))
 
+    def in_pytorch(region: Region) -> Json:
+        """The region as steps, for a machine that can't build its program."""
+        outer, first = dict(known), len(steps)
+        try:
+            for node in region.nodes:
+                outside(node)
+            return {"in_pytorch": steps[first:]}
+        except UnsupportedError:  # it holds a custom kernel or control flow
+            return {}
+        finally:
+            del steps[first:]
+            known.clear()
+            known.update(outer)
+
     for step in division.steps:
         if isinstance(step, fx.Node):
             outside(step)
@@ -103,7 +117,8 @@ def describe_plan(division: Division[Built], traced: Traced, parts: Parts) -> Js
             "inputs": list(map(region_input, step.inputs)),
             "outputs": [{"name": _name(n), **describe_tensor(value_of(n))} for n in step.outputs],
         }
-        steps.append(launch)
+        is_cpu_part = not any(placement.places.get(node) in ON_DEVICE for node in step.nodes)
+        steps.append(launch | (in_pytorch(step) if is_cpu_part else {}))
         known |= {node: {"value": _name(node)} for node in step.outputs}
         known |= {n: known[n.all_input_nodes[0]] for n in step.nodes if n.target is WRITE_INPUT}
     results, counts = encode(graph.output_node().args[0], outside), placement.counts()

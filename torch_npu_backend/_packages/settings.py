@@ -22,8 +22,7 @@ def warn_of_build_options(given: Options) -> None:
             warn_once(f"load {name}", f"npu.load ignores the option {name!r}")
 
 
-def warn_of_ignored_options(device: Device) -> None:
-    name = device.info().name
+def warn_of_ignored_options(name: str, device: Device) -> None:
     for option in device.check_options():
         if option in LOAD_OPTIONS:
             warn_once(f"{name} {option}", f"the {name} device ignores the option {option!r}")

@@ -32,8 +32,9 @@ class Staging:
     @contextlib.contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
         require_replaceable(path)
-        # Beside the package, so that a failed export leaves no new folder.
-        partial = self.package.with_name(f".{secrets.token_hex(8)}.partial")
+        # A missing folder is made last, so that a failed export leaves none.
+        folder = path.parent if path.parent.is_dir() else self.package.parent
+        partial = folder / f".{secrets.token_hex(8)}.partial"
         replaces = self.package.exists()
         mode = 0o600 if replaces or path.exists() else 0o666
         self.targets[partial] = path

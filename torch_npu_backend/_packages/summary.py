@@ -25,10 +25,13 @@ def summarize(path: Path) -> Json:
             "soc": manifest["options"]["soc"],
             "inputs": list(map(_input, signature["inputs"])),
             "symbols": {
-                n: {"min": s["min"], "max": s["max"]} for n, s in signature["symbols"].items()
+                n: {"min": s.get("smallest", s["min"]), "max": s["max"]}
+                for n, s in signature["symbols"].items()
             },
             "outputs": len(plan["results"]),
-            "plans": len(manifest["plans"]),
+            "plans": sum(
+                len(v.get("plans", ())) for v in (manifest, *manifest.get("variants", ()))
+            ),
             **{key: plan[key] for key in ("regions", "ops", "fallbacks")},
             "programs": [
                 {

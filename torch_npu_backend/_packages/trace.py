@@ -12,16 +12,16 @@ import sympy
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from torch_npu_backend._errors import UnsupportedError
 from torch_npu_backend._frontend.faithful import faithful_tracing
 from torch_npu_backend._frontend.lower import WRITE_INPUT
-from torch_npu_backend._frontend.nodes import SYMBOLIC, value_of, why_not_plain
+from torch_npu_backend._frontend.nodes import SYMBOLIC, value_of
 from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.quantized import pt2e
 from torch_npu_backend._frontend.symbols import Source
 from torch_npu_backend._packages import structure
+from torch_npu_backend._packages.example import Example, require_plain
 from torch_npu_backend._packages.expressions import Json, encode
 from torch_npu_backend._packages.weights import dtype_name
 
@@ -38,14 +38,13 @@ class Traced:
     weights: dict[int, tuple[str, torch.Tensor]]  # by position among the graph's inputs
     sources: dict[sympy.Symbol, Source]
     signature: Json
+    example: Example
+    written: list[torch.Tensor]  # the weights that it writes to
 
 
-def trace(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> Traced:
-    module = _as_module(model)
-    positional = _positional_names(module, args, kwargs)
-    program = _export(module, args, kwargs, dynamic_shapes)
+def trace(example: Example) -> Traced:
+    positional = _positional_names(example.module, example.args, example.kwargs)
+    program = _export(example)
     graph = program.graph_module.graph
     state = {**program.state_dict, **program.constants}
     weights, inputs, by_name = {}, {}, {}
@@ -56,7 +55,7 @@ def trace(
         if spec.kind is InputKind.USER_INPUT:
             inputs[node] = input_name(position)
         elif isinstance(tensor := state.get(str(spec.target)), torch.Tensor):
-            _require_plain(f"the weight {spec.target!r}", tensor)
+            require_plain(f"the weight {spec.target!r}", tensor)
             weights[position] = str(spec.target), tensor.detach()
         else:
             raise UnsupportedError(f"a package can't hold {spec.target or node.name}: not a tensor")
@@ -65,11 +64,11 @@ def trace(
     program.graph_module.recompile()
 
     given, named = program.call_spec.in_spec.children()
-    names = [*positional[: len(args)], *named.context]
+    names = [*positional[: len(example.args)], *named.context]
     trees = map(structure.describe, [*given.children(), *named.children()])
     arguments = dict(zip(names, trees, strict=True))
     labels = [label for name in names for label in structure.leaf_names(arguments[name], name)]
-    sources, symbols = _symbols(list(inputs), program.range_constraints, dynamic_shapes)
+    sources, symbols = _symbols(list(inputs), program.range_constraints, example)
     signature = {
         "positional": positional,
         "arguments": arguments,
@@ -81,10 +80,12 @@ def trace(
         "conditions": _conditions(list(inputs), sources),
         "result": structure.describe(program.call_spec.out_spec),
     }
-    return Traced(program.graph_module, weights, sources, signature)
+    placeholders = graph.find_nodes(op="placeholder")
+    state_written = [tensor for at, (_, tensor) in weights.items() if placeholders[at] in written]
+    return Traced(program.graph_module, weights, sources, signature, example, state_written)
 
 
-def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     model = getattr(model, "_orig_mod", model)  # the module under torch.compile's wrapper
     if isinstance(model, torch.nn.Module):
         return model
@@ -118,19 +119,10 @@ def _positional_names(
     return names
 
 
-def _export(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> Any:
+def _export(example: Example) -> Any:
     # Imported here, because they bring in Dynamo, which loading a package doesn't need.
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 
-    def example(tensor: torch.Tensor) -> torch.Tensor:
-        """A copy has no gaps, and one tensor given twice would be traced as one input."""
-        _require_plain("an argument", tensor)
-        return tensor.detach().clone()
-
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -138,9 +130,10 @@ def _export(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it
-        args, kwargs = pytree.tree_map_only(torch.Tensor, example, (args, dict(kwargs)))
         try:
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            program = torch.export.export(
+                example.module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes
+            )
             # Split only what eager itself splits, as AOTAutograd does for torch.compile.
             table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
             return program.run_decompositions(
@@ -148,11 +141,6 @@ def _export(
             )
         except Exception as error:  # torch.export's errors have no narrower base
             raise UnsupportedError(f"torch.export can't trace the model: {error}") from error
-
-
-def _require_plain(what: str, tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
-        raise UnsupportedError(f"{what} can't go in a package: {why_not_plain(tensor)}")
 
 
 def _write_back(program: Any, inputs: Mapping[str, fx.Node]) -> set[fx.Node]:
@@ -195,14 +183,11 @@ def _sizes(node: fx.Node) -> list[tuple[int | None, torch.SymInt]]:
 
 
 def _symbols(
-    inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any], dynamic_shapes: Any
+    inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any], example: Example
 ) -> tuple[dict[sympy.Symbol, Source], Json]:
     """Each symbol is read from a size that is `scale * symbol + offset`."""
     sources, entries = {}, {}
-    # Tracing assumes sizes of 2 or more, and gives that as the bound where the user gave none.
-    # 1 is common, and torch.export lets it take the same path.
-    roots = (getattr(dim, "root", dim) for dim in pytree.tree_leaves(dynamic_shapes))
-    two_is_meant = any(getattr(dim, "min", 0) == 2 for dim in roots)
+    axes = _dynamic_axes(inputs, example)
     for position, node in enumerate(inputs):
         for axis, size in _sizes(node):
             expr = size.node.expr
@@ -211,16 +196,49 @@ def _symbols(
             scale, offset = sympy.expand(expr).coeff(symbol), expr.subs(symbol, 0)
             if not scale.is_Integer or sympy.expand(scale * symbol + offset - expr) != 0:
                 continue
-            bounds = ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
-            low = int(bounds.lower) if bounds.lower >= (2 if two_is_meant else 3) else 1
-            example = int((size.node.hint - offset) // scale)
-            sources[symbol] = Source(node, None if axis is None else "size", axis or 0, example)
+            traced = size.node.shape_env.var_to_range[symbol]
+            bounds = ranges.get(symbol) or traced
+            value = int((size.node.hint - offset) // scale)
+            lower = int(max(bounds.lower, traced.lower, 1))
+            own = [(expr, least) for expr, least in axes if expr.free_symbols == {symbol}]
+            sources[symbol] = Source(node, None if axis is None else "size", axis or 0, value)
             entries[symbol.name] = {
                 **{"input": position, "axis": axis, "scale": int(scale), "offset": int(offset)},
-                "min": min(low, example),
+                **_lower_bounds(symbol, min(lower, value), value, own),
                 "max": int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
             }
     return sources, entries
+
+
+def _dynamic_axes(inputs: list[fx.Node], example: Example) -> list[tuple[sympy.Expr, int]]:
+    """The size of each dynamic axis, and the least that its `Dim` allows."""
+    sizes = {
+        (position, axis): size.node.expr
+        for position, node in enumerate(inputs)
+        for axis, size in _sizes(node)
+        if axis is not None
+    }
+    least: dict[tuple[int | None, int | None], Any] = {}
+    if sizes:
+        example.map_dims(lambda at, axis, dim: least.update({(at, axis): getattr(dim, "min", 1)}))
+    return [(expr, least.get(place) or 1) for place, expr in sizes.items()]
+
+
+def _lower_bounds(
+    symbol: sympy.Symbol, lower: int, example: int, axes: list[tuple[sympy.Expr, int]]
+) -> Json:
+    """The trace holds from `min` up. The values from `smallest` to there need traces of their own.
+
+    Tracing assumes 2 or more of each dynamic axis, and of each symbol that one is made of.
+    """
+    if not axes:
+        return {"min": lower, "smallest": lower}
+    values = range(min(2, example), example)
+    assumed = next((v for v in values if all(e.subs(symbol, v) >= 2 for e, _ in axes)), example)
+    if lower > assumed:  # the model or a Dim has asked for more
+        return {"min": lower, "smallest": lower}
+    allowed = (v for v in range(1, assumed) if all(e.subs(symbol, v) >= n for e, n in axes))
+    return {"min": assumed, "smallest": next(allowed, assumed)}
 
 
 def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -> Json:
@@ -230,4 +248,6 @@ def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -
         return []
     environment = sizes[0].node.shape_env
     guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
+    axes = (size.node.expr for node in inputs for axis, size in _sizes(node) if axis is not None)
+    guards |= dict.fromkeys(sympy.Ge(expr, 2) for expr in axes if not expr.is_Symbol)
     return [encode(g) for g in guards if g.free_symbols and g.free_symbols <= sources.keys()]
