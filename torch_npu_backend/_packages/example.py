@@ -44,7 +44,7 @@ class Example:
                 return dims and function(None, None, dims)
             axes = dims.items() if isinstance(dims, dict) else enumerate(dims)
             at, rank = positions[id(leaf)], leaf.dim()
-            return {axis: dim and function(at, axis % rank, dim) for axis, dim in axes}
+            return {axis: function(at, axis % rank, dim) for axis, dim in axes if dim is not None}
 
         named: Any = _combine_args(self.module, self.args, self.kwargs)
         if not isinstance(self.dynamic_shapes, dict):

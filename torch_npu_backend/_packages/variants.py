@@ -59,11 +59,12 @@ def trace_variant(general: Traced, fixed: Fixed) -> Traced:
         return bool(reads - fixed.keys())
 
     def as_given(position: int | None, axis: int | None, dim: Any) -> Any:
-        return dim if position is None or stays_dynamic(inputs[position]["shape"][axis]) else None
+        kept = position is None or stays_dynamic(inputs[position]["shape"][axis])
+        return dim if kept else Dim.STATIC
 
     def relaxed(position: int | None, axis: int | None, dim: Any) -> Any:
-        if dim == Dim.STATIC or as_given(position, axis, dim) is None:
-            return None
+        if as_given(position, axis, dim) == Dim.STATIC:
+            return Dim.STATIC
         return Dim.AUTO(max=dim.max if isinstance(dim.max, int) else None)
 
     example = general.example
