@@ -47,9 +47,13 @@ class Example:
             return {axis: function(at, axis % rank, dim) for axis, dim in axes if dim is not None}
 
         named: Any = _combine_args(self.module, self.args, self.kwargs)
-        if not isinstance(self.dynamic_shapes, dict):
-            named = type(self.dynamic_shapes)(named.values())
-        return _tree_map_with_path(of_leaf, named, self.dynamic_shapes)
+        shapes = self.dynamic_shapes
+        # From PyTorch 2.14, the members of **kwargs may be named at the top level.
+        if nest := getattr(torch.export.dynamic_shapes, "_normalize_dynamic_shapes", None):
+            shapes = nest(shapes, self.module, self.args, self.kwargs)
+        if not isinstance(shapes, dict):
+            named = type(shapes)(named.values())
+        return _tree_map_with_path(of_leaf, named, shapes)
 
     def resized(self, sizes: Sequence[Any], dims: DimMap) -> "Example":
         """`sizes` has a smaller shape for each tensor, and a value or None for other leaves."""
