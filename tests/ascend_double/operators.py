@@ -102,6 +102,11 @@ def convolution(
     output: Out,
     cube: Int8,
 ):
+    require(max(*x.shape, *weight.shape) <= 10**6, "an axis is too long")
+    require(groups < 2**16 and max(padding[-2:]) < 256, "too many groups, or too much padding")
+    if x.dim() == 5:
+        fits = max(stride[1:]) < 64 and max(dilation[1:]) < 256 and max(weight.shape[3:]) < 512
+        require(fits, "the window of a volume is too large")
     window = stride, padding, dilation, transposed, output_padding, groups
     return torch.convolution(*_for_cube(cube, x, weight), bias, *window)
 

@@ -18,13 +18,15 @@ from ascend_double.library import Library
 from ascend_double.machine import Machine, Span, Stream, read_words, store
 from ascend_double.operators import OPERATORS, require
 
-FAILURE, CONTEXT = 507899, 0xC0
+FAILURE, NO_CONTEXT = 507899, 107002
+CONTEXT = 0xC0  # the first card's; each further card has the next number
 VECTOR_MAGIC, HOST_TO_DEVICE, DEVICE_TO_HOST = 0x41415246, 1, 2
 SATURATION, INF_NAN = 0, 1
 RETURN_HANDLES = ("aclCreateTensor", "aclCreateIntArray", "aclCreateScalar")
 RELEASES = ("Destroy", "Free", "UnLoad")
 NEED_NO_CONTEXT = ("aclInit", "aclFinalize", "aclrtGetDeviceCount", "aclrtResetDevice")
 NEED_NO_CONTEXT += ("aclrtSetDevice", "aclrtSetCurrentContext", "aclGetRecentErrMsg")
+NEED_NO_CONTEXT += ("aclrtGetCurrentContext",)
 
 parse_kernel = functools.cache(Kernel)
 
@@ -48,6 +50,10 @@ class Runtime(Library):
     def leaks(self):
         kinds = [kind for kind, _ in self.handles.values() if kind != "function"]
         return Counter(kinds + ["memory"] * len(self.machine.allocations))
+
+    def card(self):
+        """The one that this thread's context is on, if it has a context."""
+        return getattr(self._thread, "card", None)
 
     def serve(self, name, words):
         # A finalizer that ran in here would call the product's runtime from inside itself.
@@ -79,8 +85,7 @@ class Runtime(Library):
         return self.failing is None
 
     def _dispatch(self, name, words):
-        has_context = name in NEED_NO_CONTEXT or getattr(self._thread, "context", None)
-        require(has_context, "the thread has no context")
+        require(name in NEED_NO_CONTEXT or self.card() == 0, "the thread is not on the first card")
         if name.endswith("GetWorkspaceSize"):
             return self._plan(name.removesuffix("GetWorkspaceSize"), words)
         return self._launch(name, *words) if name in OPERATORS else getattr(self, name)(*words)
@@ -108,14 +113,14 @@ class Runtime(Library):
 
     def aclrtSetDevice(self, index):
         require(index < self.devices, "there is no such device")
-        self._thread.context = CONTEXT
+        self._thread.card = index
 
     def aclrtGetCurrentContext(self, out):
-        store(out, CONTEXT)
+        return NO_CONTEXT if self.card() is None else store(out, CONTEXT + self.card())
 
     def aclrtSetCurrentContext(self, context):
-        require(context == CONTEXT, "there is no such context")
-        self._thread.context = context
+        require(0 <= context - CONTEXT < self.devices, "there is no such context")
+        self._thread.card = context - CONTEXT
 
     def aclrtMalloc(self, out, size, policy):
         store(out, self.machine.allocate(size))

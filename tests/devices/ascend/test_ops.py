@@ -10,6 +10,7 @@ from ascend_double.toolkit import missing_from_bitcode
 from ascend_support import FAMILIES, assert_on_ascend, fused, launched, on_ascend
 from npu_codegen.render.acl.signatures import SIGNATURES
 from support import placed
+from torch_npu_backend._devices.ascend import cann as discovery
 
 
 @pytest.mark.filterwarnings("error:.*refused a kernel")
@@ -64,6 +65,38 @@ def test_what_the_npu_lacks_runs_on_the_cpu(cann, function, because):
     torch.testing.assert_close(on_ascend(model)(x), model(x))
     assert set(placed()) == {"aicore", "cpu"} and "aclnnMatmul" in launched()
     assert any(because in fallback.reason for fallback in npu.report().fallbacks), npu.report()
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "settings", "because"),
+    [
+        ((1, 1, 1_000_001), (1, 1, 3), {"stride": 1000}, "size over 1,000,000"),
+        ((1, 65_536, 1), (65_536, 1, 1), {"groups": 65_536}, "groups over 65,535"),
+        ((1, 1, 8), (1, 1, 3), {"padding": 256}, "padding over 255"),
+        ((1, 1, 2, 2, 70), (1, 1, 1, 1, 2), {"stride": (1, 1, 64)}, "stride over 63"),
+        ((1, 1, 2, 300, 2), (1, 1, 1, 2, 1), {"dilation": (1, 256, 1)}, "dilation over 255"),
+        ((1, 1, 1, 2, 512), (1, 1, 1, 1, 512), {}, "kernel over 511"),
+        ((1, 1, 600), (1, 1, 512), {"padding": 255, "stride": 64}, None),
+    ],
+)
+def test_the_limits_of_convolution(cann, image, weight, settings, because):
+    convolve = F.conv1d if len(image) == 3 else F.conv3d
+    x, weight = torch.randn(image), torch.randn(weight) / 20
+    got = on_ascend(lambda x, weight: convolve(x, weight, **settings))(x, weight)
+    torch.testing.assert_close(got, convolve(x, weight, **settings))
+    assert placed() == {"cpu" if because else "aicore": 1}
+    assert all(because in fallback.reason for fallback in npu.report().fallbacks)
+
+
+@pytest.mark.filterwarnings("error:.*refused a kernel")
+def test_a_chip_that_the_compiler_knows_by_its_twin(cann):
+    cann.chip = b"Ascend910_9363"
+    discovery._start.cache_clear()
+    try:
+        assert_on_ascend(lambda x: x.exp() + 1, torch.randn(64, 64))
+    finally:
+        discovery._start.cache_clear()
+    assert fused() and {kernel.blocks for kernel in cann.kernels} == {40}
 
 
 def test_a_bad_index_is_eagers_error_and_changes_no_input(cann):

@@ -66,6 +66,23 @@ def test_threads_take_turns(cann):
     assert cann.calls["aclnnMatmul"] == 21
 
 
+def test_a_thread_on_another_card_stays_there(cann):
+    cann.devices = 2
+    cann.aclrtSetDevice(1)  # as torch_npu does
+    discovery._start.cache_clear()
+    fast, x = on_ascend(lambda x: x @ x), torch.randn(9, 9)
+    torch.testing.assert_close(fast(x), x @ x)
+    assert cann.card() == 1 and launched() == {"aclnnMatmul"}
+
+    cann.failing = "aclrtMemcpy", 1
+    with pytest.raises(npu.DeviceError):
+        fast(x)
+    assert cann.card() == 1
+
+    torch.compiler.reset()
+    assert not toolkit.leaks(cann) and cann.card() == 1
+
+
 @pytest.mark.parametrize("watched", [False, True], ids=["two streams", "check_overflow"])
 def test_any_call_that_fails_is_a_device_error_and_leaks_nothing(cann, quick_collections, watched):
     options = {"check_overflow": True} if watched else {"streams": 2}

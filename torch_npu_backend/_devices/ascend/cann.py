@@ -1,11 +1,13 @@
 """Finding CANN, Huawei's toolkit, and starting its runtime."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
 import sys
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,15 +23,17 @@ RUNTIME = "lib64/libascendcl.so"
 # CANN 8.5 split the operators into libopapi_math.so and others.
 LIBRARIES = (RUNTIME, "lib64/libnnopbase.so", "lib64/libopapi*.so")
 REMEDY = "install CANN's toolkit and its operators, and source its set_env.sh"
-ALREADY_INITIALIZED = 100002
+ALREADY_INITIALIZED, NO_CONTEXT = 100002, 107002
 
 # The chips that Huawei's compiler builds our kernels for, and their vector cores.
 CHIPS = {
     **dict.fromkeys(("Ascend910B1", "Ascend910B2", "Ascend910B2C"), 48),
     **dict.fromkeys(("Ascend910B3", "Ascend910B4", "Ascend910B4-1"), 40),
-    **dict.fromkeys(("Ascend910_9362", "Ascend910_9372"), 40),
+    **dict.fromkeys(("Ascend910_9362", "Ascend910_9363", "Ascend910_9372"), 40),
     **dict.fromkeys(("Ascend910_9381", "Ascend910_9382", "Ascend910_9391", "Ascend910_9392"), 48),
 }
+# The compiler lacks this chip. By CANN's description, it is its twin with less memory.
+TWINS = {"Ascend910_9363": "Ascend910_9362"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Session:
     context: int
     chip: str
     process: int
+
+    @property
+    def acl(self) -> ctypes.CDLL:
+        return self.libraries[0]
 
 
 def _roots() -> list[str]:
@@ -82,6 +90,19 @@ def require_same_process(session: Session) -> None:
         raise DeviceError("ACL doesn't survive a fork: start processes with the method 'spawn'")
 
 
+@contextlib.contextmanager
+def keeping_context(acl: ctypes.CDLL) -> Iterator[None]:
+    """Gives the thread its context back. Ours also moves it to our card, which `torch_npu` would
+    not notice. A thread that had none keeps ours, since ACL can't take one away."""
+    previous = ctypes.c_void_p()
+    _call(acl, "aclrtGetCurrentContext", ctypes.byref(previous), allowed=NO_CONTEXT)
+    try:
+        yield
+    finally:
+        if previous:
+            _call(acl, "aclrtSetCurrentContext", previous)
+
+
 @functools.cache
 def _start(cann: Cann) -> Session:
     libraries = [library for pattern in LIBRARIES for library in _load(cann, pattern)]
@@ -95,9 +116,10 @@ def _start(cann: Cann) -> Session:
         _call(acl, "aclrtGetDeviceCount", ctypes.byref(count))
         if not count.value:
             raise DeviceError("CANN finds no Ascend device; check the driver with `npu-smi info`")
-        _call(acl, "aclrtSetDevice", 0)
-        _call(acl, "aclrtGetCurrentContext", ctypes.byref(context))
-        chip = (acl.aclrtGetSocName() or b"unknown").decode(errors="replace")
+        with keeping_context(acl):
+            _call(acl, "aclrtSetDevice", 0)
+            _call(acl, "aclrtGetCurrentContext", ctypes.byref(context))
+            chip = (acl.aclrtGetSocName() or b"unknown").decode(errors="replace")
     except AttributeError as error:
         raise DeviceError(f"CANN {cann.version()} lacks a function: {error}") from None
     session = Session(libraries, context.value or 0, chip, os.getpid())
@@ -123,7 +145,7 @@ def _load(cann: Cann, pattern: str) -> list[ctypes.CDLL]:
 
 
 def _call(acl: ctypes.CDLL, function: str, *arguments: object, allowed: int = 0) -> int:
-    status = acl[function](*arguments)
+    status = getattr(acl, function)(*arguments)
     if status not in (0, allowed):
         detail = (acl.aclGetRecentErrMsg() or b"").decode(errors="replace")
         raise DeviceError(f"{function} returned {status}{detail and ': '}{detail}")

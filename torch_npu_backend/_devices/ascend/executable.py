@@ -1,6 +1,7 @@
 """A program on the device. One native call copies its inputs, runs it and fetches its results."""
 
 import _ctypes
+import contextlib
 import ctypes
 import os
 import weakref
@@ -11,7 +12,12 @@ import torch
 
 from npu_codegen.ir.graph import Origin
 from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._devices.ascend.cann import CHIPS, Session, require_same_process
+from torch_npu_backend._devices.ascend.cann import (
+    CHIPS,
+    Session,
+    keeping_context,
+    require_same_process,
+)
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._notices import warn_once
@@ -68,11 +74,12 @@ class AscendExecutable:
             self._manifest["watches_overflow"],
         )
         report = Report()
-        self._handle = Pointer(runtime.npu_load(ctypes.byref(setup), ctypes.byref(report)))
-        if report.message:
-            _ctypes.dlclose(tasks._handle)
-            raise DeviceError(f"ascend can't load a program: {report.problem()}")
-        weakref.finalize(self, _unload, runtime, self._handle, tasks, session)
+        with keeping_context(session.acl):
+            self._handle = Pointer(runtime.npu_load(ctypes.byref(setup), ctypes.byref(report)))
+            if report.message:
+                _ctypes.dlclose(tasks._handle)
+                raise DeviceError(f"ascend can't load a program: {report.problem()}")
+            weakref.finalize(self, _unload, runtime, self._handle, tasks, session)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self._manifest["workspace_bytes"]
@@ -89,7 +96,8 @@ class AscendExecutable:
         addresses += [x.data_ptr() for x in (*outputs, *updates, *checks)]
         blocking = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
         report = Report()
-        with tracing.span("aicore", "acl_tasks", self._manifest["origins"], mode="hardware"):
+        span = tracing.span("aicore", "acl_tasks", self._manifest["origins"], mode="hardware")
+        with span, keeping_context(self._session.acl):
             overflow = self._runtime.npu_run(
                 self._handle, (Pointer * len(addresses))(*addresses), blocking, ctypes.byref(report)
             )
@@ -120,9 +128,17 @@ class AscendExecutable:
 
 
 def _unload(runtime: ctypes.CDLL, handle: Pointer, tasks: ctypes.CDLL, session: Session) -> None:
-    if session.process == os.getpid():
-        report = Report()
-        runtime.npu_unload(handle, ctypes.byref(report))
-        _ctypes.dlclose(tasks._handle)
-        if report.message:  # there is no caller to raise to
-            warn_once("ascend unload", f"ascend can't unload a program: {report.problem()}")
+    if session.process != os.getpid():
+        return
+    report, failure = Report(), ""
+    try:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(keeping_context(session.acl))
+            finally:  # the memory is freed whatever becomes of the context
+                runtime.npu_unload(handle, ctypes.byref(report))
+                _ctypes.dlclose(tasks._handle)
+    except DeviceError as error:
+        failure = str(error)
+    if problem := report.problem() or failure:  # there is no caller to raise to
+        warn_once("ascend unload", f"ascend can't unload a program: {problem}")

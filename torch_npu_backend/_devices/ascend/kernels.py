@@ -14,7 +14,7 @@ from pathlib import Path
 from torch_npu_backend._artifacts.cache import Cache
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._artifacts.keys import cache_key
-from torch_npu_backend._devices.ascend.cann import CHIPS, Cann
+from torch_npu_backend._devices.ascend.cann import CHIPS, TWINS, Cann
 from torch_npu_backend._devices.toolchain import CORES, Compiler
 from torch_npu_backend._errors import CompileError
 from torch_npu_backend._notices import progress
@@ -89,7 +89,7 @@ def _search_path(cann: Cann | None) -> str:
 @functools.lru_cache(maxsize=1024)  # building asks for the verdict, and loading for the binary
 def _compile(compiler: KernelCompiler, identity: str, chip: str, text: str) -> Verdict:
     command = [compiler.path, "kernel.mlir", "-o", "kernel", *FLAGS, STORE_ONCE]
-    command += [f"--target={chip}", f"--block-dim={CHIPS[chip]}"]
+    command += [f"--target={TWINS.get(chip, chip)}", f"--block-dim={CHIPS[chip]}"]
     try:
         with tempfile.TemporaryDirectory(prefix="npu-build-") as folder:
             Path(folder, "kernel.mlir").write_text(text, encoding="ascii")

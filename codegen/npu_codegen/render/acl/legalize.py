@@ -137,9 +137,10 @@ def _fold(node: Node) -> Node:
         return node
     array = stored = np.asarray(compact(value_of(node)), NUMPY_TYPES[node.dtype])
     if node.dtype is DType.bf16:  # which NumPy holds as float32: round to even
-        bits = np.array(array).view(np.uint32)
-        stored = np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-        array, stored = np.asarray(stored << 16).view(np.float32), stored.astype(np.uint16)
+        bits = array.flatten().view(np.uint32)  # NumPy 1 would widen an array of no axes
+        upper = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        array = (upper << 16).view(np.float32).reshape(array.shape)
+        stored = upper.astype(np.uint16)
     if array.size == 1:
         return ops.full(node.shape, array.item(), node.dtype)
     constant = ops.constant(TensorType(node.dtype, array.shape), stored.tobytes())

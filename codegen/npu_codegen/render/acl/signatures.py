@@ -100,5 +100,7 @@ SIGNATURES = {
     "aclnnTanh": Signature("aclnn_tanh.h", UNARY),
 }
 
-# `cubeMathType`: multiply in the operands' own type, or in float16.
+# `cubeMathType`: multiply in the operands' own type, or in float16. aclnnConvolution.md denies the
+# first for float32, but `CheckCubeMathType` in cube_util.cpp takes it on our chips, and torch_npu
+# passes it when HF32 is turned off. The other modes would round float32.
 KEEP_DTYPE, USE_FP16 = 0, 2

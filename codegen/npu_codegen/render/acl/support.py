@@ -10,6 +10,9 @@ from npu_codegen.render.acl.legalize import FORMULAS
 from npu_codegen.render.acl.unfused import CALLS
 
 MAX_RANK = 8
+# What aclnnConvolution.md allows on the 910B. The last three bind only a volume's height and width.
+MAX_CONVOLVED_SIZE, MAX_GROUPS, MAX_PADDING = 1_000_000, 65_535, 255
+MAX_STRIDE, MAX_DILATION, MAX_KERNEL = 63, 255, 511
 # Only moved and widened: the vector cores saturate where PyTorch wraps around.
 NARROW_INTEGERS = frozenset({DType.u8, DType.i8, DType.i16})
 CARRIED = NARROW_INTEGERS | (FLOATS - {DType.f64}) | {DType.bool, DType.i32, DType.i64}
@@ -43,6 +46,8 @@ def _why_not_computed(node: Node) -> str | None:
         return "the NPU can't give one of its results" if node.attrs["index"] else None
     if node.op == "reduce" and node.attrs["kind"] == "prod":
         return "the NPU has no product over an axis"
+    if node.op == "convolution" and (reason := _why_not_convolved(node)):
+        return reason
     if node.op == "pool":
         plain = node.attrs["window"].dilation == (1, 1)
         return None if plain else "the NPU pools only over two axes, without dilation"
@@ -50,4 +55,23 @@ def _why_not_computed(node: Node) -> str | None:
     known = ON_FLOATS if dtype in FLOATS else ON_BOOL if dtype is DType.bool else ON_INTEGERS
     if dtype in NARROW_INTEGERS or node.op not in {*known, "where", "cast", "reduce"}:
         return f"the NPU has no {node.op} of {dtype}"
+    return None
+
+
+def _why_not_convolved(node: Node) -> str | None:
+    window = node.attrs["window"]
+    limits = [
+        ("size", [size for x in (node, *node.inputs) for size in x.shape], MAX_CONVOLVED_SIZE),
+        ("number of groups", [node.attrs["groups"]], MAX_GROUPS),
+        ("padding", window.padding[-2:], MAX_PADDING),
+    ]
+    if len(window.kernel) == 3:
+        limits += [
+            ("stride", window.stride[1:], MAX_STRIDE),
+            ("dilation", window.dilation[1:], MAX_DILATION),
+            ("kernel", window.kernel[1:], MAX_KERNEL),
+        ]
+    for name, values, limit in limits:
+        if max(values) > limit:
+            return f"the NPU's convolution takes no {name} over {limit:,}"
     return None
