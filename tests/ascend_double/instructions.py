@@ -26,7 +26,7 @@ ROUNDINGS = [np.rint, lambda x: np.trunc(x + np.copysign(0.5, x)), np.floor, np.
 
 
 def widen_bfloat(bits):
-    return (np.asarray(bits).astype(np.uint32) << 16).view(np.float32)
+    return (np.asarray(bits).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def narrow_bfloat(values):
