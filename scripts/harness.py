@@ -28,6 +28,9 @@ from torch.utils._pytree import tree_leaves
 import torch_npu_backend as npu
 import zoo
 
+# The peers that we measure are imported later, here or in a child process.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+
 MAX_ERROR = 1e-4
 BURST = 3  # timed calls in each turn
 

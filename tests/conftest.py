@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+# Before anything imports those libraries, here or in a child process.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
