@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 from torch_npu_backend._devices.unloadable import Unloadable
-from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._errors import DeviceError, OptionError
 from torch_npu_backend._notices import warn_once
 
 if TYPE_CHECKING:
@@ -56,9 +56,7 @@ def _find_device(options: Options, to_export: bool) -> Device:
     name, _, index = options.device.partition(":")
     if name == "auto":
         for other in device_names():
-            device = open_device(other, options)
-            trusted = not device.needs_selftest or device.has_passed_selftest()
-            if trusted and device.info().available and device.info().mode == "hardware":
+            if device := _working_hardware(other, options, to_export):
                 return device
         name = DEFAULT
     if int(index or 0) != 0:
@@ -71,3 +69,22 @@ def _find_device(options: Options, to_export: bool) -> Device:
     elif name != DEFAULT and not device.info().available:
         raise DeviceError(f"the {name} device is unavailable: {device.info().reason}")
     return device
+
+
+def _working_hardware(name: str, options: Options, to_export: bool) -> Device | None:
+    """A device that is broken earns a warning. One that is merely absent doesn't."""
+    try:
+        device = open_device(name, options)
+        trusted = not device.needs_selftest or device.has_passed_selftest()
+        if not trusted or device.info().mode != "hardware":
+            return None
+        # A package for a named chip need not run on this one.
+        problem = None if to_export and options.soc else device.why_broken()
+        if problem is None:
+            return device if device.info().available else None
+    except OptionError:
+        raise
+    except Exception as error:  # a vendor's code, or another package's, can raise anything
+        problem = f"looking for it raised {error!r}"
+    warn_once(f"{name} is broken", f'device="auto" passes over {name}, because {problem}')
+    return None

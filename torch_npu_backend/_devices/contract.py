@@ -123,6 +123,10 @@ class Device(ABC):
         """Some devices can build packages where they are unavailable."""
         return self.info().reason
 
+    def why_broken(self) -> str | None:
+        """Why hardware that seems to be here doesn't work. `auto` asks, warns, and passes it by."""
+        return None
+
     def load_foreign(self, path: Path) -> Callable[..., Any] | None:
         """What the vendor's own tools built, or None for a file of another kind."""
         return None

@@ -19,6 +19,9 @@ class Unloadable(Device):
     def info(self) -> DeviceInfo:
         return self._info
 
+    def why_broken(self) -> str | None:
+        return self._info.reason
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DeviceError(f"the {self._info.name} device is unavailable: {self._info.reason}")
 

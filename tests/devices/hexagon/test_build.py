@@ -1,8 +1,16 @@
 """The child process, bisection and the cache."""
 
+import contextlib
+import os
+import signal
 import subprocess
 import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -11,9 +19,12 @@ import torch_npu_backend as npu
 from hexagon_support import V75, V81, assert_near, assert_on_npu, fallen, on_npu, reasons
 from npu_codegen.render.onnx import operators
 from support import placed
-from torch_npu_backend._devices.hexagon import child, processes, worker
+from torch_npu_backend._devices.contract import Rejected
+from torch_npu_backend._devices.hexagon import build, child, probe, processes, worker
+from torch_npu_backend._devices.hexagon.target import Target
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
+TARGET = Target("CPU", {"soc_model": "57"})
 
 # The real compiler, in a child that first misbehaves if the model holds a Tanh.
 SABOTAGED = """
@@ -58,6 +69,20 @@ def forbid_compiling(monkeypatch):
     monkeypatch.setattr(processes, "ask", lambda *_: pytest.fail("the vendor's compiler ran"))
 
 
+@pytest.fixture(scope="module")
+def doubling():
+    return probe._build(TARGET)
+
+
+def assert_doubles(files):
+    (result,) = child.run_once(files, TARGET, ["y"], {"x": probe.X})
+    np.testing.assert_array_equal(result, 2 * probe.X)
+
+
+def idle_children():
+    return [idle.process for idle in processes._idle]
+
+
 def layers(x):
     return ((x @ x).tanh() @ x).tanh() @ x
 
@@ -80,9 +105,9 @@ def test_a_crash_is_bisected_reported_and_remembered(sabotage, monkeypatch, tmp_
 
 def test_a_hang_is_cut_short(sabotage, monkeypatch, tmp_path):
     sabotage("time.sleep(600)")
-    monkeypatch.setattr(child, "TIME_LIMIT_SECONDS", 8)
+    monkeypatch.setattr(child, "TIME_LIMIT_SECONDS", 3)
     assert_near(on_npu(torch.tanh, cache_dir=tmp_path)(X), X.tanh())
-    assert reasons() == ["Qualcomm's compiler took over 8 s"]
+    assert reasons() == ["Qualcomm's compiler took over 3 s"]
 
 
 def test_an_op_that_the_vendor_refuses_does_not_fall_back_silently(monkeypatch, tmp_path):
@@ -99,6 +124,118 @@ def test_a_broken_compiler_blames_no_op_and_is_not_remembered(run_in_children, t
     with pytest.raises(npu.DeviceError, match=r"no library.*reinstall"):
         on_npu(layers, cache_dir=tmp_path)(X)
     assert not list(tmp_path.rglob("*.npu"))
+
+
+def test_a_backend_that_cannot_start_is_no_unsupported_op(tmp_path):
+    target = Target("CPU", {"soc_model": "57", "backend_path": str(tmp_path / "absent.so")})
+    with pytest.raises(npu.DeviceError, match=r"SetupBackend failed.*absent\.so.*libcdsprpc"):
+        probe._build(target)
+
+
+def test_a_child_serves_many_requests_and_threads_get_their_own(doubling):
+    processes.end_all()
+    assert_doubles(doubling)
+    (first,) = idle_children()
+    assert_doubles(probe._build(TARGET))
+    assert idle_children() == [first]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: assert_doubles(probe._build(TARGET)), range(6)))
+
+
+def test_a_child_ends_when_it_is_idle_or_has_grown(doubling, monkeypatch):
+    processes.end_all()
+    monkeypatch.setattr(processes, "IDLE_SECONDS", 0.3)
+    assert_doubles(doubling)
+    assert idle_children()[0].wait(60) == 0
+    monkeypatch.setattr(processes, "KEPT_UP_TO_BYTES", 2**20)
+    assert_doubles(doubling)
+    assert idle_children() == []
+
+
+def test_a_busy_child_ends_with_its_parent(tmp_path):
+    hanging = SABOTAGED.format(
+        action="print(os.getpid(), file=open('pid', 'w'), flush=True); "
+        "os.kill(os.getppid(), signal.SIGKILL); time.sleep(120)",
+        condition=True,
+        script=worker.__file__,
+    )
+    program = f"""
+import sys
+from torch_npu_backend._devices.hexagon import processes, target
+processes.COMMAND = [sys.executable, "-c", {hanging!r}]
+processes.ask(target.Target("CPU", {{}}), {{"action": "run", "folder": {str(tmp_path)!r}}}, 120)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    with contextlib.suppress(psutil.NoSuchProcess):
+        orphan, deadline = psutil.Process(int((tmp_path / "pid").read_text())), time.time() + 60
+        while orphan.status() != psutil.STATUS_ZOMBIE:
+            assert time.time() < deadline
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("action", "message", "lasting"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSEGV)", r"runtime crashed \(SIGSEGV\)", True),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed", False),
+        ("raise MemoryError", "out of memory", False),
+        ("os.write(2, b'what(): std::bad_alloc'); os.abort()", "out of memory", False),
+        ("os._exit(5)", "ended unexpectedly", False),
+        ("time.sleep(120)", "took over", False),
+    ],
+)
+def test_only_a_real_crash_is_a_verdict(doubling, sabotage, monkeypatch, action, message, lasting):
+    sabotage(action, condition=True)
+    if "sleep" in action:
+        monkeypatch.setattr(child, "TIME_LIMIT_SECONDS", 0.1)
+    with pytest.raises(Rejected, match=message) as caught:
+        assert_doubles(doubling)
+    assert caught.value.lasting is lasting and idle_children() == []
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interruption_blames_no_op_and_is_not_remembered(sabotage, tmp_path, name):
+    sabotage(f"os.kill(os.getpid(), signal.{name})")
+    with pytest.raises(npu.DeviceError, match=f"interrupted.*{name}"):
+        on_npu(layers, cache_dir=tmp_path)(X)
+    assert not list(tmp_path.rglob("*.npu"))
+
+
+def test_a_crash_that_earlier_requests_caused_is_no_verdict(doubling, sabotage):
+    sabotage("os.abort()", "(os.getenv('SERVED'), os.environ.update(SERVED='1'))[0]")
+    assert_doubles(doubling)
+    (first,) = idle_children()
+    assert_doubles(doubling)
+    assert first.returncode == -signal.SIGABRT
+
+
+def test_a_child_that_was_killed_while_idle_is_replaced(doubling):
+    assert_doubles(doubling)
+    os.kill(idle_children()[-1].pid, signal.SIGINT)
+    assert_doubles(doubling)
+
+
+def test_a_full_disk_blames_no_op_and_is_not_remembered(sabotage, tmp_path):
+    sabotage("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))")
+    with pytest.raises(npu.DeviceError, match="make room"):
+        on_npu(layers, cache_dir=tmp_path)(X)
+    assert not list(tmp_path.rglob("*.npu"))
+
+
+def test_temporary_files_may_be_in_a_folder_of_any_name(monkeypatch, tmp_path):
+    (folder := tmp_path / "José 文").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    assert_doubles(probe._build(TARGET))
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("view", [np.asarray, np.transpose, np.flip, lambda x: x[0, 1, ...]])
+def test_read_only_weights_are_narrowed(view):
+    weight = X.numpy().copy()
+    weight.flags.writeable = False
+    narrowed = build._narrow(view(weight))
+    np.testing.assert_array_equal(narrowed, view(weight).astype(np.float16), strict=True)
 
 
 def test_the_cache_is_keyed_by_chip_and_survives_damage(monkeypatch, tmp_path, capfd):

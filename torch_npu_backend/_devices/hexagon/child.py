@@ -20,7 +20,7 @@ import numpy as np
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import processes, vendor
 from torch_npu_backend._devices.hexagon.processes import Outcome
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.target import NO_LIBRARIES, Target
 from torch_npu_backend._errors import DeviceError
 
 TIME_LIMIT_SECONDS = 900
@@ -38,7 +38,10 @@ NO_MEMORY = re.compile(
     r"bad_alloc|bad allocation|MemoryError|Cannot allocate memory|[Oo]ut of memory"
     r"|Resource temporarily unavailable|Too many open files"
 )
-NO_ROOM = re.compile(r"No space left|File too large|quota exceeded|not enough space")
+NO_ROOM = re.compile(
+    r"No space left|File too large|quota exceeded|not enough space"
+    r"|Failed to (open|write) context cache"
+)
 SPARE_BYTES = 2**16
 
 
@@ -59,7 +62,8 @@ def run_once(
     try:
         with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as temporary:
             folder = Path(temporary)
-            vendor.write_files(files, folder)
+            for name, data in files.items():
+                (folder / name).write_bytes(data)
             for position, array in enumerate(feeds.values()):
                 np.save(folder / f"input{position}.npy", array, allow_pickle=False)
             _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, target)
@@ -80,8 +84,8 @@ def _perform(action: str, arguments: dict[str, Any], folder: Path, target: Targe
         outcome = processes.ask(target, request, TIME_LIMIT_SECONDS, fresh=True)
     if _ran_out_of_room(outcome, folder):
         raise DeviceError(
-            f"there is no room in {folder.parent} for hexagon's temporary files; "
-            "free some, or set TMPDIR to another folder"
+            f"hexagon can't write its temporary files in {folder.parent}; "
+            "make room there, or set TMPDIR to another folder"
         )
     if not outcome.succeeded:
         raise _failure(outcome, action, target)
@@ -123,9 +127,7 @@ def _failure(outcome: Outcome, action: str, target: Target) -> Exception:
         return Rejected(f"{who} ran out of memory or of another resource", lasting=False)
     if not outcome.started:
         last_line = outcome.log.rpartition("\n")[2] or ending
-        return DeviceError(
-            f"Qualcomm's libraries don't load ({last_line}); reinstall onnxruntime-qnn"
-        )
+        return DeviceError(f"{NO_LIBRARIES} ({last_line}); reinstall onnxruntime-qnn")
     if cause := vendor.why_no_backend(outcome.log):
         return DeviceError(cause)
     if _is_unsupported(outcome):
@@ -143,7 +145,7 @@ def _failure(outcome: Outcome, action: str, target: Target) -> Exception:
 
 
 def _is_unsupported(outcome: Outcome) -> bool:
-    return "fallback to CPU EP" in (outcome.error or "") and not vendor.why_no_backend(outcome.log)
+    return vendor.UNASSIGNED in (outcome.error or "") and not vendor.why_no_backend(outcome.log)
 
 
 def _signal(outcome: Outcome) -> str | None:

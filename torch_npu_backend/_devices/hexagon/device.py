@@ -12,7 +12,7 @@ from npu_codegen.render.onnx.ranges import objections
 from npu_codegen.render.onnx.support import why_not
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.hexagon import target
+from torch_npu_backend._devices.hexagon import probe, target
 from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
@@ -40,6 +40,11 @@ class HexagonDevice(Device):
         target.choose_target(self.options, self._info.mode)
         ignored = self.options.changed("bandwidth", "streams")
         return [*ignored, "shapes"] if self.options.shapes == "full" else ignored
+
+    def why_broken(self) -> str | None:
+        if reason := self._info.reason:
+            return reason if reason.startswith(target.NO_LIBRARIES) else None
+        return probe.why_broken(self._target, self.identity(), self.options.cache)
 
     def identity(self) -> str:
         # A binary loads without complaint on a chip that it was not built for.

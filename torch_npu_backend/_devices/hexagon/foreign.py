@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._devices.hexagon.session import vendor_errors, without_noise
+from torch_npu_backend._devices.hexagon import loading, vendor
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import PackageError
+from torch_npu_backend._errors import DeviceError, PackageError
 
 # The type of a node as protobuf writes it: field 4, of 9 bytes.
 CONTEXT_NODE = b"\x22\x09EPContext"
@@ -26,11 +25,13 @@ class ContextModel:
     """Takes tensors in the model's order or by its names. Returns one tensor, or a tuple."""
 
     def __init__(self, path: Path, target: Target) -> None:
-        self._dtypes = _read_inputs(path)
+        _refuse_a_fork()
+        self._path, self._target = path.absolute(), target
+        self._dtypes, binaries = _read_model(self._path)
+        self._stamps = {file: _stamp(file) for file in (self._path, *binaries)}
         try:
-            with without_noise():
-                self._session = vendor.open_session(path, target.kind, target.settings)
-        except Exception as error:  # ONNX Runtime's errors have no narrower base
+            self._session = self._open()
+        except DeviceError as error:
             raise PackageError(f"Qualcomm's runtime refuses the context model: {error}") from error
         self._shapes = {port.name: port.shape for port in self._session.get_inputs()}
 
@@ -43,9 +44,25 @@ class ContextModel:
             )
         given = dict(zip(names, args, strict=False)) | kwargs
         feeds = {name: self._array(name, tensor) for name, tensor in given.items()}
-        with vendor_errors("run the context model"):
-            results = tuple(map(torch.from_numpy, self._session.run(None, feeds)))
+        _refuse_a_fork()
+        try:
+            results = tuple(map(torch.from_numpy, self._run(feeds)))
+        except Exception as error:  # ONNX Runtime's errors have no narrower base
+            raise DeviceError(f"hexagon can't run the context model: {error}") from error
         return results[0] if len(results) == 1 else results
+
+    def _open(self) -> Any:
+        kind, settings = self._target.kind, self._target.settings
+        return loading.load(lambda: vendor.open_session(self._path, kind, settings))
+
+    def _run(self, feeds: dict[str, np.ndarray]) -> Any:
+        try:
+            return self._session.run(None, feeds)
+        except Exception:
+            if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
+                raise  # the files may hold another model now
+        self._session = self._open()  # after the NPU has restarted, only a new session works
+        return self._session.run(None, feeds)
 
     def _array(self, name: str, tensor: Any) -> np.ndarray:
         dtype, shape = self._dtypes[name], self._shapes[name]
@@ -60,14 +77,28 @@ class ContextModel:
         return tensor.contiguous().numpy(force=True)
 
 
-def _read_inputs(path: Path) -> dict[str, str]:
-    """Each input's dtype. Raises for what the vendor's runtime would explain badly."""
+def _refuse_a_fork() -> None:
+    if loading.is_forked():
+        raise DeviceError(f"hexagon can't run a context model: {loading.FORKED}")
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_model(path: Path) -> tuple[dict[str, str], list[Path]]:
+    """Each input's dtype, and the binaries. Raises for what the vendor would explain badly."""
     import onnx
 
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
     except Exception as error:  # protobuf is the dependency of onnx, not ours
         raise PackageError(f"the context model is truncated or damaged ({error})") from error
+    binaries = []
     for node in model.graph.node:
         attributes = {attribute.name: attribute for attribute in node.attribute}
         embedded = "embed_mode" not in attributes or attributes["embed_mode"].i
@@ -77,5 +108,7 @@ def _read_inputs(path: Path) -> dict[str, str]:
                 raise PackageError(f"it names the path {name!r}, which leaves its folder")
             if name and not (path.parent / name).is_file():
                 raise PackageError(f"its context binary {name} is missing")
+            binaries += [path.parent / name] if name else []
     types = {port.name: port.type.tensor_type.elem_type for port in model.graph.input}
-    return {name: f"torch.{onnx.helper.tensor_dtype_to_np_dtype(t)}" for name, t in types.items()}
+    dtypes = {name: f"torch.{onnx.helper.tensor_dtype_to_np_dtype(t)}" for name, t in types.items()}
+    return dtypes, binaries

@@ -1,60 +1,127 @@
-"""A program that is loaded in this process."""
+"""A program in this process, which is loaded again if the NPU restarts or needed its memory."""
 
 import contextlib
 import os
-import re
+import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from torch_npu_backend._devices.hexagon import vendor
+from torch_npu_backend._devices.contract import Declined
+from torch_npu_backend._devices.hexagon import loading, vendor
 from torch_npu_backend._devices.hexagon.target import Target
 from torch_npu_backend._errors import DeviceError
 
-NOISE = re.compile(rb"^.*LIBNATIVE.*\n?", re.MULTILINE)
-_redirecting = threading.Lock()
+# A failed load costs every other program its place, so it isn't repeated on each call.
+RETRY_SECONDS = 60
+# A larger file is kept on disk, at the price of a descriptor.
+IN_MEMORY_UP_TO_BYTES = 4 * 2**20
+
+_lock = threading.RLock()
+_sessions: "list[weakref.ref[Session]]" = []
 
 
 class Session:
     def __init__(self, files: Mapping[str, bytes], target: Target) -> None:
-        with (
-            vendor_errors("load a program"),
-            tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder,
-            without_noise(),
-        ):
-            vendor.write_files(files, Path(folder))
-            self._session = vendor.open_program(Path(folder), target.kind, target.settings)
+        self._target = target
+        self._files: dict[str, bytes | BinaryIO] = dict(files)
+        self._loaded: Any = None
+        self._last_used = time.monotonic()
+        self._failure: tuple[str, float] | None = None  # why, and when to try again
+        with contextlib.suppress(Declined):  # a call will raise it
+            self._obtain()
 
     def run(self, names: Sequence[str], feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        with vendor_errors("run a program"):
-            return list(self._session.run(names, feeds))
+        """Raises `Declined` if the NPU can't run it now."""
+        self._last_used = time.monotonic()
+        for _ in range(2):
+            try:
+                return list(self._obtain().run(names, feeds))
+            except Declined:
+                raise
+            except Exception as error:  # ONNX Runtime's errors have no narrower base
+                self._loaded = None  # after the NPU has restarted, only a new session works
+                cause = str(error)
+        raise self._give_up(f"the NPU can't run its program ({cause})")
 
+    def _obtain(self) -> Any:
+        if loading.is_forked():
+            raise Declined(loading.FORKED)
+        if (loaded := self._loaded) is not None:
+            return loaded
+        with _lock:
+            if self._loaded is None:
+                if self._failure and time.monotonic() < self._failure[1]:
+                    raise Declined(self._failure[0])
+                self._loaded = self._load()
+                _sessions[:] = map(weakref.ref, _loaded_sessions() | {self})
+            return self._loaded
 
-@contextlib.contextmanager
-def vendor_errors(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors have no narrower base
-        raise DeviceError(f"hexagon can't {action}: {error}") from error
-
-
-@contextlib.contextmanager
-def without_noise() -> Iterator[None]:
-    """The library prints to descriptor 1 whatever its log level. Other threads' output is kept."""
-    with _redirecting, tempfile.TemporaryFile() as held:
+    def _load(self) -> Any:
         try:
-            stdout = os.dup(1)
-        except OSError:  # there is no stdout to keep clean
-            yield
-            return
-        os.dup2(held.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(stdout, 1)
-            held.seek(0)
-            with open(stdout, "wb") as restored:
-                restored.write(NOISE.sub(b"", held.read()))
+            with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as name:
+                self._write_files(folder := Path(name))
+                try:
+                    return self._open(folder)
+                finally:
+                    self._keep_large_files(folder)
+        except (OSError, DeviceError) as error:
+            raise self._give_up(f"the NPU can't load its program ({error})") from None
+
+    def _open(self, folder: Path) -> Any:
+        """Any failure may mean that the NPU's memory is full."""
+        kind, settings = self._target.kind, self._target.settings
+        while True:
+            try:
+                return loading.load(lambda: vendor.open_program(folder, kind, settings))
+            except DeviceError:
+                if not (others := _loaded_sessions()):
+                    raise
+            min(others, key=lambda session: session._last_used)._loaded = None
+
+    def _write_files(self, folder: Path) -> None:
+        for name, content in self._files.items():
+            with (folder / name).open("wb") as file:
+                if isinstance(content, bytes):
+                    file.write(content)
+                else:
+                    content.seek(0)
+                    shutil.copyfileobj(content, file)
+
+    def _keep_large_files(self, folder: Path) -> None:
+        """They stay open but lose their names, so nothing is left however the process ends."""
+        for name, content in self._files.items():
+            if isinstance(content, bytes) and len(content) > IN_MEMORY_UP_TO_BYTES:
+                with contextlib.suppress(OSError):  # it can stay in memory
+                    file = open(folder / name, "rb", 0, opener=_open_deletable)  # noqa: SIM115
+                    weakref.finalize(self, file.close).atexit = False
+                    self._files[name] = file
+
+    def _give_up(self, reason: str) -> Declined:
+        self._failure = reason, time.monotonic() + RETRY_SECONDS
+        return Declined(reason)
+
+
+def _loaded_sessions() -> set[Session]:
+    alive = filter(None, (reference() for reference in _sessions))
+    return {session for session in alive if session._loaded is not None}
+
+
+def _open_deletable(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_TEMPORARY", 0))  # which Windows needs
+
+
+def _renew_lock() -> None:
+    """Another thread may have held it at the fork."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

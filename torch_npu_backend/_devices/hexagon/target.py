@@ -15,9 +15,10 @@ from torch_npu_backend._options import Options, nearest
 
 MODULES = ("onnxruntime_qnn", "onnxruntime", "onnx")
 NO_EXTRA = 'it needs the hexagon extra: pip install "torch-npu-backend[hexagon]"'
+NO_LIBRARIES = "Qualcomm's libraries don't load"
 
 # The vendor's number for each chip. It takes an unknown one without complaint, so we must not.
-CHIPS = {
+CHIPS: dict[str, tuple[int, str | None]] = {
     "SM8450": (36, "8 Gen 1"),
     "SM8550": (43, "8 Gen 2"),
     "SM8650": (57, "8 Gen 3"),
@@ -25,7 +26,11 @@ CHIPS = {
     "SM8850": (87, "8 Elite Gen 5"),
     "SC8380XP": (60, "X Elite"),
     "SC8480XP": (88, "X2 Elite"),
+    "QCS8300": (82, None),
+    "QCS8550": (66, None),
+    "QCS9100": (77, None),
 }
+WITHOUT_FLOAT16 = ("QCS6490", "SC8280X", "SC8280XP")
 # With no chip the emulator would compute in float32, and hide what float16 does to a model.
 EMULATED_CHIP = "SM8650"
 
@@ -55,7 +60,7 @@ def _why_no_hardware() -> str | None:
     try:
         found = vendor.provider_devices("NPU")
     except Exception as error:  # ONNX Runtime's errors have no narrower base
-        return f"Qualcomm's libraries don't load ({error}); reinstall onnxruntime-qnn"
+        return f"{NO_LIBRARIES} ({error}); reinstall onnxruntime-qnn"
     return None if found else "no Hexagon NPU was found; check that Qualcomm's driver is installed"
 
 
@@ -71,9 +76,7 @@ def choose_target(options: Options, mode: str) -> Target:
     if options.tune:
         settings["htp_graph_finalization_optimization_mode"] = "3"
     if options.op_packages:
-        for package in options.op_packages:
-            package_library(package)
-        settings["op_packages"] = ",".join(options.op_packages)
+        settings["op_packages"] = ",".join(map(_with_absolute_path, options.op_packages))
     return Target("NPU" if hardware else "CPU", settings)
 
 
@@ -82,9 +85,11 @@ def _chip_number(chip: str) -> int:
         return "".join(filter(str.isalnum, name.lower())).removeprefix("snapdragon")
 
     for name, (number, product) in CHIPS.items():
-        if plain(chip) in (plain(name), plain(product), str(number)):
+        if plain(chip) in (plain(name), plain(product or name), str(number)):
             return number
-    known = ", ".join(f"{name} ({product})" for name, (_, product) in CHIPS.items())
+    if plain(chip).upper() in WITHOUT_FLOAT16:
+        raise OptionError(f"bad value {chip!r} for option 'soc': that chip's NPU has no float16")
+    known = ", ".join(f"{name} ({also})" if also else name for name, (_, also) in CHIPS.items())
     raise OptionError(
         f"bad value {chip!r} for option 'soc': did you mean {nearest(chip.upper(), CHIPS)!r}? "
         f"Choose from {known}"
@@ -92,11 +97,21 @@ def _chip_number(chip: str) -> int:
 
 
 def package_library(package: str) -> Path:
-    """The library of OpType:Path:Symbol[:Target]. On Windows the path has a colon of its own."""
-    _, *fields = package.split(":")
+    return _split_package(package)[1]
+
+
+def _with_absolute_path(package: str) -> str:
+    """The compiler works in another folder."""
+    op_type, library, rest = _split_package(package)
+    return ":".join([op_type, str(library.absolute()), *rest])
+
+
+def _split_package(package: str) -> tuple[str, Path, list[str]]:
+    """The parts of OpType:Path:Symbol[:Target]. On Windows the path has a colon of its own."""
+    op_type, *fields = package.split(":")
     for end in (-1, -2):
         if fields[:end] and (path := Path(":".join(fields[:end]))).is_file():
-            return path
+            return op_type, path, fields[end:]
     raise OptionError(
         f"bad value {package!r} for option 'op_packages': "
         "it must be OpType:Path:Symbol[:Target], where Path is an existing library"

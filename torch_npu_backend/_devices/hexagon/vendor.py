@@ -4,22 +4,43 @@ It imports nothing of ours, so that the child process starts without loading PyT
 """
 
 import functools
+import os
 import re
+import sys
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 CONTEXT = "context.onnx"
+# What ONNX Runtime says when the provider leaves it a node, for whatever reason.
+UNASSIGNED = "fallback to CPU EP"
+SETUP_ADVICE = (
+    "On Linux, check that libcdsprpc.so is installed, that you may open /dev/fastrpc-cdsp, and "
+    "that ADSP_LIBRARY_PATH is unset or names the folder of onnxruntime_qnn"
+)
+# From v79 on an overflow would give NaN, which a maximum may skip. It is needed to load too.
+SATURATE = {"enable_htp_fp16_clamp_overflow": "1"}
+NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 _registering = threading.Lock()
 
 
 @functools.cache
-def _register() -> None:
+def _libraries() -> tuple[Any, Any]:
+    """Telemetry is off, unless the user has set its variable or loaded ONNX Runtime first."""
+    silent = "onnxruntime" not in sys.modules and os.environ.setdefault(NO_TELEMETRY, "1") == "1"
     import onnxruntime as ort
     import onnxruntime_qnn as qnn
 
+    if silent:
+        ort.disable_telemetry_events()  # the documented way on Windows
+    return ort, qnn
+
+
+@functools.cache
+def _register() -> None:
+    ort, qnn = _libraries()
     # The user's own code may have registered it already, and twice is an error.
     if all(device.ep_name != qnn.get_ep_name() for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(qnn.get_ep_name(), qnn.get_library_path())
@@ -27,9 +48,7 @@ def _register() -> None:
 
 def provider_devices(kind: str) -> list[Any]:
     """The provider's devices of a kind: "NPU" for hardware, "CPU" for the emulator."""
-    import onnxruntime as ort
-    import onnxruntime_qnn as qnn
-
+    ort, qnn = _libraries()
     with _registering:
         _register()
     offered = (device for device in ort.get_ep_devices() if device.ep_name == qnn.get_ep_name())
@@ -40,9 +59,7 @@ def open_session(
     model: Path, kind: str, settings: Mapping[str, str], config: Mapping[str, str] | None = None
 ) -> Any:
     """A session in which the provider runs every node, or an exception."""
-    import onnxruntime as ort
-    import onnxruntime_qnn as qnn
-
+    ort, qnn = _libraries()
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1  # nothing runs on ONNX Runtime's own pool
@@ -50,9 +67,15 @@ def open_session(
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in {"session.disable_cpu_ep_fallback": "1", **(config or {})}.items():
         options.add_session_config_entry(key, value)
-    backend = {"backend_path": qnn.get_qnn_htp_path()}
+    backend = {"backend_path": backend_path(qnn.get_qnn_htp_path())}
     options.add_provider_for_devices(provider_devices(kind)[:1], {**backend, **settings})
     return ort.InferenceSession(str(model), options, enable_fallback=False)
+
+
+def backend_path(library: str) -> str:
+    """On Windows the provider mangles a path that isn't ASCII, but finds a bare name beside it."""
+    mangled = sys.platform == "win32" and not library.isascii()
+    return PureWindowsPath(library).name if mangled else library
 
 
 def compile_model(model: str, context: str, kind: str, settings: Mapping[str, str]) -> None:
@@ -62,20 +85,17 @@ def compile_model(model: str, context: str, kind: str, settings: Mapping[str, st
         "ep.context_file_path": context,
         "session.record_ep_graph_assignment_info": "1",
     }
-    session = open_session(Path(model), kind, {**settings, "enable_htp_prepare_only": "1"}, save)
+    settings = {**settings, **SATURATE, "enable_htp_prepare_only": "1"}
+    session = open_session(Path(model), kind, settings, save)
     partitions = len(session.get_provider_graph_assignment_info())
     if partitions != 1:
         raise RuntimeError(f"the model became {partitions} partitions, not 1")
 
 
-def write_files(files: Mapping[str, bytes], folder: Path) -> None:
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-
-
 def open_program(folder: Path, kind: str, settings: Mapping[str, str]) -> Any:
     # On Windows the provider would map the binary, and its folder could not be removed.
-    return open_session(folder / CONTEXT, kind, {**settings, "disable_file_mapped_weights": "1"})
+    settings = {**settings, **SATURATE, "disable_file_mapped_weights": "1"}
+    return open_session(folder / CONTEXT, kind, settings)
 
 
 def run_saved(
@@ -92,9 +112,5 @@ def run_saved(
 def why_no_backend(log: str) -> str | None:
     """Only the log tells a backend that can't start from one that doesn't support an op."""
     if found := re.search(r"SetupBackend failed[^\n\x1b]*", log):
-        return (
-            f"Qualcomm's backend doesn't start: {found[0].strip()}. On Linux, check that "
-            "libcdsprpc.so is installed, that you may open /dev/fastrpc-cdsp, and that "
-            "ADSP_LIBRARY_PATH is unset or names the folder of onnxruntime_qnn"
-        )
+        return f"Qualcomm's backend doesn't start: {found[0].strip()}. {SETUP_ADVICE}"
     return None

@@ -1,0 +1,64 @@
+"""Finds out whether an NPU that is listed really builds and runs a float16 program."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._devices.contract import Declined, Rejected
+from torch_npu_backend._devices.hexagon import child, processes, vendor
+from torch_npu_backend._devices.hexagon.session import Session
+from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._errors import DeviceError
+
+X = np.arange(8, dtype=np.float16).reshape(1, 8)
+
+_findings: dict[str, str | None] = {}
+
+
+def why_broken(target: Target, identity: str, cache: Cache) -> str | None:
+    """Found once in a process. A failure is never stored: the user may yet repair its cause."""
+    key = cache_key(identity, "probe", repr(target))
+    if key not in _findings:
+        try:
+            _probe(target, key, cache)
+            _findings[key] = None
+        except (Rejected, Declined, DeviceError, OSError) as error:
+            _findings[key] = f"adding two float16 tensors fails: {error}"
+    return _findings[key]
+
+
+def _probe(target: Target, key: str, cache: Cache) -> None:
+    if not (artifact := cache.get(key)):
+        artifact = Artifact({}, _build(target))
+        _check(child.run_once(artifact.files, target, ["y"], {"x": X}))
+        cache.put(key, artifact)
+    # It has run in a child without a crash. The driver or our rights may have changed since.
+    _check(Session(artifact.files, target).run(["y"], {"x": X}))
+
+
+def _check(results: list[np.ndarray]) -> None:
+    if not np.array_equal(results[0], X + X):
+        raise DeviceError("the sum is wrong")
+
+
+def _build(target: Target) -> dict[str, bytes]:
+    processes.start_early(target)
+    from onnx import TensorProto, helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, X.shape) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Add", ["x", "x"], ["y"])], "probe", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(model.SerializeToString())
+        try:
+            child.compile_model(path, Path(folder, vendor.CONTEXT), target)
+        except Rejected as rejected:
+            if not rejected.lasting:
+                raise
+            raise DeviceError(f"{rejected}. Chips with Hexagon v68 have no float16") from None
+        return {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
