@@ -83,6 +83,6 @@ def _require_working_compiler(target: Target) -> None:
         if not rejected.lasting:
             raise
         raise DeviceError(
-            f"nothing can be built for hexagon. {rejected}. "
-            "Check the options soc and op_packages, or reinstall onnxruntime-qnn"
+            f"nothing can be built for hexagon. {rejected}. Hexagon v68 has no float16. "
+            "On a later chip, check the options soc and op_packages, or reinstall onnxruntime-qnn"
         ) from None
