@@ -7,6 +7,7 @@ from torch import nn
 import torch_npu_backend as npu
 from quantization_support import error, examples, mlp
 from support import compiled, placed
+from torch_npu_backend._quantization.losses import layer_losses
 
 
 @pytest.mark.parametrize("device", ["host", "hexagon"])
@@ -45,6 +46,24 @@ def test_compare_names_the_layer_that_loses_the_most():
     assert [loss.layer for loss in comparison.layers] == ["2", "0"]
     assert comparison.layers[0].activations > 10 * comparison.layers[0].weights
     assert "exempt=['2']" in str(comparison)
+
+
+@pytest.mark.parametrize("scheme", ["w8", "w4"])
+def test_the_loss_from_weights_follows_a_loaded_state(scheme):
+    def loss(model):
+        return {x.layer: x.weights for x in layer_losses(model, (), {})}["0"]
+
+    other = mlp()
+    nn.init.normal_(other[0].weight).data.pow_(3)  # long tails leave few steps for most weights
+    model, saved = npu.quantize(mlp(), scheme=scheme), npu.quantize(other, scheme=scheme)
+    measured = loss(model)
+    model.load_state_dict(model.state_dict())
+    assert loss(model) == measured < 0.7 * loss(saved)
+    model.load_state_dict(saved.state_dict())
+    assert loss(model) == loss(saved)
+    first = npu.quantize(mlp(), scheme=scheme)
+    model.load_state_dict(dict(first.state_dict()))  # without metadata, it is an estimate
+    assert loss(model) == pytest.approx(loss(first), rel=0.25)
 
 
 @pytest.mark.parametrize("device", ["host", "hexagon"])

@@ -66,7 +66,7 @@ class QuantizedLayer(nn.Module):
     weight_scale: Tensor
     weight_format: tuple[int, int, bool, torch.dtype]
     weight_transposed: bool
-    weight_error: float
+    weight_error: float | None  # None after loading a state that has lost its metadata
     rounded: tuple[str, ...]  # which of "input" and "output" become integers
     rectified: bool
 
@@ -102,6 +102,8 @@ class QuantizedLayer(nn.Module):
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         """Layers with equal ranges share them, and safetensors refuses shared tensors."""
         super()._save_to_state_dict(state, prefix, keep_vars)
+        if hasattr(state, "_metadata"):
+            state._metadata.setdefault(prefix[:-1], {})["weight_error"] = self.weight_error
         for name in () if keep_vars else self._range_names():
             state[prefix + name] = state[prefix + name].clone()
 
@@ -118,6 +120,10 @@ class QuantizedLayer(nn.Module):
                 with torch.inference_mode(False):
                     new = _successors.setdefault(old, {}).setdefault(given.item(), old.clone())
                 setattr(self, name, new)
+        for name in ("weight_integers", "weight_scale"):
+            given, own = state.get(prefix + name), getattr(self, name)
+            if _has_values(given) and not (_has_values(own) and own.equal(given.to(own))):
+                self.weight_error = rest[0].get("weight_error")
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _misfit(self, state: Any, prefix: str) -> str | None:

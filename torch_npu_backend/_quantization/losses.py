@@ -51,9 +51,18 @@ def layer_losses(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     losses = []
     for module, name in names.items():
         activations = math.sqrt(errors[module] / values[module]) if values[module] else 0.0
-        total = math.hypot(module.weight_error, activations)
-        losses.append(LayerLoss(name, total, module.weight_error, activations))
+        weights = _weight_error(module)
+        losses.append(LayerLoss(name, math.hypot(weights, activations), weights, activations))
     return sorted(losses, key=lambda loss: -loss.loss)
+
+
+def _weight_error(layer: QuantizedLayer) -> float:
+    if layer.weight_error is not None:
+        return layer.weight_error
+    # A state has no floats to compare with. An error spread evenly over a step has this variance.
+    variance = float(layer.weight_scale.double().square().mean()) / 12
+    power = float(layer.expanded_weight().double().square().mean())
+    return math.sqrt(variance / power) if power else 0.0
 
 
 def format_losses(losses: Sequence[LayerLoss]) -> str:
