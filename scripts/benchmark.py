@@ -48,12 +48,14 @@ COLUMNS = {
 def prepare(runner: str, model: zoo.Model, arguments: Namespace) -> tuple[Callable[[], Any], Any]:
     """A call of the model, and its first result."""
     own = replace(model, args=copy.deepcopy(model.args), kwargs=copy.deepcopy(model.kwargs))
+    # Inductor's freezing marks the parameters that it sees. The ONNX export leaves NumPy views of
+    # them behind, so that ours would compare them on every call.
+    if runner in RIVALS:
+        own = replace(own, module=copy.deepcopy(model.module))
     if runner in peers.PEERS:
         name = re.sub(r"\W", "_", f"{model.name}_{arguments.batch}")
         call = peers.prepare(runner, own, arguments.exports / f"{name}.onnx")
         return call, call()
-    if runner == "inductor":  # freezing marks the parameters it sees, so it gets its own
-        own = replace(own, module=copy.deepcopy(model.module))
     options = harness.backend_options(arguments) | ({"freeze": True} if runner == "frozen" else {})
     function, result = harness.first_call(own, "npu" if runner in OURS else runner, options)
     return partial(own.run, function), result

@@ -39,6 +39,8 @@ def test_a_checkpoint_loaded_into_quantized_weights_is_noticed():
     fast(x)
     model.load_state_dict(edited.state_dict())
     assert error(fast(x), edited(x)) < 1e-5
+    model.weight.qdata.data[-1] = 0
+    assert error(fast(x), model(x)) < 1e-5
     assert set(placed()) == {"aicore"}
 
 
