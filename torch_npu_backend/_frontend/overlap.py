@@ -12,6 +12,8 @@ from torch_npu_backend._notices import warn_once
 
 # As untyped_storage().data_ptr(), without making an object. A decoder has hundreds of inputs.
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
+# For reading. `data_ptr` tells the watcher of frozen weights that a tensor may be written to.
+const_data_ptr = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 
 
 def guard_overlap(
@@ -63,5 +65,5 @@ def _intersect(a: torch.Tensor, b: torch.Tensor) -> bool:
 def addresses_of(tensor: torch.Tensor) -> range:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    start = tensor.const_data_ptr()
+    start = const_data_ptr(tensor)
     return range(start, start + nbytes)

@@ -12,6 +12,7 @@ from torch import fx
 
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import freezable, freeze
+from torch_npu_backend._frontend.overlap import const_data_ptr
 from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._options import Options
 from torch_npu_backend._runtime.refresh import holders
@@ -101,7 +102,7 @@ class Specializer:
             old = None
         if old and old.watch.is_quiet(arguments):
             return old
-        history = self._histories[key] = self._histories.pop(key, None) or History()
+        history = self._histories[key] = self._histories.pop(key, History())
         if len(self._histories) > MAX_HISTORIES:
             del self._histories[next(iter(self._histories))]
         steady = [at for at in self._weights if history.changes[at] < MAX_CHANGES]
@@ -129,4 +130,4 @@ class Specializer:
 
 
 def _is_in_place(frozen: dict[int, torch.Tensor], arguments: Sequence[Any]) -> bool:
-    return all(arguments[at].const_data_ptr() == x.const_data_ptr() for at, x in frozen.items())
+    return all(const_data_ptr(arguments[at]) == const_data_ptr(x) for at, x in frozen.items())

@@ -81,13 +81,13 @@ def is_private(storage: torch.UntypedStorage) -> bool:
     return (
         fields_of(storage).deleter == of_mapping
         and storage.filename is None
-        and (os.name == "nt" or storage._get_shared_fd() < 0)
+        and (os.name == "nt" or storage._get_shared_fd() < 0)  # type: ignore[attr-defined]
     )
 
 
 @functools.cache
 def _deleters() -> tuple[int, int]:
-    mapping = torch.UntypedStorage.from_file(torch.__file__, False, 1)
+    mapping: Any = torch.UntypedStorage.from_file(torch.__file__, False, 1)
     part = mapping[:1]
     return fields_of(part).deleter, fields_of(mapping).deleter
 

@@ -20,6 +20,7 @@ from torch_npu_backend._devices.ascend.cann import (
 )
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._frontend.overlap import const_data_ptr
 from torch_npu_backend._notices import warn_once
 from torch_npu_backend._runtime import tracing
 from torch_npu_backend._runtime.float_status import note_overflow
@@ -92,7 +93,7 @@ class AscendExecutable:
         targets = [inputs[position].detach() for position in self._manifest["updates"]]
         updates = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in targets]
         checks = torch.empty(self._manifest["checks"], dtype=torch.float32, device="cpu")
-        addresses = [x.const_data_ptr() for x in inputs]
+        addresses = list(map(const_data_ptr, inputs))
         addresses += [x.data_ptr() for x in (*outputs, *updates, *checks)]
         blocking = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
         report = Report()

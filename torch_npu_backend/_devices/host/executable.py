@@ -23,6 +23,7 @@ from torch_npu_backend._devices.host.manifest import LIBRARY, preparation_of
 from torch_npu_backend._devices.host.tuning import Tuner
 from torch_npu_backend._devices.toolchain import open_library
 from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._frontend.overlap import const_data_ptr
 from torch_npu_backend._runtime import tracing
 
 # As in native/scalar.h, native/runtime.h and native/program.h.
@@ -37,8 +38,7 @@ Call = ctypes.c_int64 * 8
 Trace = ctypes.c_int64 * 5
 
 _fill_call = struct.Struct("8q").pack_into  # several times quicker than Call's own constructor
-# Asking for an address to write to is what tells the watcher of frozen weights of a write.
-_data_ptr, _const_data_ptr = torch.Tensor.data_ptr, torch.Tensor.const_data_ptr
+_data_ptr = torch.Tensor.data_ptr
 
 
 class HostExecutable:
@@ -86,7 +86,7 @@ class HostExecutable:
         if not self._updated:
             return self._call(inputs, outputs, sizes)
         written = [inputs[position] for position in self._updated]
-        list(map(_data_ptr, written))
+        list(map(_data_ptr, written))  # tells the watcher of frozen weights
         try:
             self._call(inputs, outputs, sizes)
         finally:  # again, as another thread may have frozen them halfway
@@ -95,7 +95,7 @@ class HostExecutable:
     def _call(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        addresses = list(map(_const_data_ptr, inputs))
+        addresses = list(map(const_data_ptr, inputs))
         if self._frozen:
             instance = self._frozen.instance(inputs, addresses)  # held until the call is over
             addresses += instance.addresses
