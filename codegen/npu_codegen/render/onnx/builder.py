@@ -17,6 +17,7 @@ Narrow = Callable[[np.ndarray], np.ndarray]  # from float32 to float16
 
 MAX_RANK = 5
 INLINE_BYTES = 1024
+LOWEST_HALF = float(np.finfo(np.float16).min)
 
 
 def carrier(dtype: DType) -> np.dtype:
@@ -57,6 +58,8 @@ def integers(values: Sequence[int]) -> Value:
 
 
 class Builder:
+    guarded = False  # whether operators take their plainest form, whatever that costs
+
     def __init__(self, weights: BinaryIO, narrow: Narrow) -> None:
         """Large weights go to the file `weights`, since a protobuf ends at 2 GB."""
         self.nodes: list[NodeProto] = []

@@ -19,6 +19,7 @@ from npu_codegen.render.onnx.builder import (
     element_type,
     storable,
 )
+from npu_codegen.render.onnx.guarded import GuardedBuilder
 from npu_codegen.render.onnx.ranges import clamp_mask, find_constants, find_masks
 
 OPSET = 23  # the first with RMSNormalization
@@ -43,12 +44,16 @@ def _narrow(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float16)
 
 
-def render(graph: Graph, path: Path, narrow: Narrow = _narrow) -> Rendered:
-    """Write the model to `path`, and its weights to a file beside it."""
+def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = False) -> Rendered:
+    """Write the model to `path`, and its weights to a file beside it.
+
+    The `guarded` form is slower, and leaves the vendor's compiler less to get wrong.
+    """
     inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
     results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
     with path.with_suffix(".weights").open("wb") as weights:
-        builder = Builder(weights, narrow)
+        halves = {port.name for port in inputs if port.dtype == "float16"}
+        builder = GuardedBuilder(weights, narrow, halves) if guarded else Builder(weights, narrow)
         values, excesses = _emit(builder, graph, inputs)
         checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
         for port, value in zip(results + checks, values + excesses, strict=True):

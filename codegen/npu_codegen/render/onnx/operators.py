@@ -14,6 +14,7 @@ import numpy as np
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
 from npu_codegen.passes.constants import scalar_of
+from npu_codegen.render.onnx import windows
 from npu_codegen.render.onnx.builder import (
     MAX_RANK,
     Builder,
@@ -179,34 +180,21 @@ def check_index(onnx: Builder, node: Node, index: Value) -> tuple[Value, Value]:
 
 
 def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
-    if node.rank == 2 and isinstance(b.source, np.ndarray):
-        # The vendor wants a row for each output, as a linear layer has, and transposes slowly.
-        rows = constant(b.source.reshape(b.shape).T, b.source.dtype)
-        return onnx.add("Gemm", [a, rows, *bias], node.shape, transB=1)
-    return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
-
-
-def convolution(onnx: Builder, node: Node, *operands: Value) -> Value:
-    attrs = {"group": node.attrs["groups"], "dilations": node.attrs["window"].dilation}
-    return onnx.add("Conv", operands, node.shape, **_window(node), **attrs)
-
-
-def pool(onnx: Builder, node: Node, x: Value) -> Value:
-    if node.attrs["kind"] == "maximum":
-        return onnx.add("MaxPool", [x], node.shape, **_window(node))
-    mean = onnx.add("AveragePool", [x], node.shape, count_include_pad=1, **_window(node))
-    count = constant([math.prod(node.attrs["window"].kernel)], np.float16)
-    return onnx.add("Mul", [mean, count], node.shape)
-
-
-def _window(node: Node) -> dict[str, Any]:
-    window, trailing = node.attrs["window"], []
-    for axis, size in enumerate(node.inputs[0].shape[2:]):
-        last_start = (node.shape[2 + axis] - 1) * window.stride[axis] - window.padding[axis]
-        span = (window.kernel[axis] - 1) * window.dilation[axis] + 1
-        trailing.append(max(last_start + span - size, 0))
-    pads = [*window.padding, *trailing]
-    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}
+    if node.rank != 2 or not isinstance(b.source, np.ndarray):
+        return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
+    # The vendor wants a row for each output, as a linear layer has, and transposes slowly.
+    weight = constant(b.source.reshape(b.shape).T, b.source.dtype)
+    if onnx.guarded:  # another kernel than the first lowering's
+        return onnx.add("Gemm", [a, weight, *bias], node.shape, transB=1)
+    # The vendor's compiler merges a Gemm with the reshapes around it, whatever they do to the last
+    # axis. It leaves a convolution alone, and the transposes cancel against its own.
+    (rows, inputs), outputs = a.shape, node.shape[1]
+    image = onnx.add(
+        "Transpose", [a.reshape((1, 1, rows, inputs))], (1, inputs, 1, rows), perm=[0, 3, 1, 2]
+    )
+    filters = weight.reshape((outputs, inputs, 1, 1))
+    y = onnx.add("Conv", [image, filters, *bias], (1, outputs, 1, rows))
+    return onnx.add("Transpose", [y], (1, 1, rows, outputs), perm=[0, 2, 3, 1]).reshape(node.shape)
 
 
 def softmax(onnx: Builder, node: Node, x: Value) -> Value:
@@ -233,7 +221,10 @@ def softmax(onnx: Builder, node: Node, x: Value) -> Value:
 def norm(onnx: Builder, node: Node, x: Value, *parameters: Value) -> Value:
     op = "LayerNormalization" if node.op == "layer_norm" else "RMSNormalization"
     parameters = parameters or (constant(np.ones(node.shape[-1]), np.float16),)
-    return onnx.add(op, [x, *parameters], node.shape, axis=-1, epsilon=float(node.attrs["eps"]))
+    if onnx.guarded or node.op == "rms_norm":  # which gives garbage at some shapes of more axes
+        x = x.reshape((math.prod(node.shape[:-1]), node.shape[-1]))
+    y = onnx.add(op, [x, *parameters], x.shape, axis=-1, epsilon=float(node.attrs["eps"]))
+    return y.reshape(node.shape)
 
 
 def _around(shape: Dims, axis: int) -> Dims:
@@ -265,8 +256,8 @@ DENSE: dict[str, Operator] = {
     "gather": gather,
     "scatter": scatter,
     "matmul": matmul,
-    "convolution": convolution,
-    "pool": pool,
+    "convolution": windows.convolution,
+    "pool": windows.pool,
     "softmax": softmax,
     "log_softmax": softmax,
     "layer_norm": norm,

@@ -1,12 +1,13 @@
 """The ops of `integer_layers` in ONNX's QDQ form: an operator between DequantizeLinear and
 QuantizeLinear, which the provider turns into one op on integers."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from npu_codegen.ir.graph import Node
-from npu_codegen.render.onnx import operators
+from npu_codegen.render.onnx import operators, windows
 from npu_codegen.render.onnx.builder import Builder, Value, element_type
 from npu_codegen.render.onnx.integer_layers import Grid, Layer, grid_of
 
@@ -32,15 +33,18 @@ def integer_layer(onnx: Builder, node: Node, x: Value) -> Value:
     if layer.output.bits != grid.bits:
         # The NPU wants one width for both, and is coarse with the low byte of 16 bits.
         grid = Grid(grid.scale / 256, grid.zero_point * 256, 16)
-        x = _dequantize(onnx, _quantize(onnx, x, grid), grid)
+        x = _rounded(onnx, x, grid)
     weight, scale = _without_tiny_scales(layer, grid)
     bias_scale = scale * np.float32(grid.scale)
     bias = np.rint(layer.bias / bias_scale).astype(np.int32)
-    operands = [x, _per_output(onnx, weight, scale), _per_output(onnx, bias, bias_scale)]
+    shift = _per_output(onnx, bias, bias_scale)
     if layer.op == "convolution":
-        y = operators.convolution(onnx, node, *operands)
+        axes, weight = windows.undilated(windows.axes_of(node), weight)
+        parameters = [_per_output(onnx, weight, scale), shift]
+        settle = functools.partial(_rounded, onnx, grid=grid)
+        y = windows.convolve(onnx, axes, node.attrs["groups"], x, parameters, settle)
     else:
-        y = onnx.add("Gemm", operands, node.shape, transB=1)
+        y = onnx.add("Gemm", [x, _per_output(onnx, weight, scale), shift], node.shape, transB=1)
     return _quantize(onnx, y, layer.output)
 
 
@@ -55,6 +59,10 @@ def _without_tiny_scales(layer: Layer, grid: Grid) -> tuple[np.ndarray, np.ndarr
     ratios = (layer.scale / scale)[coarser].reshape(-1, *[1] * (weight.ndim - 1))
     weight[coarser] = np.rint(weight[coarser] * ratios)
     return weight, scale
+
+
+def _rounded(onnx: Builder, x: Value, grid: Grid) -> Value:
+    return _dequantize(onnx, _quantize(onnx, x, grid), grid)
 
 
 def _quantize(onnx: Builder, x: Value, grid: Grid) -> Value:
