@@ -27,7 +27,7 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ON_BOOL = COMPARISONS | {"add", "mul", "maximum", "minimum", "and", "or", "xor"}
 POINTWISE = FLOAT_FUNCTIONS | ARITHMETIC | BITWISE | COMPARISONS | {"where", "cast"}
 VIEWS = frozenset({"reshape", "permute", "slice", "expand", "unfold"})
-CHECKS = frozenset({"check_index", "check_divisor"})
+CHECKS = frozenset({"check_index", "check_divisor", "check_fit"})
 
 
 @dataclass(frozen=True)
@@ -203,6 +203,11 @@ def check_divisor(x: Node) -> Node:
     if x.op == "full" and isinstance(x.attrs["value"], int) and x.attrs["value"] != 0:
         return x
     return Node("check_divisor", (x,), x.type)
+
+
+def check_fit(fits: Node) -> Node:
+    """`fits`, or a fault if it is false: a number overflows the dtype that it is meant for."""
+    return Node("check_fit", (fits,), fits.type)
 
 
 def gather(x: Node, indices: Sequence[Node], axis: int) -> Node:

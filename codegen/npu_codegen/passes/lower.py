@@ -154,7 +154,7 @@ def _check(values: Values, node: Node) -> None:
         value = apply("wrap_index", value, size) if node.attrs["wrap"] else value
         value = apply("check_index", value, size)
     else:
-        value = apply("check_divisor", value)
+        value = apply(node.op, value)
     target = temporary(node.type)
     nest = Nest(node.shape, load(target.buffer, target.address), value)
     values.emit(Kernel("loops", [nest]), node, target)

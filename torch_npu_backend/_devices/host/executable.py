@@ -31,6 +31,7 @@ FAULTS: dict[int, tuple[type[Exception], str]] = {
     1: (IndexError, "an index is out of range"),
     2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
     3: (RuntimeError, "an ATen kernel failed"),
+    5: (RuntimeError, "a number can't be converted to its dtype without overflow"),
 }
 CUSTOM_FAULT = 4
 SCRATCH_BYTES = 4 << 20

@@ -14,6 +14,7 @@ from npu_codegen.passes.simplify import number_in
 from torch_npu_backend._frontend.nodes import tensors_of
 from torch_npu_backend._frontend.ops.arithmetic import clamp
 from torch_npu_backend._frontend.ops.library import call_library
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
     elementwise,
@@ -29,9 +30,13 @@ def relu(x: Node) -> Node:
     return pointwise("maximum", x, 0)
 
 
-@elementwise("threshold", numbers="fitting")
-def threshold(x: Node, limit: Node, value: Node) -> Node:
-    return where(x <= limit, value, x)
+@lowers("threshold", runtime_scalars=True)
+def threshold(call: Call, x: Node, limit: Any, value: Any) -> Node:
+    if x.dtype is DType.bool:
+        raise Unsupported("it doesn't take booleans")
+    wide = widened(x)
+    below = wide <= promoted(fitting(limit, wide.dtype), x.dtype)
+    return where(below, promoted(fitting(value, x.dtype), x.dtype), wide)
 
 
 @elementwise("threshold_backward")
@@ -39,7 +44,7 @@ def threshold_backward(grad: Node, x: Node, limit: Node) -> Node:
     return where(x <= limit, 0, grad)
 
 
-elementwise("hardtanh", numbers="fitting")(clamp)
+elementwise("hardtanh", rounds=True)(clamp)
 
 
 @elementwise("hardtanh_backward")
@@ -71,7 +76,7 @@ def elu_backward(
     return where(x <= 0, grad * input_scale * slope, grad * scale)
 
 
-@elementwise("hardshrink", floats=True)
+@elementwise("hardshrink", floats=True, rounds=True)
 def hardshrink(x: Node, limit: Node) -> Node:
     return shrink_backward(x, x, limit)
 

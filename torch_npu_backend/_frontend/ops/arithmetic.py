@@ -13,10 +13,10 @@ from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import pointwise, where
 from npu_codegen.passes.simplify import number_in
 from torch_npu_backend._frontend.nodes import DTYPES, TORCH_DTYPES
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
     elementwise,
-    fitting,
     lowers,
     primitive,
     promoted,
@@ -40,8 +40,8 @@ for name, short in (("left", "l"), ("right", "r")):
         f"shift_{name}",
         *(f"bitwise_{name}_shift.{k}" for k in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
     )
-primitive("maximum", "clamp_min", "clamp_min.Tensor", numbers="fitting")
-primitive("minimum", "clamp_max", "clamp_max.Tensor", numbers="fitting")
+primitive("maximum", "clamp_min", "clamp_min.Tensor", rounds=True)
+primitive("minimum", "clamp_max", "clamp_max.Tensor", rounds=True)
 
 
 @lowers(*ROUNDINGS)
@@ -53,17 +53,17 @@ def scaled(x: Node, factor: Node) -> Node:
     return x if number_in(factor) == 1 else x * factor
 
 
-@elementwise("add.Tensor", "add.Scalar", bools=True, numbers="rounded")
+@elementwise("add.Tensor", "add.Scalar", bools=True, rounds=True)
 def add(a: Node, b: Node, alpha: Node) -> Node:
     return a + scaled(b, alpha)
 
 
-@elementwise("sub.Tensor", "sub.Scalar", promotes_bools=False, numbers="rounded")
+@elementwise("sub.Tensor", "sub.Scalar", subtracts=True, rounds=True)
 def sub(a: Node, b: Node, alpha: Node) -> Node:
     return a - scaled(b, alpha)
 
 
-@elementwise("rsub.Tensor", "rsub.Scalar", promotes_bools=False, numbers="rounded")
+@elementwise("rsub.Tensor", "rsub.Scalar", subtracts=True, rounds=True)
 def rsub(a: Node, b: Node, alpha: Node) -> Node:
     return b - scaled(a, alpha)
 
@@ -124,6 +124,8 @@ def power_by_number(call: Call, x: Node, exponent: Any) -> Node:
     x = promoted(x, call.dtype)
     if exponent in POWERS:
         return POWERS[exponent](x)
+    if call.dtype not in (DType.f32, DType.f64):
+        exponent = fitting(exponent, call.dtype)
     return pointwise("pow", x, promoted(exponent, call.dtype))
 
 
@@ -138,7 +140,7 @@ def divisor(x: Node) -> Node:
     return x if x.dtype in FLOATS else ops.check_divisor(x)
 
 
-@elementwise("fmod.Tensor", "fmod.Scalar", numbers="rounded")
+@elementwise("fmod.Tensor", "fmod.Scalar", rounds=True)
 def fmod(a: Node, b: Node) -> Node:
     return pointwise("fmod", a, divisor(b))
 
@@ -148,7 +150,7 @@ def _rounds_up(rest: Node, b: Node) -> Node:
     return pointwise("ne", rest, 0) & ((rest < 0) ^ (b < 0))
 
 
-@elementwise("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", numbers="rounded")
+@elementwise("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", rounds=True)
 def remainder(a: Node, b: Node) -> Node:
     rest = fmod(a, b)
     return where(_rounds_up(rest, b), rest + b, rest)
@@ -176,7 +178,7 @@ def divide(a: Node, b: Node, mode: str | None) -> Node:
     return pointwise("trunc", quotient) if mode and a.dtype in FLOATS else quotient
 
 
-@elementwise("clamp", "clamp.Tensor", numbers="fitting")
+@elementwise("clamp", "clamp.Tensor", rounds=True)
 def clamp(x: Node, low: Any, high: Any) -> Node:
     x = x if low is None else pointwise("maximum", x, low)
     return x if high is None else pointwise("minimum", x, high)

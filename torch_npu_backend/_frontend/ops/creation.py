@@ -3,15 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, Number
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.sizes import Size
+from npu_codegen.ir.sizes import Size, product
 from torch_npu_backend._frontend.ops.arithmetic import as_dtype
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
-    fitting,
     lowers,
     promoted,
     require_floats,
@@ -20,7 +22,11 @@ from torch_npu_backend._frontend.ops.table import (
 
 
 def filled(call: Call, value: Any) -> Node:
-    return ops.expand(promoted(fitting(value, call.dtype), call.dtype), call.shape)
+    # Eager lets a lone half overflow, and casts a tensor's value as it would any other.
+    lone_half = call.dtype in HALVES and product(call.shape) == 1 and not isinstance(value, Number)
+    if not lone_half and call.op is not torch.ops.aten.fill.Tensor:
+        value = fitting(value, call.dtype)
+    return ops.expand(promoted(value, call.dtype), call.shape)
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero")
@@ -79,7 +85,7 @@ def linspace(call: Call, start: Any, end: Any, steps: Size) -> Node:
     if steps in (0, 1):
         return filled(call, start)
     index = ops.iota(steps)
-    start, end = (widened(as_dtype(x, call.dtype)) for x in (start, end))
+    start, end = (widened(as_dtype(fitting(x, call.dtype), call.dtype)) for x in (start, end))
     step, taken = (end - start) / (steps - 1), ops.cast(index, start.dtype)
     # From the nearer end, so that both ends are exact.
     return ops.where(index * 2 + 1 < steps, start + step * taken, end - step * (steps - 1 - taken))

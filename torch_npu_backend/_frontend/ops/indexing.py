@@ -9,11 +9,11 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.sizes import Size, inverse, is_static
 from torch_npu_backend._frontend.ops.arithmetic import as_dtype, scaled
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
     at_least_1d,
     axis_of,
-    fitting,
     lowers,
     promoted,
     require_same_dtype,
@@ -122,7 +122,7 @@ def index_copy(call: Call, x: Node, dim: int, index: Node, values: Node) -> Node
 @lowers("index_add")
 def index_add(call: Call, x: Node, dim: int, index: Node, values: Node, alpha: Any) -> Node:
     require_same_dtype(x, values)
-    values = scaled(widened(values), promoted(alpha, x.dtype))
+    values = scaled(widened(values), promoted(fitting(alpha, x.dtype), x.dtype))
     return _scatter_slices(widened(x), dim, index, values, add=True)
 
 

@@ -7,11 +7,12 @@ import torch
 
 from npu_codegen.errors import ShapeError, Unsupported
 from npu_codegen.ir import composites, ops
-from npu_codegen.ir.dtypes import DType, arithmetic_type
+from npu_codegen.ir.dtypes import DType, Number, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import is_static
 from torch_npu_backend._frontend.ops.arithmetic import scaled
 from torch_npu_backend._frontend.ops.library import call_library
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
     lowers,
@@ -60,9 +61,18 @@ def add_outer_product(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha
 
 
 def _blend(call: Call, bias: Node, product: Node, beta: Any, alpha: Any) -> Node:
-    result = scaled(product, promoted(alpha, call.dtype))
+    held = call.dtype if call.op._opname in ("addmv", "addr") else arithmetic_type(call.dtype)
+    result = scaled(product, promoted(fitting(alpha, held), call.dtype))
     # With beta 0, eager ignores the bias, even a NaN in it.
-    return result if beta == 0 else result + scaled(widened(bias), promoted(beta, call.dtype))
+    if beta == 0:
+        return result
+    factor = promoted(fitting(beta, held), call.dtype)
+    biased = result + scaled(widened(bias), factor)
+    return (
+        biased
+        if isinstance(beta, Number)
+        else ops.where(ops.pointwise("eq", factor, 0), result, biased)
+    )
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

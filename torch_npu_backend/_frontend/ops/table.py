@@ -7,7 +7,6 @@ or a sequence with None for each result that it can't give. Results are cast to 
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,10 +17,11 @@ from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, arithmetic_type, limits
+from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Shape
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES
+from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.symbols import Sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,16 +88,15 @@ def elementwise(
     *names: str,
     floats: bool = False,
     bools: bool = False,
-    promotes_bools: bool = True,
-    numbers: str = "exact",
+    subtracts: bool = False,
+    rounds: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function of operands that have been promoted as eager promotes them.
 
     Each tensor and number arrives as a node of the result's type, or of float32 for halves.
     With `floats` it takes no other type. Few ops take booleans; those that do say `bools`.
-    Most take one beside another type; subtraction, without `promotes_bools`, doesn't.
-    `numbers` is what eager does with a scalar: it may keep it "exact" for halves, use it "rounded"
-    to them, or also refuse one that is not "fitting" the dtype.
+    One that `subtracts` takes none beside another type either, and eager negates its `alpha`.
+    One that `rounds` holds its numbers in the result's type, even if that is a half.
     """
 
     def register(function: Function) -> Function:
@@ -105,12 +104,11 @@ def elementwise(
             if floats:
                 require_floats(call.type, *(x for x in arguments if isinstance(x, Node)))
             given_bool = any(isinstance(x, Node) and x.dtype is DType.bool for x in arguments)
-            if (call.dtype is DType.bool and not bools) or (given_bool and not promotes_bools):
+            if (call.dtype is DType.bool and not bools) or (given_bool and subtracts):
                 raise Unsupported("it doesn't take booleans")
-            if numbers == "fitting":
-                arguments = tuple(fitting(argument, call.dtype) for argument in arguments)
-            operands = [promoted(argument, call.dtype) for argument in arguments]
-            if numbers != "exact":
+            held = call.dtype if rounds else arithmetic_type(call.dtype)
+            operands = [promoted(x, call.dtype) for x in _checked(call, arguments, held, subtracts)]
+            if rounds:
                 operands = [_rounded(operand, call.dtype) for operand in operands]
             return function(*operands)
 
@@ -120,9 +118,9 @@ def elementwise(
     return register
 
 
-def primitive(op: str, *names: str, numbers: str = "exact") -> None:
+def primitive(op: str, *names: str, rounds: bool = False) -> None:
     """Register overloads that are the pointwise primitive `op`."""
-    elementwise(*names, bools=True, numbers=numbers)(functools.partial(ops.pointwise, op))
+    elementwise(*names, bools=True, rounds=rounds)(functools.partial(ops.pointwise, op))
 
 
 def promoted(value: Any, dtype: DType) -> Any:
@@ -144,17 +142,18 @@ def _rounded(value: Any, dtype: DType) -> Any:
     return widened(ops.cast(value, dtype))
 
 
-def fitting(value: Any, dtype: DType) -> Any:
-    """`value`, unless it is a number that `dtype` can't hold. Eager then decides."""
-    if not isinstance(value, int | float) or dtype is DType.bool:
-        return value
-    if dtype in FLOATS or dtype in COMPLEX:
-        fits = not math.isfinite(value) or abs(value) <= torch.finfo(TORCH_DTYPES[dtype]).max
-    else:
-        fits = limits(dtype)[0] <= value <= limits(dtype)[1]
-    if not fits:
-        raise Unsupported(f"{value} is out of range for {dtype}")
-    return value
+def _checked(call: Call, arguments: Sequence[Any], dtype: DType, subtracts: bool) -> list[Any]:
+    """Eager converts an op's settings, such as `alpha` or `min`, and wraps its operands around."""
+    checked = list(arguments)
+    for at, parameter in enumerate(call.op._schema.arguments):
+        is_number = str(parameter.type) in ("number", "Optional[number]")
+        if not is_number or parameter.name in ("self", "other"):
+            continue
+        if not subtracts:
+            checked[at] = fitting(arguments[at], dtype)
+        elif not isinstance(arguments[at], bool):
+            checked[at] = fitting(arguments[at] * -1, dtype) * -1
+    return checked
 
 
 def widened(x: Node) -> Node:

@@ -12,7 +12,8 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.sizes import Shape, Size, canonical, dense_order, is_static
 from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
-from torch_npu_backend._frontend.ops.table import Call, axes_of, axis_of, fitting, rearranges
+from torch_npu_backend._frontend.ops.numbers import fitting
+from torch_npu_backend._frontend.ops.table import Call, axes_of, axis_of, rearranges
 
 
 # Nodes are values, so a copy is its original. Results get their own memory at the boundary.
@@ -166,12 +167,12 @@ def pad(call: Call, x: Node, widths: Sequence[Size], value: Any) -> Node:
     def positive_part(width: Size) -> Size:
         return max(width, 0) if isinstance(width, int) else call.sizes.derive(sympy.Max(width, 0))
 
+    value = fitting(value, x.dtype)
+    border = ops.cast(value, x.dtype) if isinstance(value, Node) else ops.full((), value, x.dtype)
     for index in range(len(widths) // 2):
         axis, (before, after) = x.rank - 1 - index, widths[2 * index : 2 * index + 2]
         left, right = (
-            ops.full(
-                ops.resized(x.shape, axis, positive_part(width)), fitting(value, x.dtype), x.dtype
-            )
+            ops.expand(border, ops.resized(x.shape, axis, positive_part(width)))
             for width in (before, after)
         )
         padded = ops.concat([left, x, right], axis)

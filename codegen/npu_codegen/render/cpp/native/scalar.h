@@ -19,7 +19,13 @@ struct c128 {
 
 constexpr f64 kInfinity = __builtin_inf(), kNan = __builtin_nan("");
 
-enum Fault : i32 { kBadIndex = 1, kZeroDivision = 2, kLibraryError = 3, kCustomError = 4 };
+enum Fault : i32 {
+  kBadIndex = 1,
+  kZeroDivision = 2,
+  kLibraryError = 3,
+  kCustomError = 4,
+  kMisfit = 5
+};
 
 template <class A, class B>
 constexpr bool kIsSame = false;
@@ -149,6 +155,11 @@ template <class T>
 NPU_INLINE T op_check_divisor(T x, i32& fault) {
   fault |= x == 0 ? kZeroDivision : 0;
   return x;
+}
+
+NPU_INLINE b8 op_check_fit(b8 fits, i32& fault) {
+  fault |= fits ? 0 : kMisfit;
+  return fits;
 }
 
 template <class T, int kCount>
