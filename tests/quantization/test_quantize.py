@@ -237,3 +237,21 @@ def test_the_bias_takes_back_the_mean_of_the_rounding():
     quantized = npu.quantize(model, [(x,)], scheme="w8a16", reduce_range=True)
     uncorrected = npu.quantize(model, scheme="w8", reduce_range=True)
     assert error(quantized(x), model(x)) < error(uncorrected(x), model(x)) / 5
+
+
+def test_every_path_of_the_calibration_is_heeded():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8)
+            self.norm.running_mean.fill_(3)
+            self.last = nn.Linear(8, 8)
+
+        def forward(self, x, plain):
+            y, z = self.layer(x), self.last(x)
+            return y + z if plain else self.norm(y) + z.relu()
+
+    model, x = Branching().eval(), torch.randn(16, 8, 8)
+    small = npu.quantize(model, [(x, False), (x, True)], scheme="w8a8")
+    for plain in (False, True):
+        assert error(small(x, plain), model(x, plain)) < 0.05

@@ -85,7 +85,8 @@ def calibrate(
 ) -> dict[nn.Module, Activations]:
     """For those layers among `names` that the examples reach."""
     layers = [layer for layer in names if not isinstance(layer, nn.MultiheadAttention)]
-    flow = watch(lambda: examples[0].run(model), layers)
+    with keeping_state(model):
+        flow = watch((example.run(model) for example in examples), layers)
     observers = {layer: {"input": Observer(bits), "output": Observer(bits)} for layer in layers}
     # All that a ReLU keeps is worth more steps, and what only layers read is rounded by them.
     rectified = {layer for layer in layers if flow.readers[layer, False] == {RELU}}

@@ -3,7 +3,7 @@ not every one can be traced."""
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -59,12 +59,14 @@ class Flow(TorchDispatchMode):
             self._results[result] = module, False
 
 
-def watch(run: Callable[[], Any], modules: Collection[nn.Module]) -> Flow:
+def watch(runs: Iterator[Any], modules: Collection[nn.Module]) -> Flow:
+    """Each step of `runs` calls the model, and gives its result."""
     flow = Flow(modules)
     with contextlib.ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(flow.enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(flow.leave, prepend=True))
         with flow:
-            flow.read(run(), OTHER)
+            for result in runs:
+                flow.read(result, OTHER)
     return flow

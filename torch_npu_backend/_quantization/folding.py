@@ -1,6 +1,6 @@
 """Folds a batch norm into the layer before it, so that the two are rounded as one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -15,15 +15,13 @@ NORMS: dict[type, type] = {
 }
 
 
-def fold_batch_norms(
-    model: nn.Module, layers: Collection[nn.Module], run: Callable[[], Any]
-) -> None:
+def fold_batch_norms(model: nn.Module, layers: Collection[nn.Module], runs: Iterator[Any]) -> None:
     # Exact types: a subclass may standardise its weight, or add an activation.
     norms = [m for m in model.modules() if type(m) in NORMS.values() and m.running_mean is not None]
     convolutions = [layer for layer in layers if type(layer) in NORMS]
     if not (norms and convolutions):
         return
-    flow, folded = watch(run, [*convolutions, *norms]), set()
+    flow, folded = watch(runs, [*convolutions, *norms]), set()
     for layer in convolutions:
         readers = flow.readers[layer, False]
         norm = next(iter(readers)) if len(readers) == 1 else None

@@ -68,7 +68,7 @@ def quantize(
     with torch.no_grad():
         if examples:
             with keeping_state(model):
-                fold_batch_norms(model, layers, lambda: examples[0].run(model))
+                fold_batch_norms(model, layers, (each.run(model) for each in examples))
         if activation_bits:
             with keeping_state(model):
                 found = calibrate(model, layers, examples, activation_bits)
