@@ -21,8 +21,11 @@ def test_generate_gives_eagers_tokens(cache, tmp_path):
     fast = generation.compiled_copy(model, {"dump_dir": tmp_path})
     got, want = (generation.generate(own, inputs, cache, 12) for own in (fast, model))
     assert torch.equal(got, want)
-    assert set(placed()) <= {"aicore", "aicpu"}, npu.report()
-    assert npu.report().builds <= 4  # not one for each length
+    report = npu.report()
+    assert set(placed()) - {"aicpu"} == {"aicore"}, report
+    # The prompt and a step are each one whole program, and there is not one for each length.
+    assert 2 <= report.graphs == report.regions <= report.builds <= 4
+    assert sum("matmul" in kernel["name"] for kernel in report.kernels) > 0, report.kernels
 
 
 @torch.no_grad()
