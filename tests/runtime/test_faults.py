@@ -116,3 +116,8 @@ def test_an_error_in_a_fallback_keeps_its_type():
         fast(-torch.eye(2))
     torch.testing.assert_close(fast(torch.eye(2) * 2), torch.eye(2) * 2)
     assert {"aicore", "aicpu"} <= set(placed())
+
+
+def test_a_dtype_that_eager_refuses_in_an_empty_tensor():
+    with pytest.raises(NotImplementedError, match="Bool"):
+        compiled(F.softsign)(torch.zeros(0, dtype=torch.bool))

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir.composites import Argument, library_call
 from npu_codegen.ir.graph import Node, TensorType
-from torch_npu_backend._frontend.nodes import DTYPES
+from torch_npu_backend._frontend.nodes import DTYPES, TORCH_DTYPES
 
 # These say where and how to lay out a result, which is copied to its planned place anyway.
 PLACEMENT_TYPES = ("Layout", "Device", "MemoryFormat")
@@ -61,6 +61,22 @@ def call_library(
 
     pairs = zip(schema.arguments, arguments, strict=True)
     encoded = [encode(argument.real_type, value) for argument, value in pairs]
+    if torch.Tag.pointwise in op.tags and inputs and all(0 in x.shape for x in inputs):
+        _try_on_empty_tensors(op, arguments)
     random = torch.Tag.nondeterministic_seeded in op.tags
     laid = [(orders or {}).get(source) for source in inputs]
     return library_call(schema.name, schema.overload_name, encoded, inputs, laid, results, random)
+
+
+def _try_on_empty_tensors(op: OpOverload, arguments: Sequence[Any]) -> None:
+    """A call with an empty result may be simplified away, and with it ATen's check of dtypes."""
+    given = {
+        parameter.name: (
+            torch.empty(0, dtype=TORCH_DTYPES[x.dtype], device="cpu") if isinstance(x, Node) else x
+        )
+        for parameter, x in zip(op._schema.arguments, arguments, strict=True)
+    }
+    try:
+        op(**given)
+    except (RuntimeError, TypeError) as error:
+        raise Unsupported(f"eager refuses it: {error}") from None
