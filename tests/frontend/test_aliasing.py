@@ -143,6 +143,24 @@ def test_overlapping_inputs():
     assert_writes_like_eager(model, overlapping, on=("aicore", "cpu"))
 
 
+@pytest.mark.parametrize("starts", [(0, 2), (1, 0), (2, 3), (0, 4), (0, None)])
+def test_inputs_that_overlapped_when_traced_and_then_lie_otherwise(starts):
+    def model(a, b):
+        a.add_(1)
+        return a + b
+
+    def call(function, first, second):
+        base = torch.arange(8.0) ** 2
+        other = torch.ones(4) if second is None else base[second : second + 4]
+        return function(base[first : first + 4], other), base
+
+    fast = compiled(model)
+    torch.testing.assert_close(call(fast, 0, 1), call(model, 0, 1))
+    assert "aicore" in placed()
+    with pytest.warns(UserWarning, match="overlaps"):
+        torch.testing.assert_close(call(fast, *starts), call(model, *starts))
+
+
 def test_a_write_is_seen_by_autograd():
     x, weight = torch.randn(3), torch.randn(3, requires_grad=True)
     loss = (x * weight).sum()

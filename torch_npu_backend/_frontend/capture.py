@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_npu_backend._frontend.draws import return_unused_draws, without_last
 from torch_npu_backend._frontend.faithful import faithful_tracing
 from torch_npu_backend._frontend.nodes import is_item, is_random
 from torch_npu_backend._frontend.ops import foreach
@@ -31,6 +32,7 @@ class _Tracing:
     compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]]
     plain_mode: bool
     written: Sequence[int] = ()  # the positions of the inputs that the graph writes to
+    merged: bool = False  # whether inputs that overlap have become views of one
     bare: Callable[[list[Any]], Any] | None = None  # the graph, if it can be called as it is
 
     def compile(self, role: str, module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
@@ -43,8 +45,8 @@ class _Tracing:
             return compiled
         if written := [at for at, info in enumerate(metadata.input_info) if info.mutates_data]:
             # Inputs that already overlap are merged, and then positions no longer match.
-            merged = len(metadata.input_info) != len(self.inputs)
-            self.written = range(len(self.inputs)) if merged else written
+            self.merged = len(metadata.input_info) != len(self.inputs)
+            self.written = range(len(self.inputs)) if self.merged else written
         plain = role == "inference" and self.plain_mode
         if plain and needs_no_wrappers(module, metadata, self.inputs):
             self.bare = compiled
@@ -73,12 +75,15 @@ def capture(
         partition_fn=_split_joint_graph,
         keep_inference_input_mutations=True,
     )
+    draws = return_unused_draws(module)
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with aot_config.patch(donated_buffer=False), faithful_tracing():
         traced = trace(module, example_inputs)
     if tracing.written:
-        return guard_overlap(traced, module, example_inputs, tracing.written)
-    return shortcut(traced, tracing.bare) if tracing.bare else traced
+        traced = guard_overlap(traced, module, example_inputs, tracing.written, tracing.merged)
+    elif tracing.bare:
+        traced = shortcut(traced, tracing.bare)
+    return without_last(draws, traced)
 
 
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

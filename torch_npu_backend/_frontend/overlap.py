@@ -1,4 +1,4 @@
-"""A guard that PyTorch lacks: a written input that first overlaps another on a later call.
+"""A guard that PyTorch lacks: a written input that overlaps another in a new way on a later call.
 
 Tracing turns in-place ops into pure ones, on the belief that a write shows through no other input.
 """
@@ -14,6 +14,7 @@ from torch_npu_backend._notices import warn_once
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
 # For reading. `data_ptr` tells the watcher of frozen weights that a tensor may be written to.
 const_data_ptr = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+NEW_OVERLAP = "PyTorch runs the calls that change how a written input overlaps another"
 
 
 def guard_overlap(
@@ -21,6 +22,7 @@ def guard_overlap(
     original: Callable[..., Any],
     examples: Sequence[Any],
     written: Sequence[int],
+    merged: bool,
 ) -> Callable[..., Any]:
     """`traced`, except for calls whose overlaps it doesn't know of: those run `original`."""
     plain = (torch.Tensor, torch.nn.Parameter)
@@ -30,36 +32,49 @@ def guard_overlap(
     targets = set(written).intersection(positions)
     places = [place for place, position in enumerate(positions) if position in targets]
 
-    def overlaps(arguments: Sequence[Any]) -> set[tuple[int, int]]:
+    def sharing(arguments: Sequence[Any]) -> set[tuple[Any, ...]]:
+        """How each written input lies against the others in its memory."""
         storages = list(map(_storage_address, map(arguments.__getitem__, positions)))
         own = set(map(storages.__getitem__, places))
         if sum(map(own.__contains__, storages)) == len(own):
             return set()
-        sharing: dict[int, list[int]] = {}
+        groups: dict[int, list[int]] = {}
         for position, storage in zip(positions, storages, strict=True):
-            sharing.setdefault(storage, []).append(position)
+            groups.setdefault(storage, []).append(position)
+        describe = _place_in_base if merged else _overlap
         return {
-            (target, other)
-            for group in sharing.values()
+            (target, other, relation)
+            for group in groups.values()
             for target in targets.intersection(group)
             for other in group
-            if other != target and _intersect(arguments[target], arguments[other])
+            if other != target and (relation := describe(arguments[target], arguments[other]))
         }
 
-    known = overlaps(examples)
+    known = sharing(examples)
 
     def run(*arguments: Any) -> Any:
-        if overlaps(arguments) <= known:
+        found = sharing(arguments)
+        if found == known if merged else found <= known:
             return traced(*arguments)
-        warn_once("overlap", "PyTorch runs the calls in which a written input overlaps another")
+        warn_once("overlap", NEW_OVERLAP)
         return original(*arguments)
 
     return run
 
 
-def _intersect(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...] | None:
+    """Their ranges may cross though their elements never meet, as with the columns of a matrix."""
     first, second = addresses_of(a), addresses_of(b)
-    return max(first.start, second.start) < min(first.stop, second.stop)
+    if max(first.start, second.start) >= min(first.stop, second.stop):
+        return None
+    return second.start - first.start, a.stride(), b.stride()
+
+
+def _place_in_base(a: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
+    """A graph with merged inputs takes their base, and finds them where they were when traced."""
+    base = a if a._base is None else a._base
+    layouts = ((x.storage_offset(), x.shape, x.stride()) for x in (a, base))
+    return a.untyped_storage().nbytes(), *layouts
 
 
 def addresses_of(tensor: torch.Tensor) -> range:

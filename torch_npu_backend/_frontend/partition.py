@@ -7,9 +7,10 @@ kind that is not before any node that it depends on, so regions can't form a cyc
 from collections import defaultdict
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
-from torch_npu_backend._frontend.nodes import is_item, is_random, mutates, op_name
+from torch_npu_backend._frontend.nodes import is_item, is_random, mutates, op_name, value_of
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
 
 
@@ -91,7 +92,10 @@ def region_of(members: list[fx.Node], placement: Placement) -> Region:
                 return True
         return False
 
-    outputs = [node for node in members if not mutates(node) and escapes(node)]
+    def draws(node: fx.Node) -> bool:  # it moves the generator on, even if its values go unread
+        return is_random(node) and isinstance(value_of(node), torch.Tensor)
+
+    outputs = [node for node in members if not mutates(node) and (escapes(node) or draws(node))]
     return Region(sorted(inside), sorted(inputs), outputs)  # nodes compare by their position
 
 
