@@ -48,7 +48,23 @@ def convolution(onnx: Builder, node: Node, x: Value, weight: Value, *bias: Value
     if isinstance(weight.source, np.ndarray):
         axes, array = undilated(axes, weight.source.reshape(weight.shape))
         weight = constant(array, array.dtype)
-    return convolve(onnx, axes, node.attrs["groups"], x, [weight, *bias])
+    return _filtered(onnx, axes, node.attrs["groups"], x, [weight, *bias])
+
+
+def _filtered(
+    onnx: Builder, axes: list[Axis], groups: int, x: Value, parameters: Sequence[Value]
+) -> Value:
+    """A lone filter gets a twin, since the NPU's special kernels for one are often wrong."""
+    if parameters[0].shape[0] > 1:
+        return convolve(onnx, axes, groups, x, parameters)
+    both = convolve(onnx, axes, groups, x, [_twice(onnx, part) for part in parameters])
+    return _corner(onnx, both, (x.shape[0], 1, *both.shape[2:]))
+
+
+def _twice(onnx: Builder, x: Value) -> Value:
+    if isinstance(x.source, np.ndarray):
+        return constant(np.concatenate([x.source.reshape(x.shape)] * 2), x.source.dtype)
+    return onnx.add("Concat", [x, x], (2, *x.shape[1:]), axis=0)
 
 
 def undilated(axes: list[Axis], weight: np.ndarray) -> tuple[list[Axis], np.ndarray]:
@@ -70,11 +86,18 @@ def convolve(
     settle: Callable[[Value], Value] = lambda x: x,
 ) -> Value:
     """`settle` is applied to the input after each step that prepares it."""
-    if onnx.guarded or any(max(axis.before, axis.after) >= axis.span for axis in axes):
+    if onnx.guarded or any(_is_padded_wrongly(axis, groups) for axis in axes):
         x, axes = _padded(onnx, x, axes, 0, settle)
     shape = (x.shape[0], parameters[0].shape[0], *(axis.outputs for axis in axes))
     attrs = _attributes(axes) | {"dilations": [axis.dilation for axis in axes]}
     return onnx.add("Conv", [x, *parameters], shape, group=groups, **attrs)
+
+
+def _is_padded_wrongly(axis: Axis, groups: int) -> bool:
+    """Whether the NPU's own padding is known to give wrong numbers, or not to compile."""
+    padding = max(axis.before, axis.after)
+    is_unusual = axis.outputs == 1 or (groups > 1 and axis.stride > 2)
+    return padding >= axis.span or (padding > 0 and is_unusual)
 
 
 def pool(onnx: Builder, node: Node, x: Value) -> Value:
@@ -93,14 +116,33 @@ def _sums(onnx: Builder, x: Value, axes: list[Axis]) -> Value:
     """The NPU's AveragePool is wrong for most windows that are not square."""
     channels = x.shape[1]
     ones = constant(np.ones((channels, 1, *(axis.kernel for axis in axes))), np.float16)
-    return convolve(onnx, axes, channels, x, [ones])
+    return _filtered(onnx, axes, channels, x, [ones])
 
 
 def _maxima(onnx: Builder, x: Value, axes: list[Axis]) -> Value:
-    if onnx.guarded:
-        x, axes = _padded(onnx, x, axes, LOWEST_HALF)
-    shape = (*x.shape[:2], *(axis.outputs for axis in axes))
-    return onnx.add("MaxPool", [x], shape, **_attributes(axes))
+    def max_pool(x: Value, axes: list[Axis]) -> Value:
+        shape = (*x.shape[:2], *(axis.outputs for axis in axes))
+        return onnx.add("MaxPool", [x], shape, **_attributes(axes))
+
+    if not onnx.guarded and _is_usual_pooling(axes):
+        return max_pool(x, axes)
+    # Other windows give wrong numbers or a crash, unless they are unpadded and lie along one axis.
+    x, axes = _padded(onnx, x, axes, LOWEST_HALF)
+    for moving, axis in enumerate(axes):
+        if axis.size != axis.outputs:
+            along = [axis if at == moving else Axis(n, n) for at, n in enumerate(x.shape[2:])]
+            x = max_pool(x, along)
+    return x
+
+
+def _is_usual_pooling(axes: list[Axis]) -> bool:
+    is_square = len({(axis.kernel, axis.stride, axis.before) for axis in axes}) == 1
+    return is_square and all(
+        axis.outputs > 1
+        and 2 * axis.before < axis.kernel
+        and (axis.kernel <= 3 or axis.stride == 1)
+        for axis in axes
+    )
 
 
 def _padded(
@@ -120,11 +162,15 @@ def _padded(
         x = settle(onnx.add("Pad", [x, integers(pads)], shape))
     shape = (*x.shape[:2], *(axis.reach for axis in axes))
     if shape != x.shape:
-        x = settle(onnx.add("Slice", [x, integers([0] * len(shape)), integers(shape)], shape))
+        x = settle(_corner(onnx, x, shape))
     return x, [
         replace(axis, size=axis.reach, before=0, stride=axis.stride if axis.outputs > 1 else 1)
         for axis in axes
     ]
+
+
+def _corner(onnx: Builder, x: Value, shape: Dims) -> Value:
+    return onnx.add("Slice", [x, integers([0] * len(shape)), integers(shape)], shape)
 
 
 def _between(onnx: Builder, x: Value, axis: int, counts: tuple[int, int], fill: float) -> Value:
