@@ -8,7 +8,7 @@ import pytest
 import npu_codegen
 
 ROOT = Path(npu_codegen.__file__).parent
-LAYERS = ["ir", "passes", "program", "render"]
+LAYERS = ["ir", "passes", "analysis", "program", "render"]
 
 
 def imports_under(folder):

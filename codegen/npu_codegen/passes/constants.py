@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npu_codegen.ir.dtypes import HALVES, DType
-from npu_codegen.ir.graph import Node, ancestors
+from npu_codegen.ir.graph import Graph, Node, ancestors
 
 NUMPY_TYPES: dict[DType, Any] = {
     DType.bool: np.bool_,
@@ -50,6 +50,14 @@ def is_constant(node: Node) -> bool:
             seen.add(last)
             pending += last.inputs
     return True
+
+
+def find_constants(graph: Graph) -> set[Node]:
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if node.op in FOLDABLE and constants.issuperset(node.inputs):
+            constants.add(node)
+    return constants
 
 
 def value_of(node: Node) -> np.ndarray:

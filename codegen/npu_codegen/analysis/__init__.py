@@ -1,0 +1,1 @@
+"""Facts about a Graph that hold for every call. Nothing here changes a Graph."""
