@@ -30,7 +30,12 @@ def test_the_dict_and_the_tables():
         "cache_hits": 0,
         "ops": {"aicore": 2, "aicpu": 0, "custom": 0, "cpu": 1},
         "fallbacks": [
-            {"op": "aten.tanh.default", "reason": "it is listed in cpu_ops", "source": source}
+            {
+                "op": "aten.tanh.default",
+                "reason": "it is listed in cpu_ops",
+                "source": source,
+                "module": "",
+            }
         ],
         "tasks": 2,
         "workspace_bytes": 0,

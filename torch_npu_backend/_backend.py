@@ -16,10 +16,12 @@ from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._frontend import offload
 from torch_npu_backend._frontend.capture import AtenGraph, capture
+from torch_npu_backend._frontend.digits import separate_state
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import mark_weights
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
+from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._frontend.stitch import stitch
 from torch_npu_backend._frontend.symbols import Source
 from torch_npu_backend._notices import forget_warnings, warn_once
@@ -29,6 +31,7 @@ from torch_npu_backend._runtime.building import build_runners
 from torch_npu_backend._runtime.programs import Programs
 from torch_npu_backend._runtime.refresh import refresh_weights
 from torch_npu_backend._runtime.specialize import Compiled, Specializer
+from torch_npu_backend._runtime.trial import Trials
 from torch_npu_backend._tools.page import render_page
 
 NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
@@ -89,7 +92,8 @@ class Backend:
 backend = Backend()
 
 
-def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
+def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Compiled:
+    """Unless `tried`, an NPU's programs are used as they are, so that their faults show."""
     device = choose_device(options)
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
     dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
@@ -101,14 +105,21 @@ def compile_graph(graph: AtenGraph, options: Options) -> Compiled:
         return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
     too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
     overflow = _on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
-    return Specializer(graph, options, functools.partial(compile_module, job), overflow)
+
+    def compile_fixed(module: fx.GraphModule, arguments: Sequence[Any]) -> Compiled:
+        trials = Trials(Samples(module, dict(enumerate(arguments)))) if tried else None
+        return compile_module(job, module, trials=trials)
+
+    return Specializer(graph, options, compile_fixed, overflow)
 
 
-def compile_module(job: Job, module: fx.GraphModule, refusal: str | None = None) -> Compiled:
+def compile_module(
+    job: Job, module: fx.GraphModule, refusal: str | None = None, trials: Trials | None = None
+) -> Compiled:
     """`refusal` is a reason that keeps the whole graph off the device."""
     start = time.perf_counter()
     build = functools.partial(build_runners, guarded_inputs=job.guarded_inputs)
-    division = divide(job, module, build, refusal)
+    division = divide(job, module, build, refusal, trials=trials)
     placement, steps, runners = division.placement, division.steps, division.built
     functions = {at: runners[s].function() for at, s in enumerate(steps) if isinstance(s, Region)}
     compiled = stitch(placement, steps, functions)
@@ -129,21 +140,28 @@ def divide(
     build: Builder[T],
     refusal: str | None = None,
     sources: dict[sympy.Symbol, Source] | None = None,
+    trials: Trials | None = None,
 ) -> Division[T]:
     """Place each op, group the device's into regions, and build those."""
     device, options = job.device, job.options
-    programs = Programs(device, options, job.record, job.dump)
-    group = offload.partition_for_offload if device.specializes else partition
+    programs = Programs(device, options, job.record, job.dump, trials=trials)
+    smallest = options.min_region_size or device.min_region_size
     refused: dict[fx.Node, str] = {}
     while True:  # again for as long as building blames some ops
         placement = place(module, device, options, refusal, sources, refused)
-        steps = group(placement, options.min_region_size or device.min_region_size)
+        if device.half_only and not refusal and separate_state(module, placement.heavy):
+            continue
+        if device.specializes:
+            steps = offload.partition_for_offload(placement, device, smallest)
+        else:
+            steps = partition(placement, smallest)
         job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
         fallbacks = list_fallbacks(placement, device.info(), options.fallback)
         built, blamed = build([s for s in steps if isinstance(s, Region)], placement, programs)
         if not blamed:
             break
         refused |= blamed
+    programs.trials = None  # it holds the first call's tensors
     regions = len(built)
     if device.specializes and fallbacks:
         # The default device compiles what an NPU leaves, so far as it can take it.

@@ -6,6 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from npu_codegen.ir.graph import Origin
+
 PLACES = ("aicore", "aicpu", "custom", "cpu")
 MODES = {"cpu": "generated code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
 
@@ -15,6 +17,11 @@ class Fallback:
     op: str
     reason: str
     source: str
+    module: str = ""
+
+    @staticmethod
+    def of(origin: Origin, reason: str) -> "Fallback":
+        return Fallback(origin.op, reason, origin.source, origin.module)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class GraphRecord:
     # The default device's programs for what an NPU leaves. Their kernels are listed as `cpu`.
     helper_programs: list[ProgramRecord] = field(default_factory=list)
     compile_seconds: float = 0.0
+    taken_over: int = 0  # calls of a region that the CPU ran in the device's place
+    guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
 
     def add_fallbacks(self, fallbacks: list[Fallback]) -> None:
         """Other sizes or weights mostly repeat what is known."""
@@ -60,6 +69,8 @@ class Report:
     cache_hits: int
     ops: dict[str, int]
     fallbacks: list[Fallback]
+    taken_over: int
+    guarded: list[str]
     kernels: list[dict[str, Any]]
     tasks: int
     workspace_bytes: int
@@ -81,11 +92,15 @@ class Report:
             ("workspace", f"{self.workspace_bytes:,} bytes"),
             ("compile time", f"{self.compile_seconds:.2f} s, after PyTorch's tracing"),
         ]
+        if self.taken_over:
+            summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
+        summary += [("lowered again", why) for why in self.guarded]
         tables = [tabulate(summary, tablefmt="plain")]
         if self.kernels:
             tables.append(tabulate(self.kernels, headers={"name": "kernel"}))
         if self.fallbacks:
-            rows = [(f.op, n, f.source, f.reason) for f, n in Counter(self.fallbacks).items()]
+            counts = Counter((f.op, f.source, f.reason) for f in self.fallbacks)
+            rows = [(op, count, *rest) for (op, *rest), count in counts.items()]
             tables.append(tabulate(rows, headers=("on the CPU", "count", "source", "reason")))
         return "\n\n".join(tables)
 
@@ -108,6 +123,8 @@ def report() -> Report:
         cache_hits=sum(program.origin == "cache" for program in programs),
         ops={place: sum(graph.ops[place] for graph in graphs) for place in PLACES},
         fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
+        taken_over=sum(graph.taken_over for graph in graphs),
+        guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
         kernels=[{"name": n, "kind": k, "launches": count} for (n, k), count in launches.items()],
         tasks=launches.total(),
         # Programs take turns in one arena, so the largest decides.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.ir.graph import Graph, Node, Origin
 from torch_npu_backend._artifacts.format import Artifact
 
 if TYPE_CHECKING:
@@ -39,10 +39,9 @@ class Fault(Exception):
 class Declined(Exception):
     """The device can't hold this call's values. It has changed no input, and the CPU takes over."""
 
-    def __init__(self, message: str, saturated: int | None = None) -> None:
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
         super().__init__(message)
-        # The position of the first output or update that went out of range.
-        self.saturated = saturated
+        self.origin = origin  # of the op whose values left the device's range, if one did
 
 
 # While a value that is out of range is being looked for, a device gives what it computed.
@@ -86,6 +85,9 @@ class Device(ABC):
     # Whether its programs are for inference with fixed sizes and weights. Such a device gets few,
     # large regions, and the default device runs what it leaves.
     specializes = False
+    # Whether it computes in float16, whatever the model's types. State then stays off it.
+    half_only = False
+    loads_apart = False  # whether `load_apart` differs from `load`
     # The schemes of the quantized layers that it runs, such as "w8a8", or None for all.
     schemes: tuple[str, ...] | None = ()
     needs_selftest = False  # before `auto` may take it
@@ -114,6 +116,20 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, artifact: Artifact) -> Executable: ...
+
+    def build_guarded(self, graph: Graph, dump: Dump) -> Artifact | None:
+        """A slower lowering that leaves the vendor's compiler less freedom, if it has one. It is
+        tried when the first gives a wrong answer."""
+        return None
+
+    def load_apart(self, artifact: Artifact) -> Executable:
+        """For a trial. If it can, it runs where a crash raises `Rejected` and spares the caller."""
+        return self.load(artifact)
+
+    def narrows(self) -> bool:
+        """Whether float32 results have only float16's digits."""
+        precision = self.options.precision
+        return precision == "fp16" or (self.half_only and precision != "exact")
 
     def objections(self, graph: Graph) -> dict[Node, str]:
         """The refusals that need a whole Graph, such as those of its constants' values."""

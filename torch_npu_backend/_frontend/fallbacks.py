@@ -4,19 +4,19 @@ from torch_npu_backend._devices import DEFAULT
 from torch_npu_backend._devices.contract import DeviceInfo
 from torch_npu_backend._errors import UnsupportedError
 from torch_npu_backend._frontend.nodes import origin_of
-from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._frontend.placement import KEEPS_STATE, Placement
 from torch_npu_backend._notices import warn_once
 from torch_npu_backend._report import Fallback
 
 
 def list_fallbacks(placement: Placement, device: DeviceInfo, allowed: bool) -> list[Fallback]:
     """Raises if there are some, and they are not `allowed`."""
-    origins = {node: origin_of(node) for node in placement.reasons}
-    fallbacks = [Fallback(o.op, placement.reasons[node], o.source) for node, o in origins.items()]
-    if fallbacks and not allowed:
-        listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in fallbacks[:10])
+    fallbacks = [Fallback.of(origin_of(node), why) for node, why in placement.reasons.items()]
+    # State lives in the CPU's memory, so its update is no op that the device failed to take.
+    if not allowed and (refused := [f for f in fallbacks if f.reason != KEEPS_STATE]):
+        listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in refused[:10])
         raise UnsupportedError(
-            f"fallback=False, but {len(fallbacks)} op(s) can't run on {device.name}:{listed}"
+            f"fallback=False, but {len(refused)} op(s) can't run on {device.name}:{listed}"
         )
     if fallbacks and device.name == DEFAULT and not device.available:
         warn_once(device.name, f"PyTorch will run everything, because {device.reason}")

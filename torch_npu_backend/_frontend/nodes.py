@@ -30,6 +30,7 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 IS_WEIGHT = "npu_weight"  # in the meta of an input that a device may freeze
+IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default

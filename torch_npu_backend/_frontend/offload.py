@@ -1,18 +1,34 @@
 """Partitioning for a device that is costly to enter: few regions, and a helper for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from torch import fx
 
 from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._frontend.digits import keep_digits
 from torch_npu_backend._frontend.nodes import is_item, is_subgraph, mutates
 from torch_npu_backend._frontend.partition import Region, partition, region_of
-from torch_npu_backend._frontend.placement import LISTED, ON_DEVICE, Place, Placement, place
+from torch_npu_backend._frontend.placement import (
+    KEEPS_STATE,
+    LISTED,
+    ON_DEVICE,
+    Place,
+    Placement,
+    place,
+)
 from torch_npu_backend._options import Options
 
 
-def partition_for_offload(placement: Placement, min_region_size: int) -> list[Region | fx.Node]:
-    _move_preparation(placement)
+def partition_for_offload(
+    placement: Placement, device: Device, min_region_size: int
+) -> list[Region | fx.Node]:
+    late = set(placement.heavy)
+    for node in placement.places:
+        if not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+    if device.half_only:
+        keep_digits(placement, late, device.options.fallback)
+    _move_preparation(placement, late)
     steps = partition(placement, min_region_size)
     regions = [step for step in steps if isinstance(step, Region)]
     light = [region for region in regions if placement.heavy.isdisjoint(region.nodes)]
@@ -24,17 +40,15 @@ def partition_for_offload(placement: Placement, min_region_size: int) -> list[Re
     return partition(placement, min_region_size)
 
 
-def _move_preparation(placement: Placement) -> None:
+def _move_preparation(placement: Placement, late: Container[fx.Node]) -> None:
     """A refused op that no heavy op leads to runs before the first region, with all that it reads.
 
     That keeps masks and indices from splitting a model, and gives sines their exact angles.
     """
     places = placement.places
-    late = set(placement.heavy)
-    for node in places:
-        if not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
-    refused = (node for node, reason in placement.reasons.items() if reason != LISTED)
+    refused = (
+        node for node, reason in placement.reasons.items() if reason not in (LISTED, KEEPS_STATE)
+    )
     early = {node for node in refused if node not in late and not mutates(node)}
     for node in reversed(places):
         if node in early:

@@ -11,8 +11,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npu_codegen.errors import Unsupported
+from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.ops import graph_input
+from npu_codegen.ir.ops import VIEWS, graph_input
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
@@ -23,6 +24,7 @@ from torch_npu_backend._options import Options
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
 LISTED = "it is listed in cpu_ops"
+KEEPS_STATE = "it updates state, whose digits float16 would lose"
 
 
 class Place(StrEnum):
@@ -113,6 +115,10 @@ def place(
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
+        if device.half_only and nodes.IS_STATE in node.meta:
+            if any(map(_is_arithmetic, made)):
+                raise Unsupported(KEEPS_STATE)
+            return Place.python  # it is the copy of the device's new values into the state
         kinds = {new.op for new in made}
         if "custom" in kinds and not nodes.is_control(node):
             return Place.custom
@@ -153,6 +159,11 @@ def _is_heavy(node: Node) -> bool:
     # A product over one element is how models spell the outer product of their rotary tables.
     is_product = node.op == "matmul" and node.inputs[0].shape[-1] != 1
     return is_product or node.op in ("convolution", "attention")
+
+
+def _is_arithmetic(node: Node) -> bool:
+    moves = VIEWS | {"constant", "full", "cast", "where", "concat", "gather", "scatter"}
+    return node.dtype in FLOATS and node.op not in moves
 
 
 def _require_whole(subgraphs: list[Placement]) -> None:

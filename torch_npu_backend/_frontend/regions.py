@@ -79,6 +79,12 @@ def run_eagerly(
     return [values[node] for node in region.outputs]
 
 
+def written_inputs(region: Region) -> list[int]:
+    """Their positions, in the order of the Graph's updates."""
+    targets = (node.all_input_nodes[0] for node in region.nodes if node.target is WRITE_INPUT)
+    return list(map(region.inputs.index, dict.fromkeys(targets)))
+
+
 def computes_nothing(graph: Graph) -> bool:
     """Kernels that aren't ours run even for empty results, since they may refuse their inputs."""
     return all(0 in result.shape for result in graph.results) and not any(

@@ -65,7 +65,8 @@ def _build_region(
     if computes_nothing(graph):
         return Built(None, [], [])
     values = [int(evaluate(expr, examples)) for expr in sizes.symbols]
-    return Built(cast(Kept, programs.obtain(graph, values)), list(sizes.symbols), values)
+    program = programs.obtain(graph, values, programs.trial_of(region, placement))
+    return Built(cast(Kept, program), list(sizes.symbols), values)
 
 
 def _needing_fixed_sizes(

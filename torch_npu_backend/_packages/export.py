@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from torch_npu_backend._backend import Division, Job, add_record, divide
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import OptionError, PackageError, UnsupportedError
 from torch_npu_backend._frontend.freeze import freezable, freeze, mark_weights
+from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._notices import warn_once
 from torch_npu_backend._options import one_of, read_options
 from torch_npu_backend._packages import files
@@ -29,6 +32,7 @@ from torch_npu_backend._packages.staging import require_replaceable
 from torch_npu_backend._packages.trace import Traced, as_module, trace
 from torch_npu_backend._packages.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._report import GraphRecord
+from torch_npu_backend._runtime.trial import Trials
 from torch_npu_backend._version import versions
 
 
@@ -162,7 +166,22 @@ def _divisions(
     frozen = {position: traced.weights[position][1] for position in fixed}
     for sizes in _all_sizes(job, traced):
         module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
-        yield list(sizes), divide(job, module, build_regions, sources={})
+        trials = _trials(job, traced, module, sizes)
+        yield list(sizes), divide(job, module, build_regions, sources={}, trials=trials)
+
+
+def _trials(job: Job, traced: Traced, module: fx.GraphModule, sizes: Sequence[int]) -> Trials:
+    """The example serves at its own sizes. At others, the trial has only seeded inputs."""
+    arguments = {position: tensor for position, (_, tensor) in traced.weights.items()}
+    if list(sizes) == [source.example for source in traced.sources.values()]:
+        count = len(module.graph.find_nodes(op="placeholder"))
+        positions = (position for position in range(count) if position not in traced.weights)
+        leaves = tree_leaves((traced.example.args, traced.example.kwargs))
+        arguments |= dict(zip(positions, leaves, strict=True))
+    info = job.device.info()
+    # A chip that is named may be another than this machine's.
+    runs = info.available and not (info.mode == "hardware" and job.options.soc)
+    return Trials(Samples(module, arguments), runs, exports=True)
 
 
 def _require_few_sizes(job: Job, signature: Json, lowest: str) -> None:

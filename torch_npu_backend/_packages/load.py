@@ -20,6 +20,7 @@ from torch_npu_backend._packages.expressions import Json
 from torch_npu_backend._packages.padding import Padded
 from torch_npu_backend._packages.steps import Launcher, Plan
 from torch_npu_backend._report import Fallback, GraphRecord, ProgramRecord
+from torch_npu_backend._runtime.replay import tried_here
 
 TOO_MANY = "export it with a larger max_programs, which limits the traces for sizes of 1"
 NO_VARIANTS = (
@@ -139,7 +140,7 @@ def _load_programs(
     for number, entry in enumerate(manifest["programs"]):
         device = devices[entry["device"]]
         try:
-            executables.append(device.load(contents.programs[number]))
+            executables.append(tried_here(device, contents.programs[number]))
         except DeviceError:
             if number in needed or entry["device"] != DEFAULT or device.info().available:
                 raise

@@ -11,6 +11,7 @@ from torch_npu_backend._packages import weights
 from torch_npu_backend._packages.arguments import TensorSpec
 from torch_npu_backend._packages.expressions import Json, decode
 from torch_npu_backend._report import Fallback
+from torch_npu_backend._runtime.float_status import note_overflow
 
 Step = Callable[[dict[str, Any]], None]
 # The executable for a step that launches a program, or None if this machine can't run that.
@@ -106,6 +107,8 @@ def _launch(entry: Json, executable: Executable | None, reads: set[str]) -> Step
         except Fault as fault:
             raise fault.eager_type(f"{fault}, in the region that starts at {source}") from None
         except Declined as declined:
+            if declined.origin:
+                note_overflow(declined.origin)
             raise DeviceError(
                 f"the region that starts at {source} can't run this call: {declined}. "
                 "A package has no copy of its regions for the CPU to take over"

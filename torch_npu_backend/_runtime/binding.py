@@ -30,6 +30,10 @@ class Layout:
         tensor, sizes = value_of(node), Sizes(symbols)
         return Layout(sizes.type(tensor).shape, sizes.strides(tensor), tensor.dtype)
 
+    @staticmethod
+    def like(tensor: torch.Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
     def allocate(self) -> torch.Tensor:
         tensor = _empty_strided(self.shape, self.strides, self.dtype)
         if self._is_large:

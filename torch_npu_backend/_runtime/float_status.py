@@ -8,6 +8,7 @@ import torch
 from npu_codegen.ir.graph import Origin
 from torch_npu_backend._devices.contract import Executable
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
+from torch_npu_backend._runtime.tracing import rehearsing
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ _status = FloatStatus()
 
 
 def float_status() -> FloatStatus:
-    """Whether an op compiled with `check_overflow=True` has overflowed since the last clearing."""
+    """Whether an op has overflowed since the last clearing. Only `hexagon` watches by default."""
     return _status
 
 
@@ -32,7 +33,7 @@ def clear_float_status() -> None:
 
 def note_overflow(origin: Origin) -> None:
     global _status
-    if not _status.overflow:
+    if not _status.overflow and not rehearsing.get():
         _status = FloatStatus(True, origin.op, origin.source)
 
 

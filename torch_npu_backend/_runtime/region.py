@@ -9,9 +9,10 @@ import sympy
 import torch
 
 from npu_codegen.errors import Unsupported
+from npu_codegen.ir.graph import Origin
 from torch_npu_backend._devices.contract import Declined, Executable, Fault
 from torch_npu_backend._errors import DeviceError, UnsupportedError
-from torch_npu_backend._frontend.nodes import is_item, is_random, mutates, origin_of, value_of
+from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of, value_of
 from torch_npu_backend._frontend.overflow import Watch
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
@@ -75,11 +76,7 @@ class RegionRunner:
             try:
                 return (launches.get(sizes) or self._prepare_timed(sizes))(inputs)
             except Declined as declined:
-                if declined.saturated is not None and self._programs.options.check_overflow:
-                    written = filter(mutates, self._region.nodes)
-                    node = [*self._region.outputs, *written][declined.saturated]
-                    note_overflow(origin_of(node.all_input_nodes[0] if is_item(node) else node))
-                return self._take_over(self._named(sizes), inputs, str(declined))
+                return self._take_over(self._named(sizes), inputs, declined)
             except Fault as fault:
                 message, eager_type = str(fault), fault.eager_type
             # Eager meets the same data and raises its own error, of its own type.
@@ -144,7 +141,7 @@ class RegionRunner:
     def _build(self, fixed: Symbols, symbols: Symbols) -> Variant:
         sizes = Sizes(fixed)
         device = self._programs.device
-        # An NPU has no inf to look for. It declines a call whose results have saturated.
+        # An NPU has no inf to look for, and watches in its own way.
         watch = (
             Watch() if self._programs.options.check_overflow and not device.specializes else None
         )
@@ -152,7 +149,8 @@ class RegionRunner:
         if computes_nothing(graph):
             return Variant(None, [])
         values = [int(evaluate(expr, symbols)) for expr in sizes.symbols]
-        program = self._programs.obtain(graph, values)
+        trial = self._programs.trial_of(self._region, self._placement)
+        program = self._programs.obtain(graph, values, trial)
         return Variant(Watched(program, watch.origins) if watch else program, list(sizes.symbols))
 
     def _fall_back(self, symbols: Symbols, reason: str) -> Runner:
@@ -163,21 +161,25 @@ class RegionRunner:
         )
 
     def _take_over(
-        self, symbols: Symbols, inputs: Sequence[torch.Tensor], reason: str
+        self, symbols: Symbols, inputs: Sequence[torch.Tensor], declined: Declined
     ) -> list[torch.Tensor]:
         """PyTorch runs a call whose values the device can't hold."""
+        if declined.origin:
+            note_overflow(declined.origin)
         # A huge index is eager's error, and comes before ours.
         writes = self._programs.options.fallback
         outputs = run_eagerly(self._region, self._placement, inputs, symbols, writes)
-        self._note_fallback(f"its region ran on the CPU in a call where {reason}")
-        warn_once(reason, f"PyTorch runs a region in the calls where {reason}")
+        reason = f"its region ran on the CPU in a call where {declined}"
+        self._note_fallback(reason, declined.origin)
+        self._programs.record.taken_over += 1
+        warn_once(str(declined), f"PyTorch runs a region in the calls where {declined}")
         return outputs
 
-    def _note_fallback(self, reason: str) -> None:
+    def _note_fallback(self, reason: str, origin: Origin | None = None) -> None:
         first = next(n for n in self._region.nodes if self._placement.places[n] is not Place.free)
-        origin = origin_of(first)
+        origin = origin or origin_of(first)
         if not self._programs.options.fallback:
             raise UnsupportedError(
                 f"{origin.op} at {origin.source} can't run on the device: {reason}"
             )
-        self._programs.record.add_fallbacks([Fallback(origin.op, reason, origin.source)])
+        self._programs.record.add_fallbacks([Fallback.of(origin, reason)])

@@ -55,7 +55,7 @@ class Specializer:
         self,
         graph: AtenGraph,
         options: Options,
-        compile_fixed: Callable[[fx.GraphModule], Compiled],
+        compile_fixed: Callable[[fx.GraphModule, Sequence[Any]], Compiled],
         overflow: Compiled,
     ) -> None:
         """`overflow` takes the calls whose sizes come after the first `max_programs`."""
@@ -79,20 +79,22 @@ class Specializer:
         # Programs borrow the weights' memory, which another thread must not free during the call.
         _held = [arguments[position].untyped_storage() for position in self._weights]
         with self._lock:
-            function = self._function(self._instance(arguments), sizes)
+            function = self._function(self._instance(arguments), sizes, arguments)
         return function(arguments)
 
     def forget(self) -> None:
         self._instances.clear()
         self._histories.clear()
 
-    def _function(self, instance: Instance, sizes: tuple[int, ...]) -> Compiled:
+    def _function(
+        self, instance: Instance, sizes: tuple[int, ...], arguments: Sequence[Any]
+    ) -> Compiled:
         if sizes not in instance.functions:
             if len(instance.functions) >= self._limit:
                 return self._overflow
             symbols = dict(zip(self._sources, sizes, strict=True))
             module = freeze(self._module, symbols, instance.frozen)
-            instance.functions[sizes] = self._compile_fixed(module)
+            instance.functions[sizes] = self._compile_fixed(module, arguments)
         return instance.functions[sizes]
 
     def _instance(self, arguments: Sequence[Any]) -> Instance:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -26,10 +27,21 @@ class Span:
 Recording = list[tuple[int, Callable[[], Sequence[Span]]]]
 
 recordings: list[Recording] = []  # one for each open profile
+rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Runs that aren't the user's calls leave no trace in a profile, or in the float status."""
+    token = rehearsing.set(True)
+    try:
+        yield
+    finally:
+        rehearsing.reset(token)
 
 
 def record(spans: Callable[[], Sequence[Span]]) -> None:
-    for recording in recordings:
+    for recording in () if rehearsing.get() else recordings:
         recording.append((threading.get_ident(), spans))
 
 

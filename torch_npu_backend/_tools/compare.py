@@ -1,7 +1,6 @@
 """Finding a wrong number: the error against eager, op by op."""
 
 import copy
-import math
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -29,10 +28,8 @@ from torch_npu_backend._options import Options, read_options
 from torch_npu_backend._quantization.losses import LayerLoss, format_losses, layer_losses
 from torch_npu_backend._quantization.scales import MASKED
 from torch_npu_backend._report import records
+from torch_npu_backend._runtime.agreement import FULL_TOLERANCE, HALF_TOLERANCE, largest_error
 
-# Over the largest value of the op's result. Rounding stays well below these.
-FULL_TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
-NEGLIGIBLE = 1e-3  # a result that is all but zero is judged against this
 NOTHING_COMPARED = "No op was compared: torch.compile traced none that computes a tensor."
 
 
@@ -131,19 +128,20 @@ def _run_both(
     eager = fx.Interpreter(graph.module, garbage_collect_values=False)
     result = eager.run(*arguments)
 
-    narrow = choose_device(options).specializes and options.precision != "exact"
+    device = choose_device(options)
+    narrow = device.narrows()
     shown = [
         node
         for node in _comparable(graph.module, options)
-        if not (narrow and _is_mask(eager.env[node]))
+        if not (device.half_only and narrow and _is_mask(eager.env[node]))
     ]
     # A sum in another order can round to the next integer.
     narrow = narrow or bool(graph.module.graph.find_nodes(op="call_function", target=QUANTIZE))
-    narrow = narrow or options.precision == "fp16"
     known = len(records)
     with torch.random.fork_rng(devices=[]), keep_saturated():
         torch.set_rng_state(generator)
-        got = compile_graph(replace(graph, module=_returning(graph.module, shown)), options)(copies)
+        showing = replace(graph, module=_returning(graph.module, shown))
+        got = compile_graph(showing, options, tried=False)(copies)
     del records[known:]  # this is not the program that the user would run
 
     errors = []
@@ -151,7 +149,7 @@ def _run_both(
         origin = nodes.origin_of(node.all_input_nodes[0] if nodes.is_item(node) else node)
         narrow = narrow or ours.dtype in (torch.float16, torch.bfloat16)
         limit = (HALF_TOLERANCE if narrow else FULL_TOLERANCE) if tolerance is None else tolerance
-        error = _error(ours, eager.env[node])
+        error = largest_error(ours, eager.env[node])
         errors.append(OpError(origin.op, origin.source, origin.module, error, error > limit))
     return result, errors
 
@@ -196,14 +194,3 @@ def _twin(tensor: torch.Tensor) -> torch.Tensor:
 def _is_mask(tensor: torch.Tensor) -> bool:
     """An NPU holds masks in its own way, so they are judged by the softmax that follows."""
     return tensor.is_floating_point() and bool((tensor < MASKED).any())
-
-
-def _error(got: torch.Tensor, want: torch.Tensor) -> float:
-    differs = (got != want) & ~(got.isnan() & want.isnan())
-    if not differs.any():
-        return 0.0
-    if not (want.is_floating_point() or want.is_complex()):
-        return math.inf
-    largest = want.abs().masked_fill(~want.isfinite() | (want.real < MASKED), 0).max().item()
-    error = (got - want)[differs].abs().double().nan_to_num(math.inf, math.inf).max()
-    return error.item() / max(largest, NEGLIGIBLE)

@@ -13,7 +13,6 @@ from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.sizes import dense_strides
 from npu_codegen.passes.constants import value_of
 from npu_codegen.passes.simplify import simplify
-from npu_codegen.render.onnx import ranges
 from npu_codegen.render.onnx.legalize import legalize
 from npu_codegen.render.onnx.model import render
 from npu_codegen.render.onnx.support import why_not
@@ -28,16 +27,16 @@ def weight(*shape):
     return ops.constant(TensorType(DType.f32, shape), values.tobytes())
 
 
-def legal(inputs, *results):
+def legal(inputs, *results, watched=True):
     outputs = [Output(result, dense_strides(result.shape)) for result in results]
-    return legalize(simplify(Graph(inputs, outputs)))
+    return legalize(simplify(Graph(inputs, outputs)), watched)
 
 
 @pytest.fixture
 def model_of(tmp_path):
     def checked(inputs, *results):
         path = tmp_path / "model.onnx"
-        render(legal(inputs, *results), path)
+        render(legal(inputs, *results, watched=False).graph, path)
         onnx.checker.check_model(path, full_check=True)
         return onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True)
 
@@ -97,19 +96,29 @@ def test_control_flow_and_custom_kernels_are_refused_by_name():
 def test_only_what_ends_in_a_softmax_is_a_mask():
     scores, mask = given(4, 4), given(4, 4)
     weights = composites.softmax(scores + mask, 1)
-    assert ranges.input_limits(legal([scores, mask], weights))[1].is_mask
+    assert legal([scores, mask], weights).limits[1].mask_levels
     for leak in (mask + 1, composites.softmax(scores - mask, 1), composites.softmax(mask * -1, 1)):
-        assert not ranges.input_limits(legal([scores, mask], weights, leak))[1].is_mask
+        assert not legal([scores, mask], weights, leak).limits[1].mask_levels
 
 
 def test_integer_limits_rule_out_overflow_and_no_more():
     x, y, ids = (given(8, dtype=DType.i64) for _ in range(3))
     rows = ops.gather(weight(4, 2), [ops.check_index(ids, 4, wrap=False)], 0)
     graph = legal([x, y, ids], ops.reduce(x * x, "sum", [0]), ops.cast(y, DType.f32), rows)
-    squared, narrowed, index = (limits.largest for limits in ranges.input_limits(graph))
-    assert 2**29 < 8 * squared**2 < 2**31
-    assert 65504 / 4 < narrowed <= 65504
+    squared, narrowed, index = (limits.largest for limits in graph.limits)
+    assert 2**22 < 8 * squared**2 <= 2**24  # the NPU adds integers up in float32
+    assert 2048 / 4 < narrowed <= 2048
     assert index == 2**31 - 1
+
+
+def test_what_the_bounds_prove_safe_is_not_measured():
+    x = given(4, 32)
+    normal = composites.rms_norm(x, [1], 1e-5)
+    safe = legal([x], ops.pointwise("tanh", composites.matmul(normal, weight(32, 32)) + 1))
+    assert not safe.measures
+    unsafe = legal([x], ops.pointwise("tanh", composites.matmul(x, weight(32, 32)) + 1))
+    assert unsafe.measures
+    assert unsafe.graph.outputs[-1].value.shape == (1,)
 
 
 def test_constants_are_evaluated_without_copying_weights():

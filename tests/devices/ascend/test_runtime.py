@@ -42,7 +42,8 @@ def test_weights_are_uploaded_once_for_all_calls_and_sizes(cann):
     for x in inputs:
         torch.testing.assert_close(fast(x), model(x))
     assert npu.report().builds == 2 and set(placed()) == {"aicore"}
-    assert cann.uploaded == model.weight.nbytes + sum(x.nbytes for x in inputs)
+    in_trials = inputs[1:3]
+    assert cann.uploaded == model.weight.nbytes + sum(x.nbytes for x in (*inputs, *in_trials))
 
     with torch.no_grad():
         model.weight.mul_(2)
@@ -63,7 +64,7 @@ def test_threads_take_turns(cann):
         thread.join()
     for x in inputs:
         torch.testing.assert_close(results[x], [x @ x] * 5)
-    assert cann.calls["aclnnMatmul"] == 21
+    assert cann.calls["aclnnMatmul"] == 22  # one is the trial
 
 
 def test_a_thread_on_another_card_stays_there(cann):
@@ -100,7 +101,7 @@ def test_any_call_that_fails_is_a_device_error_and_leaks_nothing(cann, quick_col
             npu.refresh_weights()
             gc.collect()
 
-    npu.devices()
+    load_run_and_unload()  # with the trial, whose verdict is then cached
     cann.calls.clear()
     load_run_and_unload()
     calls = cann.calls.copy()
@@ -184,7 +185,7 @@ def test_the_double_catches_wrong_task_code(cann, monkeypatch, pattern, damage, 
     monkeypatch.setattr(build, "render_task_code", lambda *a: re.sub(pattern, damage, render(*a)))
     with pytest.raises(npu.DeviceError, match=complaint):
         on_ascend(branches, streams=2, cache_version=pattern)(*operands())
-    assert "aclnnConvolution" in launched()
+    assert cann.violations
     cann.violations.clear()
 
 

@@ -92,10 +92,12 @@ def test_activations_after_a_matmul_keep_their_digits():
 def test_functions_at_the_ends_of_their_domains():
     x = torch.tensor([-6e4, -100, 1])
     assert_on_npu(lambda x: (x.exp(), x.atan(), x.sigmoid(), F.gelu(x)), x)
-    for function, extreme in ((torch.exp, 100), (torch.log, 0), (torch.log, -1)):
+    beyond, undefined = "beyond float16's range", "is negative, or too small"
+    cases = (torch.exp, 100, beyond), (torch.log, 0, undefined), (torch.log, -1, undefined)
+    for function, extreme, because in cases:
         torch.compiler.reset()
         x = torch.tensor([extreme, 1.0])
-        with pytest.warns(UserWarning, match="a result is NaN or beyond"):
+        with pytest.warns(UserWarning, match=because):
             torch.testing.assert_close(on_npu(function)(x), function(x), equal_nan=True)
 
 
@@ -163,7 +165,8 @@ def test_guards_against_nan_and_inf_stay_on_the_cpu():
         (1, math.inf, "an input is NaN or beyond"),
         (1e5, 10, "an input is NaN or beyond"),
         (1e-3, 1e-9, "too small for float16"),
-        (6e4, 0.25, "a result is NaN or beyond"),
+        (6e4, 0.25, "a value is beyond"),
+        (1e3, 6e4, "a value is beyond"),
     ],
 )
 def test_floats_that_float16_cannot_hold_go_to_the_cpu_for_that_call(x, y, because):
@@ -185,7 +188,8 @@ def test_a_call_that_the_npu_cannot_hold_raises_without_fallback():
 def test_tiny_constants_stay_on_the_cpu():
     x = torch.tensor([1e-3, 0])
     assert_falls_back(lambda x: (x / 1e-9, x / (x.flip(0) + 1e-9)), x, because="too small")
-    assert {"aten.div.Tensor", "aten.add.Tensor"} <= set(fallen())
+    assert npu.report().taken_over == 1  # the sum runs on the NPU, whose watch sees the divisor
+    assert set(fallen()) == {"aten.div.Tensor"}
 
 
 def test_rotary_tables_are_computed_on_the_cpu_before_the_region():

@@ -13,7 +13,6 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.render.onnx.legalize import legalize
-from npu_codegen.render.onnx.ranges import input_limits
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
@@ -22,34 +21,42 @@ from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import DeviceError
 
 
-def build(graph: Graph, target: Target, dump: Dump) -> Artifact:
+def build(graph: Graph, target: Target, dump: Dump, watched: bool, guarded: bool) -> Artifact:
     try:
-        return _build(graph, target, dump)
+        return _build(graph, target, dump, watched, guarded)
     except Rejected as rejected:
         if rejected.lasting:
             _require_working_compiler(target)
         raise
 
 
-def _build(graph: Graph, target: Target, dump: Dump) -> Artifact:
+def _build(
+    graph: Graph, target: Target, dump: Dump, watched: bool = False, guarded: bool = False
+) -> Artifact:
     processes.start_early(target)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         # It imports onnx, which takes a second. The child is starting meanwhile.
         from npu_codegen.render.onnx.model import render
 
-        graph = legalize(graph)
+        legal = legalize(graph, watched)
+        graph = legal.graph
         dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
         model, context = Path(folder, "model.onnx"), Path(folder, vendor.CONTEXT)
-        rendered = render(graph, model, _narrow)
+        rendered = render(graph, model, _narrow, guarded)
         dump.write("model.onnx.txt", lambda: _as_text(model))
         child.compile_model(model, context, target)
         files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
+    names = [port.name for port in rendered.results]
+    measurements = [names.pop(len(graph.outputs) - 1)] if legal.measures else []
     manifest = {
         "inputs": [
             port and asdict(port) | {"limits": asdict(limits)}
-            for port, limits in zip(rendered.inputs, input_limits(graph), strict=True)
+            for port, limits in zip(rendered.inputs, legal.limits, strict=True)
         ],
-        "results": [port.name for port in rendered.results],
+        "results": names,
+        "measurements": measurements,
+        "watched": watched,
+        "watch": [vars(check).copy() for check in legal.checks],
         "checks": [port.name for port in rendered.checks],
         "updates": [graph.inputs.index(update.target) for update in graph.updates],
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],

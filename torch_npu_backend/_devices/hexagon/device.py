@@ -6,16 +6,16 @@ from pathlib import Path
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.render.onnx import integer_layers
-from npu_codegen.render.onnx.legalize import legalize
-from npu_codegen.render.onnx.ranges import objections
+from npu_codegen.render.onnx.legalize import prepare
+from npu_codegen.render.onnx.objections import objections
 from npu_codegen.render.onnx.support import why_not
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.hexagon import probe, target
+from torch_npu_backend._devices.hexagon import child, probe, target
 from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
+from torch_npu_backend._devices.hexagon.session import Session
 from torch_npu_backend._dump import Dump
 from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._options import Options
@@ -23,11 +23,14 @@ from torch_npu_backend._options import Options
 
 class HexagonDevice(Device):
     specializes = True
+    half_only = True
+    loads_apart = True
     schemes = ("w8a8", "w8a16")
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._info = target.discover()
+        self._watched = options.precision != "fp16"
 
     @functools.cached_property
     def _target(self) -> target.Target:
@@ -39,6 +42,7 @@ class HexagonDevice(Device):
     def check_options(self) -> list[str]:
         target.choose_target(self.options, self._info.mode)
         ignored = self.options.changed("bandwidth", "streams")
+        ignored += [] if self._watched else self.options.changed("check_overflow")
         return [*ignored, "shapes"] if self.options.shapes == "full" else ignored
 
     def why_broken(self) -> str | None:
@@ -61,14 +65,21 @@ class HexagonDevice(Device):
         return why_not(node)
 
     def objections(self, graph: Graph) -> dict[Node, str]:
-        graph = legalize(graph)
-        return integer_layers.objections(graph) or objections(graph)
+        return objections(prepare(graph).graph, self._watched)
 
     def build(self, graph: Graph, dump: Dump) -> Artifact:
-        return build(graph, self._target, dump)
+        return build(graph, self._target, dump, self._watched, guarded=False)
+
+    def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
+        return build(graph, self._target, dump, self._watched, guarded=True)
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
-        return HexagonExecutable(artifact, self._target)
+        session = Session(artifact.files, self._target)
+        return HexagonExecutable(artifact, session.run, self._info.mode)
+
+    def load_apart(self, artifact: Artifact) -> HexagonExecutable:
+        run = functools.partial(child.run_once, artifact.files, self._target)
+        return HexagonExecutable(artifact, run, self._info.mode)
 
     def load_foreign(self, path: Path) -> ContextModel | None:
         if not is_context_model(path):

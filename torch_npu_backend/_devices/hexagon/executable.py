@@ -1,36 +1,36 @@
-"""A loaded context binary, and the casts and checks at its boundary."""
+"""A loaded context binary, and the checks of what it has computed."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from npu_codegen.render.onnx.ranges import LARGEST_HALF, Limits, clamp_mask, has_subnormals
-from npu_codegen.render.onnx.support import SMALLEST_NORMAL
+from npu_codegen.ir.graph import Origin
+from npu_codegen.render.onnx.checks import Check
+from npu_codegen.render.onnx.half import LARGEST_HALF
 from torch_npu_backend._artifacts.format import Artifact
 from torch_npu_backend._devices.contract import Declined, Fault, declining
-from torch_npu_backend._devices.hexagon.session import Session
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.boundary import Input, extremes
 from torch_npu_backend._runtime import tracing
+
+# Takes the names of the outputs and the inputs by name.
+Run = Callable[[Sequence[str], Mapping[str, np.ndarray]], list[np.ndarray]]
 
 
 class HexagonExecutable:
-    def __init__(self, artifact: Artifact, target: Target) -> None:
+    def __init__(self, artifact: Artifact, run: Run, mode: str) -> None:
         manifest = artifact.manifest
-        self._inputs = [
-            (position, port, Limits(**port["limits"]))
-            for position, port in enumerate(manifest["inputs"])
-            if port
-        ]
-        self._results, self._checks = manifest["results"], manifest["checks"]
-        self._updates = manifest["updates"]
-        mode = "hardware" if target.kind == "NPU" else "emulator"
+        self._run, self._origins = run, manifest["origins"]
+        self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
+        self._results, self._updates = manifest["results"], manifest["updates"]
+        self._excesses = manifest["checks"]  # of indices
+        self._measurements = manifest.get("measurements", [])
+        self._watched = manifest.get("watched", True)
+        self._watch = [Check(**check) for check in manifest.get("watch", ())]
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )
-        self._session = Session(artifact.files, target)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return 0  # the vendor's runtime plans its own, and doesn't say how much
@@ -38,51 +38,46 @@ class HexagonExecutable:
     def __call__(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
+        watched = self._watched and declining.get()
         with tracing.span("copy", "inputs", bytes_moved=sum(x.nbytes for x in inputs)):
-            feeds = {
-                port["name"]: _admitted(inputs[position], limits, port)
-                for position, port, limits in self._inputs
-            }
+            feeds, measured = self._feeds(inputs, watched)
         with self._span():
-            arrays = self._session.run(self._results + self._checks, feeds)
-        results = [torch.from_numpy(array) for array in arrays[: len(self._results)]]
-        if any(excess.any() for excess in arrays[len(results) :]):
-            raise Fault("an index is out of range", IndexError)
+            arrays = iter(self._run(self._results + self._measurements + self._excesses, feeds))
+        results = [torch.from_numpy(next(arrays)) for _ in self._results]
+        inner = [end for _ in self._measurements for end in next(arrays).tolist()]
         targets = [*outputs, *(inputs[position] for position in self._updates)]
         with tracing.span("copy", "outputs", bytes_moved=sum(x.nbytes for x in targets)):
-            for position, result in enumerate(results if declining.get() else ()):
-                if result.is_floating_point() and not _largest(result) < LARGEST_HALF:
-                    raise Declined("a result is NaN or beyond float16's range", position)
+            if watched:  # first, since an overflow can make a bad index
+                self._check(measured, results, inner)
+            if any(excess.any() for excess in arrays):
+                raise Fault("an index is out of range", IndexError)
             for target, result in zip(targets, results, strict=True):
                 target.detach().copy_(result.view(target.shape))
 
+    def _feeds(
+        self, inputs: Sequence[torch.Tensor], watched: bool
+    ) -> tuple[dict[str, np.ndarray], list[float]]:
+        feeds, measured = {}, []
+        for port, given in zip(self._inputs, inputs, strict=True):
+            ends = [0.0, 0.0]
+            if port:
+                tensor = port.clamped(given)
+                if watched or (declining.get() and not tensor.is_floating_point()):
+                    ends = extremes(tensor)
+                    port.admit(tensor, max(ends[1], -ends[0]))
+                feeds[port.name] = port.narrowed(tensor)
+            measured += ends
+        return feeds, measured
 
-def _admitted(tensor: torch.Tensor, limits: Limits, port: dict[str, Any]) -> np.ndarray:
-    """`tensor` as the NPU takes it. Raises `Declined` if that would change its meaning."""
-    tensor = tensor.detach()
-    if tensor.is_floating_point() and limits.is_mask:
-        tensor = torch.from_numpy(clamp_mask(tensor.float().numpy()))
-    if declining.get():
-        _require_in_range(tensor, limits)
-    narrowed = tensor.to(getattr(torch, port["dtype"]), memory_format=torch.contiguous_format)
-    return narrowed.contiguous().view(port["shape"]).numpy()
-
-
-def _require_in_range(tensor: torch.Tensor, limits: Limits) -> None:
-    if tensor.is_floating_point():
-        largest = _largest(tensor)
-        if not largest <= limits.largest:
-            raise Declined("an input is NaN or beyond float16's range")
-        if tensor.dtype is not torch.float16 and (
-            0 < largest < SMALLEST_NORMAL
-            or (limits.is_divisor and has_subnormals(tensor.float().numpy()))
-        ):
-            raise Declined("an input is too small for float16")
-    elif tensor.dtype is not torch.bool and _largest(tensor) > limits.largest:
-        raise Declined("an integer input is too large for the NPU's int32 and float16 arithmetic")
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    """In magnitude; NaN if there is one."""
-    low, high = torch.aminmax(tensor)
-    return max(high.item(), -low.item())
+    def _check(
+        self, of_inputs: list[float], results: Sequence[torch.Tensor], inner: list[float]
+    ) -> None:
+        ends = [extremes(x) if x.is_floating_point() else [0, 0] for x in results]
+        measured = [*of_inputs, *(end for pair in ends for end in pair), *inner]
+        for check in self._watch:
+            if not check.passes(measured):
+                origins = (Origin(**self._origins[number]) for number in check.origins)
+                raise Declined(check.reason, next(origins, None))
+        # The bounds rule this out, unless the NPU has a fault of its own.
+        if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
+            raise Declined("a result is NaN or beyond float16's range")

@@ -17,7 +17,7 @@ from npu_codegen.ir.graph import Graph, Node, TensorType, rewrite
 from npu_codegen.ir.quantization import QUANTIZATION, as_primitives
 from npu_codegen.passes.constants import compact, is_constant, scalar_of, value_of
 from npu_codegen.passes.quantized import is_requantized
-from npu_codegen.render.onnx.ranges import MASKED
+from npu_codegen.render.onnx.masks import MASKED
 
 LAYERS = ("matmul", "convolution")
 
@@ -137,7 +137,7 @@ def fold_bias(node: Node) -> Node | None:
         return None
     bias = layer.bias + values.reshape(-1)
     if not np.abs(bias).max() < -MASKED:
-        return None  # it may be a mask, which must stay where `ranges` can see it
+        return None  # it may be a mask, which must stay where `masks` can see it
     return ops.reshape(_changed(source, bias=bias), node.shape)
 
 

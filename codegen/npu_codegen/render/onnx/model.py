@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.passes.constants import compact, value_of
+from npu_codegen.passes.constants import compact, find_constants, value_of
 from npu_codegen.render.onnx import operators, qdq
 from npu_codegen.render.onnx.builder import (
     Builder,
@@ -20,7 +20,6 @@ from npu_codegen.render.onnx.builder import (
     storable,
 )
 from npu_codegen.render.onnx.guarded import GuardedBuilder
-from npu_codegen.render.onnx.ranges import clamp_mask, find_constants, find_masks
 
 OPSET = 23  # the first with RMSNormalization
 IR_VERSION = 10
@@ -74,7 +73,7 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
 
 
 def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Value], list[Value]]:
-    constants, masks = find_constants(graph), find_masks(graph)
+    constants = find_constants(graph)
     values = {
         node: Value(port.name, port.shape, node.shape)
         for node, port in zip(graph.inputs, inputs, strict=True)
@@ -83,10 +82,7 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Valu
 
     def read(node: Node) -> Value:
         if node not in values:
-            array = compact(value_of(node))
-            values[node] = constant(
-                clamp_mask(array) if node in masks else array, carrier(node.dtype)
-            )
+            values[node] = constant(compact(value_of(node)), carrier(node.dtype))
         return values[node]
 
     def read_dense(node: Node) -> Value:

@@ -25,13 +25,13 @@ from npu_codegen.render.onnx.builder import (
     element_type,
     integers,
 )
-from npu_codegen.render.onnx.support import LOWEST_EXPONENT, SMALLEST_NORMAL
+from npu_codegen.render.onnx.half import LARGEST_DIVISOR, LOWEST_EXPONENT
 
 Operator = Callable[..., Value]
 
 POINTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt")},
-    **{name: name.title() for name in ("exp", "log", "tanh", "atan", "sigmoid")},
+    **{name: name.title() for name in ("exp", "log", "tanh", "atan", "sigmoid", "sin", "cos")},
     **{name: name.title() for name in ("floor", "ceil", "round", "and", "or", "xor", "not")},
     "maximum": "Max",
     "minimum": "Min",
@@ -202,20 +202,29 @@ def softmax(onnx: Builder, node: Node, x: Value) -> Value:
     much as its parts even without one. Its LogSoftmax is simply wrong on some long rows.
 
     The clamp suits Exp, and keeps the vendor's compiler from dropping the subtraction as redundant.
+    It comes first, since v81 turns a difference that overflows into NaN.
     """
     last, rows = integers([node.rank - 1]), (*node.shape[:-1], 1)
-    shifted = onnx.add("Sub", [x, onnx.add("ReduceMax", [x, last], rows)], node.shape)
-    exponent = onnx.add("Max", [shifted, constant([LOWEST_EXPONENT], np.float16)], node.shape)
-    if node.op == "softmax" and 1 / node.shape[-1] < SMALLEST_NORMAL:  # as 1 / total might be
-        return onnx.add("Softmax", [exponent], node.shape, axis=-1)
+    largest = onnx.add("ReduceMax", [x, last], rows)
+    lowest = onnx.add("Add", [largest, constant([LOWEST_EXPONENT], np.float16)], rows)
+    exponent = onnx.add("Sub", [onnx.add("Max", [x, lowest], node.shape), largest], node.shape)
     powers = onnx.add("Exp", [exponent], node.shape)
-    if node.op == "log_softmax":
+    # The sum of a long row may be too large to hold or to divide by, so its terms are scaled down.
+    scale = 1 / 2 ** ((node.shape[-1] - 1) // int(LARGEST_DIVISOR)).bit_length()
+    if scale != 1:
+        powers = onnx.add("Mul", [powers, constant([scale], np.float16)], node.shape)
+    if node.op == "softmax" and scale == 1:  # the matrix unit spares the vector unit a pass
+        ones = constant(np.ones((node.shape[-1], 1)), np.float16)
+        total = onnx.add("MatMul", [powers, ones], rows)
+    else:
         total = onnx.add("ReduceSum", [powers, last], rows)
-        return onnx.add("Sub", [shifted, onnx.add("Log", [total], rows)], node.shape)
-    # The matrix unit does the sum, and spares the vector unit a pass.
-    total = onnx.add("MatMul", [powers, constant(np.ones((node.shape[-1], 1)), np.float16)], rows)
-    share = onnx.add("Div", [constant([1], np.float16), total], rows)
-    return onnx.add("Mul", [powers, share], node.shape)
+    if node.op == "softmax":
+        share = onnx.add("Div", [constant([1], np.float16), total], rows)
+        return onnx.add("Mul", [powers, share], node.shape)
+    shift = onnx.add("Log", [total], rows)
+    if scale != 1:
+        shift = onnx.add("Sub", [shift, constant([math.log(scale)], np.float16)], rows)
+    return onnx.add("Sub", [onnx.add("Sub", [x, largest], node.shape), shift], node.shape)
 
 
 def norm(onnx: Builder, node: Node, x: Value, *parameters: Value) -> Value:

@@ -1,7 +1,7 @@
 """Finds what must stay whole in float16, and folds weights into the ops that can take them.
 
-The rules add to the IR: a `mean` reduction, and a last operand that is the bias of a matmul or
-convolution, or the weight of an RMS norm.
+The rules add to the IR: a `mean` reduction, `silu`, and a last operand that is the bias of a
+matmul or convolution, or the weight of an RMS norm.
 """
 
 import math
@@ -13,7 +13,9 @@ from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
 from npu_codegen.passes.constants import compact, is_constant, scalar_of, value_of
-from npu_codegen.render.onnx.support import SMALLEST_NORMAL
+from npu_codegen.render.onnx.half import SMALLEST_NORMAL
+from npu_codegen.render.onnx.masks import ABOVE_HIDDEN, MASKED, exceeds
+from npu_codegen.render.onnx.support import finds_masked_rows
 
 
 def find_patterns(graph: Graph) -> Graph:
@@ -52,9 +54,10 @@ def find_length(node: Node) -> Node | None:
         return None
     axes = total.attrs["axes"]
     largest = ops.reduce(ops.pointwise("abs", x), "maximum", axes)
-    unit = x / ops.pointwise("maximum", largest, SMALLEST_NORMAL)
-    length = ops.pointwise("sqrt", ops.reduce(unit * unit, "sum", axes)) * largest
-    return Node(length.op, length.inputs, length.type, {"is_length": True})
+    scale = ops.pointwise("maximum", largest, SMALLEST_NORMAL)
+    unit = _with(x / scale, bounds=(-1, 1))
+    root = ops.pointwise("sqrt", ops.reduce(unit * unit, "sum", axes))
+    return _with(root * scale, length_along=axes)
 
 
 def find_normalize(node: Node) -> Node | None:
@@ -62,8 +65,30 @@ def find_normalize(node: Node) -> Node | None:
     if node.op != "div":
         return None
     eps, length = _number_and_operand(ops.unexpanded(node.inputs[1]), "maximum")
-    if eps is not None and eps < SMALLEST_NORMAL and "is_length" in length.attrs:
-        return node.inputs[0] / ops.pointwise("maximum", length, SMALLEST_NORMAL)
+    if eps is not None and eps < SMALLEST_NORMAL and "length_along" in length.attrs:
+        unit = node.inputs[0] / ops.pointwise("maximum", length, SMALLEST_NORMAL)
+        return _with(unit, unit_along=length.attrs["length_along"])
+    return None
+
+
+def find_safe_softmax(node: Node) -> Node | None:
+    """A softmax that gives zeros for a row of -inf."""
+    if node.op != "where" or not finds_masked_rows(test := ops.unexpanded(node.inputs[0])):
+        return None
+    softmax = node.inputs[2].inputs[0] if node.inputs[2].op == "cast" else node.inputs[2]
+    if softmax.op != "softmax":
+        return None
+    shown = exceeds(test.inputs[0], ABOVE_HIDDEN)
+    weights = composites.softmax(ops.where(shown, softmax.inputs[0], 0), *softmax.attrs["axes"])
+    return ops.where(shown, ops.cast(weights, node.dtype), node.inputs[1])
+
+
+def find_silu(node: Node) -> Node | None:
+    """x * sigmoid(x), for which the NPU's own coarse sigmoid is good enough."""
+    if node.op == "mul":
+        for x, gate in (node.inputs, node.inputs[::-1]):
+            if gate.op == "sigmoid" and gate.inputs[0] is x:
+                return Node("silu", (x,), x.type)
     return None
 
 
@@ -102,6 +127,8 @@ RULES: list[Callable[[Node], Node | None]] = [
     find_division_by_rms,
     find_length,
     find_normalize,
+    find_safe_softmax,
+    find_silu,
     find_softplus,
     find_gelu,
 ]
@@ -131,8 +158,8 @@ def _fold(node: Node, read_once: Container[Node]) -> Node | None:
         if y.op not in ("convolution", "matmul", "rms_norm") or y not in read_once:
             continue
         vector = _vector_along(other, 1 if y.op == "convolution" else y.rank - 1)
-        # A huge addend may be a mask, which must stay where `ranges` can see it.
-        if vector is None or (node.op == "add" and not np.abs(value_of(vector)).max() < 1e4):
+        # A huge addend may be a mask, which must stay where `masks` can see it.
+        if vector is None or (node.op == "add" and not np.abs(value_of(vector)).max() < -MASKED):
             continue
         inputs: tuple[Node, ...]
         match y.op, node.op, y.inputs:
@@ -182,6 +209,10 @@ def _number_and_operand(node: Node, op: str) -> tuple[float | None, Node]:
             if (value := scalar_of(number)) is not None:
                 return value, operand
     return None, node
+
+
+def _with(node: Node, **attrs: object) -> Node:
+    return Node(node.op, node.inputs, node.type, node.attrs | attrs)
 
 
 def _squared(node: Node) -> Node | None:

@@ -10,9 +10,6 @@ from npu_codegen.ir.ops import COMPARISONS
 from npu_codegen.ir.quantization import QUANTIZATION
 from npu_codegen.passes.constants import is_constant, scalar_of
 
-SMALLEST_NORMAL = 2.0**-14  # of float16
-LOWEST_EXPONENT = -20  # its exponential is zero in float16
-
 MOVES = frozenset(
     {"input", "reshape", "permute", "slice", "expand", "concat", "gather", "where", "check_index"}
 )
@@ -23,7 +20,7 @@ ON_FLOATS = (
     | ROW_OPS
     | {"div", "pow", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"}
     | {"tanh", "atan", "sigmoid", "gelu", "gelu_tanh", "floor", "ceil", "round", "trunc"}
-    | {"matmul", "convolution", "pool"}
+    | {"sin", "cos", "matmul", "convolution", "pool"}
 )
 # These travel as int32, in which they would not wrap around where they should.
 NARROW_INTEGERS = frozenset({DType.u8, DType.i8, DType.i16})
@@ -50,7 +47,7 @@ def _why_not_computed(node: Node) -> str | None:
         return None
     source = node.inputs[0] if node.inputs else node
     match node.op:
-        case "sin" | "cos" | "tan":
+        case "tan":
             return "float16 can't resolve large angles"
         case "cast":
             return f"the NPU has no {node.dtype}" if node.dtype in NARROW_INTEGERS else None

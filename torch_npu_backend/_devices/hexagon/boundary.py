@@ -1,0 +1,69 @@
+"""The casts and checks of a call's tensors on their way to the NPU."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_codegen.render.onnx.checks import Limits
+from npu_codegen.render.onnx.half import LARGEST_WHOLE, SMALLEST_NORMAL
+from npu_codegen.render.onnx.masks import clamp_mask
+from torch_npu_backend._devices.contract import Declined
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+    limits: Limits
+
+    @staticmethod
+    def read(port: dict[str, Any]) -> "Input":
+        limits = port["limits"]
+        if "is_mask" in limits:
+            limits = _from_format_1(limits, math.prod(port["shape"]))
+        return Input(port["name"], getattr(torch, port["dtype"]), port["shape"], Limits(**limits))
+
+    def clamped(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor, levels = tensor.detach(), self.limits.mask_levels
+        return torch.from_numpy(clamp_mask(tensor.float().numpy(), levels)) if levels else tensor
+
+    def narrowed(self, tensor: torch.Tensor) -> np.ndarray:
+        narrowed = tensor.to(self.dtype, memory_format=torch.contiguous_format)
+        return narrowed.contiguous().view(self.shape).numpy()
+
+    def admit(self, tensor: torch.Tensor, largest: float) -> None:
+        """Raises `Declined` if narrowing would change the meaning of `tensor`."""
+        limits = self.limits
+        if not tensor.is_floating_point():
+            if largest > limits.largest:
+                raise Declined("an integer input is too large for the NPU to keep it exact")
+            return
+        if not largest <= limits.largest:
+            raise Declined("an input is NaN or beyond float16's range")
+        if limits.is_whole and (largest > LARGEST_WHOLE or tensor.frac().any()):
+            raise Declined("a mask is multiplied by an input that doesn't hold whole numbers")
+        if tensor.dtype is torch.float16:
+            return
+        if limits.run < tensor.numel():
+            runs = tensor.reshape(-1, limits.run).abs().amax(1)
+            largest = runs.masked_fill(runs == 0, 1).min().item()
+        if 0 < largest < SMALLEST_NORMAL:
+            raise Declined("an input is too small for float16")
+
+
+def _from_format_1(limits: dict[str, Any], elements: int) -> dict[str, Any]:
+    return {
+        "largest": limits["largest"],
+        "mask_levels": (-1e4, -1e4, -2e4) if limits["is_mask"] else None,
+        "is_whole": False,
+        "run": 1 if limits["is_divisor"] else elements,
+    }
+
+
+def extremes(tensor: torch.Tensor) -> list[float]:
+    """The least and the greatest. Both are NaN if there is one."""
+    return [end.item() for end in torch.aminmax(tensor)]

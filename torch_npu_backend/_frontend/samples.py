@@ -1,0 +1,58 @@
+"""The values that an ATen graph's nodes take in one call, for trying a program before that call."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from torch_npu_backend._frontend import nodes
+from torch_npu_backend._frontend.quantized.operators import QUANTIZE
+
+
+class Samples:
+    """PyTorch computes a value when it is first asked for, so a warm start computes none."""
+
+    def __init__(self, module: fx.GraphModule, arguments: Mapping[int, Any]) -> None:
+        """`arguments` are by position. One that is missing is unknown."""
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._values = {node: arguments.get(at) for at, node in enumerate(inputs)}
+        self._lock = threading.Lock()
+
+    def value(self, node: fx.Node) -> Any:
+        """None if it can't be had without an effect on the user's program, or eager raises."""
+        with self._lock:
+            pending = [node]
+            while pending:
+                last = pending[-1]
+                if last in self._values:
+                    pending.pop()
+                elif missing := [x for x in last.all_input_nodes if x not in self._values]:
+                    pending += missing
+                else:
+                    self._values[last] = self._compute(last)
+            return self._values[node]
+
+    def _compute(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return nodes.attribute_of(node)
+        if not _is_pure(node) or any(self._values[x] is None for x in node.all_input_nodes):
+            return None
+        assert callable(node.target)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        try:
+            return node.target(*args, **kwargs)
+        except Exception:  # the call itself will meet the same error, and raise it
+            return None
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """An op from elsewhere may have effects that its schema doesn't show."""
+    target = node.target
+    if isinstance(target, OpOverload):
+        known = target.namespace in ("aten", QUANTIZE.namespace)
+        return known and not nodes.is_random(node) and not nodes.mutates(node)
+    is_python = getattr(target, "__module__", None) in ("_operator", "math")
+    return is_python or target in (nodes.copy_of_constant, torch.sym_float, torch.sym_int)
