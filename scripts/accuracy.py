@@ -58,6 +58,8 @@ class Accuracy:
     regions: int
     ops: dict[str, int]
     fallbacks: list[dict[str, str]]
+    taken_over: int
+    guarded: list[str]
     aicore_share: float
     error: float
     cosine: float
@@ -86,6 +88,8 @@ def measure(model: zoo.Model, options: harness.Options | None = None) -> Accurac
         regions=report["regions"],
         ops=report["ops"],
         fallbacks=report["fallbacks"],
+        taken_over=report["taken_over"],
+        guarded=report["guarded"],
         aicore_share=report["ops"]["aicore"] / max(sum(report["ops"].values()), 1),
         error=error,
         cosine=cosine,
@@ -116,6 +120,8 @@ def missed_targets(result: Accuracy, tolerance: float | None = None) -> list[str
     targets = [
         (result.graphs == 1, f"{result.graphs} graphs, not 1"),
         (result.regions == 1, f"{result.regions} regions, not 1"),
+        (not result.taken_over, f"the CPU took the call: {result.fallbacks}"),
+        (not result.guarded, "; ".join(result.guarded)),
         (not fallen, f"ops fell back to the CPU: {', '.join(fallen)}"),
         (
             result.aicore_share >= MIN_AICORE_SHARE,
