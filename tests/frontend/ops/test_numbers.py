@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu_backend as npu
-from support import compiled, placed
+from support import assert_like_eager, compiled, placed
 
 FIRST = torch.tensor([0])
 OPS = {
@@ -76,6 +76,13 @@ def test_a_tensor_of_one_number(dtype):
 def test_a_fixed_alpha():
     with pytest.raises(RuntimeError, match="without overflow"):
         compiled(lambda x: x.add(x, alpha=300))(square(torch.int8))
+
+
+def test_bytes_wrap_a_fixed_negative_number_around():
+    def wrapping(x):
+        return x - 3, x.add(x, alpha=-3), x.masked_fill(x > 1, -1), x.clamp(-2), x.clamp(max=-255)
+
+    assert_like_eager(wrapping, square(torch.uint8))
 
 
 def test_what_eager_lets_overflow_does_so_here():

@@ -20,6 +20,11 @@ def fitting(value: Any, dtype: DType) -> Any:
         return value
     low, high = _finite_range(dtype)
     is_float = dtype in FLOATS or dtype in COMPLEX
+    is_whole = (
+        value.dtype not in FLOATS if isinstance(value, Node) else not isinstance(value, float)
+    )
+    if dtype is DType.u8 and is_whole:
+        low = -high  # eager lets these wrap around
     if isinstance(value, int | float):
         if not (low <= value <= high or (is_float and not math.isfinite(value))):
             raise Unsupported(f"{value} is out of range for {dtype}")
@@ -32,8 +37,6 @@ def fitting(value: Any, dtype: DType) -> Any:
         return value
 
     wide = ops.cast(number, DType.f64 if number.dtype in FLOATS else DType.i64)
-    if dtype is DType.u8 and wide.dtype is DType.i64:
-        low = -high  # eager lets these wrap around
     fits = (wide >= low) & (wide <= high)
     if is_float and wide.dtype is DType.f64:
         fits = fits | ((ops.pointwise("abs", wide) < math.inf) ^ True)
