@@ -37,6 +37,9 @@ def faithful_tracing() -> Iterator[None]:
             resize = _resize(packet.default, packet.vec.py_kernels[DispatchKey.Autograd])
             stack.enter_context(_traced_as(packet.vec, resize))
             stack.enter_context(_traced_as(packet.default, None))
+        # Python's versions of these take integers, and limits that overflow the dtype.
+        for op in (aten.hardshrink.default, aten.softshrink.default):
+            stack.enter_context(_traced_as(op, None))
         stack.enter_context(torchao_tracing())
         yield
 

@@ -61,6 +61,11 @@ def test_a_python_integer(name, dtype):
     assert_refuses_as_eager_does(OPS[name], [(square(dtype), n) for n in NUMBERS[dtype]])
 
 
+def test_the_limit_of_hardshrink():
+    calls = [(square(torch.float16), n) for n in NUMBERS[torch.float16]]
+    assert_refuses_as_eager_does(lambda x, n: F.hardshrink(x, n), calls)
+
+
 def test_a_size():
     calls = [(torch.ones(size, dtype=torch.int8),) for size in (2, 3, 128, 127)]
     assert_refuses_as_eager_does(lambda x: x.masked_fill(x > 0, x.shape[0]), calls)

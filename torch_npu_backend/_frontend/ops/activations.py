@@ -78,7 +78,7 @@ def elu_backward(
 
 @elementwise("hardshrink", floats=True, rounds=True)
 def hardshrink(x: Node, limit: Node) -> Node:
-    return shrink_backward(x, x, limit)
+    return where(pointwise("abs", x) <= limit, 0, x)
 
 
 @elementwise("softshrink", floats=True)
@@ -90,7 +90,7 @@ def softshrink(x: Node, limit: Node) -> Node:
 
 @elementwise("hardshrink_backward", "softshrink_backward", floats=True)
 def shrink_backward(grad: Node, x: Node, limit: Node) -> Node:
-    return where(pointwise("abs", x) <= limit, 0, grad)
+    return where(pointwise("abs", x) > limit, grad, 0)
 
 
 @elementwise("celu", floats=True)
