@@ -18,7 +18,7 @@ from ascend_double.library import Library
 from ascend_double.machine import Machine, Span, Stream, read_words, store
 from ascend_double.operators import OPERATORS, require
 
-FAILURE, NO_CONTEXT = 507899, 107002
+FAILURE, NO_CONTEXT, INVALID_PARAMETER = 507899, 107002, 161002
 CONTEXT = 0xC0  # the first card's; each further card has the next number
 VECTOR_MAGIC, HOST_TO_DEVICE, DEVICE_TO_HOST = 0x41415246, 1, 2
 SATURATION, INF_NAN = 0, 1
@@ -44,6 +44,7 @@ class Runtime(Library):
         self.kernels = []  # those that ran
         self.failing = None  # a function's name, and which of its calls from now on is to fail
         self.failing_work = False
+        self.refused = set()  # the ops that turn down whatever they are given
         self._numbers, self._thread = itertools.count(0x1000), threading.local()
         self._message, self._overflow = ctypes.create_string_buffer(4096), False
 
@@ -86,6 +87,8 @@ class Runtime(Library):
 
     def _dispatch(self, name, words):
         require(name in NEED_NO_CONTEXT or self.card() == 0, "the thread is not on the first card")
+        if name.removesuffix("GetWorkspaceSize") in self.refused:
+            return INVALID_PARAMETER
         if name.endswith("GetWorkspaceSize"):
             return self._plan(name.removesuffix("GetWorkspaceSize"), words)
         return self._launch(name, *words) if name in OPERATORS else getattr(self, name)(*words)

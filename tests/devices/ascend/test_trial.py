@@ -43,3 +43,14 @@ def test_a_package_is_tried_at_its_first_call(wrong_matmul, huawei_compiler, no_
         with pytest.raises(npu.DeviceError, match="fails its trial on this ascend"):
             npu.load(path)(x)
         assert placed() == {"aicore": 4}
+
+
+def test_an_op_that_the_library_refuses_goes_to_the_cpu(cann, tmp_path):
+    cann.refused = {"aclnnConvolution"}
+    layers, x = nn.Sequential(nn.Conv1d(2, 2, 3), nn.Linear(6, 4)).eval(), torch.randn(1, 2, 8)
+    fast = on_ascend(layers, cache_dir=tmp_path)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), layers(x))
+    (fallback,) = npu.report().fallbacks
+    assert fallback.op == "aten.convolution.default" and "161002" in fallback.reason
+    assert placed() == {"aicore": 1, "cpu": 1}

@@ -4,6 +4,7 @@ import _ctypes
 import contextlib
 import ctypes
 import os
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from torch_npu_backend._devices.ascend.cann import (
     keeping_context,
     require_same_process,
 )
-from torch_npu_backend._devices.contract import Fault
+from torch_npu_backend._devices.contract import Fault, Rejected
 from torch_npu_backend._errors import DeviceError
 from torch_npu_backend._frontend.overlap import const_data_ptr
 from torch_npu_backend._notices import warn_once
@@ -27,6 +28,13 @@ from torch_npu_backend._runtime.float_status import note_overflow
 
 Pointer = ctypes.c_void_p
 Integer = ctypes.c_int64
+# The statuses with which an aclnn op turns down its arguments. The second has other causes too,
+# such as a missing package of operators.
+INVALID_PARAMETER, UNSUPPORTED_INSIDE = "161002", "561103"
+
+
+class Refused(Rejected, DeviceError):
+    """The library won't run an op as it is given. In a program's trial, the CPU gets that op."""
 
 
 # As in native/cann.h and native/loaded.h.
@@ -103,6 +111,9 @@ class AscendExecutable:
                 self._handle, (Pointer * len(addresses))(*addresses), blocking, ctypes.byref(report)
             )
         if report.message:
+            planning = re.match(r"aclnn\w+GetWorkspaceSize returned (\d+)", report.problem())
+            if planning and planning[1] in (INVALID_PARAMETER, UNSUPPORTED_INSIDE):
+                raise Refused(self._failure(report), planning[1] == INVALID_PARAMETER)
             raise DeviceError(self._failure(report))
         if checks.any():
             raise Fault("an index is out of range", IndexError)
