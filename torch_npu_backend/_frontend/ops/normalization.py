@@ -36,7 +36,10 @@ def safe_softmax(call: Call, x: Node, dim: int) -> Node:
     """A row that is all -inf gives zeros."""
     x = ops.cast(x, call.dtype)
     largest = ops.reduce(widened(x), "maximum", axes_of(dim, x))
-    return ops.where(pointwise("eq", largest, -math.inf), 0, softmax(call, x, dim))
+    test = pointwise("eq", largest, -math.inf)
+    # Marked for a device without infinities, since rows of one element leave no reduction to see.
+    test = Node(test.op, test.inputs, test.type, {"of_rows": True})
+    return ops.where(test, 0, softmax(call, x, dim))
 
 
 @lowers("_softmax_backward_data")

@@ -82,7 +82,7 @@ def _tests_for_special(comparison: Node) -> bool:
 
 def finds_masked_rows(node: Node) -> bool:
     """Whether `node` is softmax's test for rows that are all -inf."""
-    return (
+    return "of_rows" in node.attrs or (
         node.op == "eq"
         and node.inputs[0].op == "reduce"
         and node.inputs[0].attrs["kind"] == "maximum"
