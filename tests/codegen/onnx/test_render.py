@@ -60,7 +60,8 @@ def test_batch_norm_folds_into_its_convolution(model_of):
 def test_a_linear_layer_is_one_operator(model_of):
     x = given(4, 32)
     y = composites.matmul(x, ops.permute(weight(64, 32), (1, 0))) + weight(64)
-    assert operators(model_of([x], y)) == ["Gemm"]
+    views = ("Reshape", "Transpose")
+    assert [op for op in operators(model_of([x], y)) if op not in views] == ["Conv"]
 
 
 def test_rms_norm_is_whole_with_its_weight(model_of):

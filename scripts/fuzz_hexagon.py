@@ -1,0 +1,115 @@
+"""Compare random programs on hexagon with eager, and count those that were wrong or left the NPU.
+
+A seed always gives the same program: `--seed N --examples 1 --show` prints it.
+"""
+
+import gc
+import multiprocessing
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+
+import harness
+import torch_npu_backend as npu
+from npu_programs import random_program
+
+TOLERANCE = 0.02
+HEAVY = re.compile(r"mm|mv|dot|convolution|attention")
+# The backend gives a product these reasons only if it is over one element, and so sums nothing.
+OUTER_PRODUCT = re.compile(r"it prepares the input|its region would hold no matmul")
+
+VERDICTS = {
+    "stayed": "right, with every matmul and convolution on the NPU",
+    "guarded": "the same, but only in the guarded lowering",
+    "outer": "the same, but a product over one element ran with its neighbours on the CPU",
+    "left": "right, but the CPU took a matmul, a convolution or the call",
+    "wrong": "wrong",
+    "fatal": "raised an error or killed the process",
+}
+
+
+def judge(seed: int, options: harness.Options, tolerance: float = TOLERANCE) -> tuple[str, str]:
+    """A key of VERDICTS, and the details."""
+    program = random_program(seed)
+    function, inputs = program.function(), program.inputs.values()
+    torch.compiler.reset()
+    fast = torch.compile(function, backend="npu", fullgraph=True, options=options)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            error, _ = harness.compare(fast(*inputs), function(*inputs))
+    except (npu.OptionError, npu.DeviceError):
+        raise
+    except Exception as failure:
+        return "fatal", f"{type(failure).__name__}: {failure}"
+    if error > tolerance:
+        return "wrong", f"off by {error:.1%}"
+    report = npu.report()
+    heavy = [fallback for fallback in report.fallbacks if HEAVY.search(fallback.op)]
+    if report.taken_over or not all(OUTER_PRODUCT.match(fallback.reason) for fallback in heavy):
+        return "left", "; ".join(dict.fromkeys(fallback.reason for fallback in report.fallbacks))
+    if report.guarded:
+        return "guarded", report.guarded[0]
+    return "outer" if heavy else "stayed", ""
+
+
+def prepare_worker() -> None:
+    # Without a C++ compiler, PyTorch runs what the NPU leaves, which spares seconds of building.
+    os.environ["CXX"] = os.devnull
+    torch.set_num_threads(1)
+    # Tracing makes so many objects that the collector would search all of PyTorch's too often.
+    torch.compiler.reset()  # which imports the compiler
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def verdicts(
+    seeds: range, options: harness.Options, tolerance: float
+) -> Iterator[tuple[int, str, str]]:
+    """One process judges the programs, and another takes over if it dies."""
+    pending = list(reversed(seeds))
+    while pending:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_worker) as worker:
+            try:
+                while pending:
+                    seed = pending.pop()
+                    yield seed, *worker.submit(judge, seed, options, tolerance).result()
+            except BrokenProcessPool:
+                yield seed, "fatal", "the process died"
+
+
+def main() -> int:
+    parser = harness.argument_parser(__doc__, models=False)
+    parser.add_argument("--examples", type=harness.positive_int, default=500)
+    parser.add_argument("--seed", type=int, default=0, help="the first program's")
+    parser.add_argument("--show", action="store_true", help="print each program")
+    parser.set_defaults(device="hexagon", tolerance=TOLERANCE)
+    arguments = parser.parse_args()
+    options = {"cache_dir": None} | harness.backend_options(arguments)
+    seeds = range(arguments.seed, arguments.seed + arguments.examples)
+    found: dict[str, list[int]] = {verdict: [] for verdict in VERDICTS}
+    for seed, verdict, details in verdicts(seeds, options, arguments.tolerance):
+        found[verdict].append(seed)
+        if arguments.show:
+            harness.progress(repr(random_program(seed)))
+        if details or (seed + 1 - seeds.start) % 100 == 0:
+            harness.progress(f"seed {seed}: {verdict} {details}")
+    if arguments.json:
+        harness.print_json(seeds=found)
+    else:
+        print_summary(found, len(seeds))
+    return 1 if found["wrong"] or found["fatal"] else 0
+
+
+def print_summary(found: dict[str, list[int]], total: int) -> None:
+    for verdict, seeds in found.items():
+        listed = f": seeds {', '.join(map(str, seeds))}" if seeds and verdict != "stayed" else ""
+        print(f"{len(seeds):6} {len(seeds) / total:7.2%}  {VERDICTS[verdict]}{listed}")
+
+
+if __name__ == "__main__":
+    harness.run_script(main)
