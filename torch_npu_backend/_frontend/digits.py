@@ -13,6 +13,8 @@ from torch_npu_backend._frontend.placement import ON_DEVICE, Placement
 CAST = torch.ops.aten._to_copy.default
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "frac"})
+# These add a product to their first operand.
+ACCUMULATING = frozenset({"addmm", "addmv", "addbmm", "baddbmm"})
 WIDE = (torch.float32, torch.bfloat16)  # float16 can't hold every value of these
 
 
@@ -30,7 +32,10 @@ def separate_state(module: fx.GraphModule, heavy: Container[fx.Node]) -> bool:
         return False
     carriers = {write.all_input_nodes[0] for write in writes}
     for node in graph.nodes:
-        if node not in heavy and not carriers.isdisjoint(node.all_input_nodes):
+        carried = node.all_input_nodes
+        if node in heavy:
+            carried = carried[:1] if _name(node) in ACCUMULATING else []
+        if not carriers.isdisjoint(carried):
             carriers.update([node] if _has_floats(node) and not nodes.is_random(node) else [])
     needed = set(writes)
     for node in reversed(graph.nodes):
@@ -52,7 +57,8 @@ def separate_state(module: fx.GraphModule, heavy: Container[fx.Node]) -> bool:
 
 
 def keep_digits(placement: Placement, late: Container[fx.Node], may_fall_back: bool) -> None:
-    """An op that isn't `late`, after a heavy op, gets exact operands on the CPU."""
+    """Moves ops that rounding would change to the CPU. That helps most before any heavy op, where
+    their operands are still exact. The `late` ops are those after a heavy op."""
     rounded: set[fx.Node] = set()  # what is computed from such a result before any heavy op
     for node, place in placement.places.items():
         is_early, reason = node not in late, None
@@ -80,7 +86,8 @@ def is_step(node: fx.Node) -> bool:
 
 
 def _is_moved_by_rounding(step: fx.Node) -> bool:
-    """Rounding keeps a sign, and leaves float16 as it is."""
+    """Not if the operands are float16, or only a sign is tested: rounding keeps that, and the
+    device declines an input that it would turn to zero."""
     is_bool = tensors_of(step)[0].dtype is torch.bool
     tests_sign = _name(step) in ("sign", "sgn") or (is_bool and step.args[1:] in ((), (0,)))
     return not tests_sign and any(dtype in WIDE for dtype in _operand_types(step))

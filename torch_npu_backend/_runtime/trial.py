@@ -81,7 +81,7 @@ class Trial:
         is_proven = program is not None and not first and not any(little)
         if is_proven and not self.trials.exports:
             return None
-        # One that is like the example may pass where a refused call could not.
+        # Noise replaces every input if the call was refused, or if a package will repeat the trial.
         replaced = [True] * len(given) if first or self.trials.exports else little
         for attempt in range(noise.ATTEMPTS):
             recipes = [noise.noise_like(x, attempt) for x in given]

@@ -67,6 +67,18 @@ def test_small_steps_of_state_add_up(exported, tmp_path):
     assert all("updates state" in reason for reason in reasons())
 
 
+def test_small_products_add_up_in_state():
+    def step(total, x):
+        total.addmm_(x, W, alpha=1e-4)
+        return x @ W.T
+
+    fast, got, want = on_npu(step), torch.full((4, 16), 3.0), torch.full((4, 16), 3.0)
+    for _ in range(20):
+        assert_near(fast(got, X), step(want, X))
+    assert_near(got - 3, want - 3)
+    assert placed()["aicore"] and all("updates state" in reason for reason in reasons())
+
+
 def test_sums_of_integers_are_exact_or_left_to_the_cpu():
     fast = on_npu(lambda x, ids: (x @ W, ids.sum(-1)))
     small, large = torch.randint(9_000, (4, 512)), torch.randint(900_000, (4, 512))

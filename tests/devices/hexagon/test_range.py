@@ -25,6 +25,8 @@ X, W, U = draw(6, 16), draw(16, 16, seed=1) / 4, draw(16, 16, seed=2) / 4
 Q, K, V = draw(3, 1, 2, 6, 16, seed=3)
 IMAGE, FILTERS = draw(1, 4, 6, 6), draw(4, 4, 3, 3, seed=4) / 6
 ONE_ROW = torch.tensor([1.0, 0, 0, 0, 0, 0])[:, None]
+LAYER, BLANK = nn.Linear(16, 16), nn.Linear(16, 16)
+LAYER.weight.data, BLANK.weight.data = U.clone(), U * 0
 CAUSAL = torch.ones(6, 6).tril()
 
 
@@ -89,6 +91,19 @@ CASES = {
         [Q, K, V, CAUSAL.log()],
         [Q, K * (1 + 9e3 * ONE_ROW.flip(0)), V, CAUSAL * 2e4 - 2e4],
     ),
+    "bias that is low along a row": (attend, [Q, K, V, CAUSAL], [Q, K, V, CAUSAL - 400 * ONE_ROW]),
+    "bias that grows with the position": (
+        lambda x, n: (x @ X.T / 4 + n / 2).softmax(-1),
+        [X, torch.arange(6)],
+        [X, torch.arange(6) + 900],
+    ),
+    "one unlikely class": (
+        lambda x, label: (x @ W).softmax(-1).gather(1, label),
+        [X, ONE_ROW.long()],
+        [X - W[:, 0] * 30, ONE_ROW.long() * 0],
+    ),
+    "root of a tiny mean": (lambda x: (x @ W).relu().pow(3).mean(-1).pow(1 / 3), [X], [X / 80]),
+    "sign of a tiny input": (lambda x: x.sign() @ W, [X], [X * (1 - ONE_ROW + 1e-9)]),
     "mask times a fraction": (
         lambda x, keep: (x @ X.T + (1 - keep) * LOWEST).softmax(-1),
         [X / 4, CAUSAL],
@@ -117,6 +132,10 @@ def test_the_cpu_takes_only_the_call_that_float16_would_spoil(name, soc):
 STAYING = {
     "zeros": (lambda x: x @ W @ U, X * 0),
     "a dead relu": (lambda x: (x @ W.abs()).relu(), -X.abs()),
+    "a layer after a dead relu": (lambda x: (x @ W.abs()).relu() @ LAYER.weight, -X.abs()),
+    "a layer that starts as zeros": (lambda x: x @ U @ BLANK.weight, X),
+    "a small sine": (lambda x: (x @ W).sin(), X / 3e3),
+    "large values in an elu": (lambda x: [f(x @ W) for f in (F.elu, F.selu, F.celu)], X * 20),
     "equal terms": (lambda x: x @ W - x.flip(0) @ W, X[:1].repeat(6, 1)),
     "a tiny branch": (lambda x: x + x @ (W / 1e3) @ (U / 1e3), X),
     "a sigmoid far below zero": (lambda x: (x @ W / 4 - 9).sigmoid(), X),

@@ -48,6 +48,8 @@ class Input:
             raise Declined("a mask is multiplied by an input that doesn't hold whole numbers")
         if tensor.dtype is torch.float16:
             return
+        if limits.is_compared_with_zero and tensor.half().count_nonzero() < tensor.count_nonzero():
+            raise Declined("an input that is compared with zero is too small for float16")
         if limits.run < tensor.numel():
             runs = tensor.reshape(-1, limits.run).abs().amax(1)
             largest = runs.masked_fill(runs == 0, 1).min().item()

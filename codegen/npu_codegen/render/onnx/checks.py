@@ -23,6 +23,7 @@ class Limits:
     mask_levels: Sequence[float] | None  # for `clamp_mask`, if it is a mask
     is_whole: bool
     run: int  # no run of this many elements may be too small for float16, unless it is zeros
+    is_compared_with_zero: bool = False  # so no element may round to zero
 
 
 @dataclass(frozen=True)

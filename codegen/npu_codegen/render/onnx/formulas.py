@@ -99,6 +99,11 @@ def _within_one_turn(op: str) -> Callable[[Node], Node]:
     return formula
 
 
+def _sin(x: Node) -> Node:
+    """The NPU's is off by 1e-4 near zero."""
+    return where(pointwise("abs", x) < 1 / 16, x, _within_one_turn("sin")(x))
+
+
 FORMULAS: dict[str, Callable[[Node], Node]] = {
     "exp": _exp,
     "exp2": lambda x: _exp(x * math.log(2)),
@@ -108,7 +113,7 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
     "log10": lambda x: _log(x, 10),
     "log1p": _log1p,
     "atan": _atan,
-    "sin": _within_one_turn("sin"),
+    "sin": _sin,
     "cos": _within_one_turn("cos"),
     "trunc": lambda x: where(x < 0, pointwise("ceil", x), pointwise("floor", x)),
     "tanh": _unfused("tanh"),

@@ -17,7 +17,7 @@ from npu_codegen.render.onnx.integer_layers import find_integer_layers
 from npu_codegen.render.onnx.integers import integer_limits
 from npu_codegen.render.onnx.masks import ABOVE_HIDDEN, LEVELS, Masked, clamp_masks, exceeds, hide
 from npu_codegen.render.onnx.patterns import find_patterns
-from npu_codegen.render.onnx.underflow import Underflow, underflow_demands
+from npu_codegen.render.onnx.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.render.onnx.watch import overflow_demands
 
 Rule = Callable[[Node], Node | None]
@@ -39,13 +39,14 @@ def prepare(graph: Graph) -> Masked:
 def legalize(graph: Graph, watched: bool = True) -> Legal:
     masked = prepare(graph)
     underflow = underflow_demands(masked.graph) if watched else Underflow()
-    integers = integer_limits(masked.graph)
+    integers, compared = integer_limits(masked.graph), compared_with_zero(masked.graph)
     limits = [
         Limits(
             integers.get(node, LARGEST_HALF),
             LEVELS if position in masked.inputs else None,
             position in masked.whole_inputs,
             underflow.runs.get(position, node.numel),
+            node in compared,
         )
         for position, node in enumerate(masked.graph.inputs)
     ]

@@ -23,7 +23,7 @@ ABSORBING = -20000  # from ABSORBS down, as finfo.min: it rounds them away, and 
 HIDDEN = -30000  # -inf: attention gives zeros, and a plain softmax NaN
 ABSORBS = -1e30
 LEVELS = (MASKED, ABSORBING, HIDDEN)
-# With scores from MASKED to -MASKED / 2 added, the kinds lie on their own sides of these.
+# Thresholds that still tell the kinds apart after scores from MASKED to -MASKED / 2 are added.
 ABOVE_ABSORBING, BELOW_ABSORBING, ABOVE_HIDDEN = -17000, -24576, -26000
 
 SELECTIONS = VIEWS | {"cast", "where", "maximum", "minimum", "concat", "gather"}
@@ -93,7 +93,7 @@ def clamp_masks(graph: Graph) -> Masked:
         if node.op == "softmax":
             return _with_equal_weights(node) if any(kinds) else node
         absorbing[old] = any(kinds) and not _is_scaling(old)
-        # A third mask would overflow.
+        # The sum of two masks is raised to HIDDEN, so that adding a third can't overflow.
         return pointwise("maximum", node, HIDDEN) if node.op == "add" and kinds[1:] else node
 
     clamped = rebuild(graph, clamp)

@@ -101,6 +101,20 @@ def find_softplus(node: Node) -> Node | None:
     return ops.pointwise("maximum", x, 0) + ops.pointwise("log1p", small)
 
 
+def find_elu(node: Node) -> Node | None:
+    """where(x < 0, expm1(x * a) * b, ...), whose exponential overflows where it isn't chosen."""
+    if node.op != "where" or (test := node.inputs[0]).op not in ("lt", "le"):
+        return None
+    x, (outer, curves) = test.inputs[0], _factors(node.inputs[1])
+    if [curve.op for curve in curves] != ["expm1"] or scalar_of(test.inputs[1]) != 0:
+        return None
+    inner, factors = _factors(curves[0].inputs[0])
+    if factors != [x]:
+        return None
+    below = ops.pointwise("expm1", ops.pointwise("minimum", x, 0) * inner) * outer
+    return ops.where(test, below, node.inputs[2])
+
+
 def find_gelu(node: Node) -> Node | None:
     """0.5 * x * (1 + erf(x / sqrt(2))), or its tanh form, with the factors in any order."""
     if node.op != "mul":
@@ -130,6 +144,7 @@ RULES: list[Callable[[Node], Node | None]] = [
     find_safe_softmax,
     find_silu,
     find_softplus,
+    find_elu,
     find_gelu,
 ]
 

@@ -12,7 +12,7 @@ from npu_codegen.ir import dtypes, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.ir.ops import VIEWS
-from npu_codegen.passes.constants import find_constants, scalar_of
+from npu_codegen.passes.constants import compact, find_constants, is_constant, scalar_of, value_of
 from npu_codegen.render.onnx.checks import Demand, whole_source
 from npu_codegen.render.onnx.half import (
     FAINT,
@@ -43,6 +43,8 @@ SAFE = LARGEST_HALF - 32  # a value that has saturated is above this
 PROVEN = SAFE / 1.01  # a bound leaves room for rounding
 # Rounding moves the arguments of a softmax by up to 1/8 at this size, and a sine's by 1/128.
 LARGEST_SCORE, LARGEST_ANGLE = 512, 32
+# Scores seldom reach their limit, but a bias that is large along a row blurs all of them.
+LARGEST_BIAS = 64
 LARGEST_EXPONENTS = {"exp": 11, "expm1": 11, "exp2": 15.9}
 
 
@@ -72,10 +74,14 @@ class _Watch:
     unsettled: dict[Node, float] = field(default_factory=dict)
     # The nodes that may hold a clamped mask, with the highest value that it may have become.
     veils: dict[Node, float] = field(default_factory=dict)
+    after_product: set[Node] = field(default_factory=set)  # computed from a matmul or convolution
+    biases: set[tuple[Node, tuple[int, ...]]] = field(default_factory=set)  # checked along axes
     origin: Origin | None = None
 
     def add(self, node: Node) -> None:
         self.origin = node.origin
+        if node.op in ("matmul", "convolution") or not self.after_product.isdisjoint(node.inputs):
+            self.after_product.add(node)
         operands = [source for source in node.inputs if source.dtype in FLOATS]
         self._check_masks(node, operands)
         shown_from = self._pass_on_overflow(node, operands)
@@ -173,6 +179,7 @@ class _Watch:
                 self.require(x, reason, -LARGEST_WHOLE + 1, LARGEST_WHOLE - 1)
             case "softmax" | "log_softmax":
                 self._check_rows(node)
+                self._check_biases(node.inputs[0], node.attrs["axes"])
 
     def _check_power(self, base: Node, exponent: float | None) -> None:
         """The NPU takes 0 ** 0 for 0, and gives numbers for roots of negative ones."""
@@ -193,7 +200,8 @@ class _Watch:
         self._keep_digits_before(node)
 
     def _keep_digits_before(self, node: Node) -> None:
-        """A root or a large factor lifts a value that has underflowed back into range."""
+        """`node` must not be tiny. If it is a root or a large multiple of another value, that value
+        must not be tiny either: it would have lost its digits before it was scaled up."""
         node = whole_source(node)
         numbers = [scalar_of(source) for source in node.inputs]
         others = [x for x, number in zip(node.inputs, numbers, strict=True) if number is None]
@@ -207,7 +215,7 @@ class _Watch:
             self._keep_digits_before(others[0])
 
     def _check_rows(self, softmax: Node) -> None:
-        """The NPU finds each row's largest value anyway."""
+        """Limits each row's largest value, which is cheap: the NPU finds it for the softmax too."""
         (x,) = softmax.inputs
         low = max(-LARGEST_SCORE, self.veils.get(x, -math.inf) - LOWEST_EXPONENT)
         if self.of(x).low >= low and self.of(x).high <= LARGEST_SCORE:
@@ -218,6 +226,28 @@ class _Watch:
             largest = ops.where(spared, 0, largest)
         reason = COARSE.format("a softmax's arguments, or a whole row of them is masked")
         self.demands.append(Demand(largest, reason, self.origin, low, LARGEST_SCORE))
+
+    def _check_biases(self, x: Node, axes: tuple[int, ...]) -> None:
+        """Limits each row's largest value in the terms of `x` that no product has made."""
+        if x in self.after_product:
+            if x.op == "sub":
+                self._check_biases(x.inputs[0], axes)
+            elif x.op in ("add", "cast", "minimum", "maximum") and x.dtype in FLOATS:
+                for term in x.inputs if x.op == "add" else x.inputs[:1]:
+                    self._check_biases(term, axes)
+            elif x.op == "reshape" and x.inputs[0].shape[-1:] == x.shape[-1:]:
+                self._check_biases(x.inputs[0], (x.inputs[0].rank - 1,))
+            return
+        if x.dtype not in FLOATS or x in self.constants or (x, axes) in self.biases:
+            return
+        self.biases.add((x, axes))
+        if self.of(x).largest <= LARGEST_BIAS or _is_zero_or_masked(x):
+            return
+        largest = ops.reduce(ops.unexpanded(x), "maximum", axes)
+        if x in self.veils:  # `_check_rows` judges a row that is masked whole
+            largest = ops.where(largest > MASKED, largest, 0)
+        reason = COARSE.format("a bias that is added before a softmax")
+        self.demands.append(Demand(largest, reason, self.origin, -LARGEST_BIAS, LARGEST_BIAS))
 
     def _check_masks(self, node: Node, operands: list[Node]) -> None:
         """What is added to a clamped value must leave it far below the rest of its row."""
@@ -253,12 +283,23 @@ class _Watch:
 
 
 def _read_for_their_kind(graph: Graph) -> set[Node]:
-    """The nodes of masks in which a value must not sink to the level of another kind."""
+    """The nodes that lead to a test of which kind of mask a value is (see `masks.LEVELS`). An
+    ordinary value in them must not be so low that the test takes it for a mask."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
         if "of_mask" in node.attrs or (node in found and node.op not in ("matmul", "softmax")):
             found.update(source for source in node.inputs if source.dtype in FLOATS)
     return found
+
+
+def _is_zero_or_masked(node: Node) -> bool:
+    if is_constant(node):
+        values = compact(value_of(node))
+        return bool(((values == 0) | (values <= MASKED)).all())
+    parts = [source for source in node.inputs if source.dtype in FLOATS]
+    if node.op == "mul":  # (1 - keep) * finfo.min
+        return any("clamped" in source.attrs for source in parts)
+    return node.op in SELECTIONS and bool(parts) and all(map(_is_zero_or_masked, parts))
 
 
 def _is_relu(node: Node) -> bool:
