@@ -213,6 +213,14 @@ def test_a_region_that_overflows_on_every_input_is_left_to_the_cpu():
     npu.clear_float_status()
 
 
+def test_a_large_constant_bias_is_left_to_the_cpu():
+    function = lambda x: (x @ X.T / 4 + torch.arange(900, 906) / 2).softmax(-1)  # noqa: E731
+    assert_near(on_npu(function)(X), function(X))
+    assert set(placed()) == {"cpu"}
+    assert all("a bias that is added before a softmax" in reason for reason in reasons())
+    npu.clear_float_status()
+
+
 def test_an_infinite_input_is_no_mask():
     x = X.masked_fill(X > 2, -math.inf)
     fast = on_npu(lambda x: x.exp() @ W)

@@ -66,7 +66,8 @@ def test_gelu_spelled_out():
 def test_softmax_of_rows_far_from_zero(soc):
     offsets = torch.tensor([0, -20, -100, 30, 100, 300])[:, None]
     scores = (2 * torch.randn(1, 1, 6, 257) + offsets).half().float()
-    assert_on_npu(lambda x: (x.softmax(-1), x.log_softmax(-1)), scores, soc=soc)
+    # The watch can't know that these inputs lose nothing in float16, and would decline them.
+    assert_on_npu(lambda x: (x.softmax(-1), x.log_softmax(-1)), scores, soc=soc, precision="fp16")
 
 
 def test_softmax_of_very_short_and_very_long_rows():

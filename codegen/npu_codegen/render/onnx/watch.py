@@ -238,11 +238,15 @@ class _Watch:
             elif x.op == "reshape" and x.inputs[0].shape[-1:] == x.shape[-1:]:
                 self._check_biases(x.inputs[0], (x.inputs[0].rank - 1,))
             return
-        if x.dtype not in FLOATS or x in self.constants or (x, axes) in self.biases:
+        if x.dtype not in FLOATS or (x, axes) in self.biases:
             return
         self.biases.add((x, axes))
         if self.of(x).largest <= LARGEST_BIAS or _is_zero_or_masked(x):
             return
+        if x in self.constants:
+            rows = compact(value_of(x)).max(axes)
+            if ((abs(rows) <= LARGEST_BIAS) | (rows <= MASKED)).all():
+                return
         largest = ops.reduce(ops.unexpanded(x), "maximum", axes)
         if x in self.veils:  # `_check_rows` judges a row that is masked whole
             largest = ops.where(largest > MASKED, largest, 0)
