@@ -60,8 +60,8 @@ def first_result(model: zoo.Model, options: harness.Options) -> tuple[list[torch
     import onnxruntime as ort
     import onnxruntime_qnn as qnn
 
+    from torch_npu_backend._base.options import read_options
     from torch_npu_backend._devices.hexagon import target, vendor
-    from torch_npu_backend._options import read_options
 
     chosen = target.choose_target(read_options(options), target.discover().mode)
     settings = {"backend_path": qnn.get_qnn_htp_path(), **chosen.settings}

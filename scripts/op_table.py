@@ -20,10 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 import conformance
 import harness
-from torch_npu_backend._devices import device_names, open_device
+from torch_npu_backend._base.options import read_options
+from torch_npu_backend._base.registry import device_names
+from torch_npu_backend._devices import open_device
 from torch_npu_backend._frontend.ops.table import RULES, rule_name
 from torch_npu_backend._frontend.placement import Place, place
-from torch_npu_backend._options import read_options
 
 CALLS_PER_ENTRY, CALLS_PER_OP = 3, 24
 LABELS = {Place.free: "view", Place.python: "view, between regions"}

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import harness
-from npu_codegen.render.cpp.task_code import NATIVE
+from npu_codegen.targets.host.task_code import NATIVE
 from torch_npu_backend._devices.host.flags import CPU_FLAGS, NATIVE_FLAGS
 from torch_npu_backend._devices.toolchain import CORES
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from npu_codegen.passes.quantized import is_requantized
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._runtime import programs
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._compile import programs
 
 
 def mlp():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import assert_like_eager
-from torch_npu_backend._notices import progress
+from torch_npu_backend._base.notices import progress
 
 
 class Terminal(io.StringIO):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
-from torch_npu_backend._options import read_options
+from torch_npu_backend._base.options import read_options
 
 aten = torch.ops.aten
 

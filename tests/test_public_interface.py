@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_npu_backend as npu
-from torch_npu_backend._options import Options
+from torch_npu_backend._base.options import Options
 
 FUNCTIONS = {
     "clear_float_status": "()",

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from torch_npu_backend._threads import side_by_side
+from torch_npu_backend._base.threads import side_by_side
 
 
 def fail_with(error):

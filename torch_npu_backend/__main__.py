@@ -2,7 +2,7 @@
 
 import sys
 
-from torch_npu_backend._tools.cli import main
+from torch_npu_backend._api.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

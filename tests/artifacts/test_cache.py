@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from torch_npu_backend._artifacts.cache import ABANDONED_SECONDS, Cache
-from torch_npu_backend._artifacts.format import Artifact, pack
-from torch_npu_backend._notices import forget_warnings
+from torch_npu_backend._base.artifact import Artifact, pack
+from torch_npu_backend._base.cache import ABANDONED_SECONDS, Cache
+from torch_npu_backend._base.notices import forget_warnings
 
 A, B, C, D = (letter * 64 for letter in "abcd")
 ARTIFACT = Artifact({}, {"code": bytes(1000)})

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from torch_npu_backend._artifacts import format
-from torch_npu_backend._artifacts.format import Artifact, Damaged, pack, unpack
+from torch_npu_backend._base import artifact as archive
+from torch_npu_backend._base.artifact import Artifact, Damaged, pack, unpack
 
 KEY = "a" * 64
 ARTIFACT = Artifact({"kernels": [{"name": "é"}]}, {"code": bytes(range(256)), "sub/empty": b""})
@@ -41,6 +41,6 @@ def test_another_key_is_refused():
 
 def test_another_format_is_refused(monkeypatch):
     data = pack(ARTIFACT, KEY)
-    monkeypatch.setattr(format, "FORMAT", format.FORMAT + 1)
+    monkeypatch.setattr(archive, "FORMAT", archive.FORMAT + 1)
     with pytest.raises(Damaged):
         unpack(data, KEY)

@@ -12,7 +12,7 @@ import torch
 
 import torch_npu_backend as npu
 from support import assert_like_eager
-from torch_npu_backend._artifacts import cache
+from torch_npu_backend._base import cache
 
 
 def double(x):

@@ -13,7 +13,7 @@ from torch import nn
 
 import torch_npu_backend as npu
 from support import placed
-from torch_npu_backend._artifacts.format import DIGEST_LENGTH, Artifact, digest, pack
+from torch_npu_backend._base.artifact import DIGEST_LENGTH, Artifact, digest, pack
 
 X = torch.arange(8.0)
 
@@ -227,7 +227,7 @@ def test_an_interrupted_export_leaves_the_old_package(folder, monkeypatch, weigh
 
     path, before = folder / "combined.npu", set(folder.rglob("*"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("torch_npu_backend._packages.files.digest", interrupt)  # all else is written
+        patch.setattr("torch_npu_backend._run.files.digest", interrupt)  # all else is written
         npu.export(Scale(3), (X,), path, weights=weights)
     assert set(folder.rglob("*")) == before
     old = npu.load(path)

@@ -9,8 +9,8 @@ from torch.export import Dim
 
 import torch_npu_backend as npu
 from support import placed
+from torch_npu_backend._base.options import read_options
 from torch_npu_backend._devices.hexagon import target, vendor
-from torch_npu_backend._options import read_options
 
 pytestmark = pytest.mark.skipif(
     not target.discover().available, reason="needs the hexagon extra, and a machine that it runs on"

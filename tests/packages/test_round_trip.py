@@ -18,8 +18,7 @@ from torch.testing import assert_close
 
 import torch_npu_backend as npu
 from support import placed
-from torch_npu_backend._packages import load
-from torch_npu_backend._packages.structure import Record
+from torch_npu_backend._run.structure import Record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 Pair = collections.namedtuple("Pair", "low high")
@@ -316,7 +315,7 @@ def test_the_environment_sets_what_export_left_open(tmp_path, monkeypatch):
         path = npu.export(nn.Tanh(), (torch.ones(2),), tmp_path / "p", options={"priority": "low"})
     for name, value in {"POWER": "high", "PRIORITY": "high", "DEVICE": "hexagon"}.items():
         monkeypatch.setenv(f"TORCH_NPU_BACKEND_{name}", value)
-    monkeypatch.setattr(load, "Package", lambda contents, options: options)
+    monkeypatch.setattr("torch_npu_backend._api.load.Package", lambda contents, options: options)
     assert (npu.load(path).power, npu.load(path).priority) == ("high", "low")
     assert npu.load(path, options={"priority": "normal"}).priority == "normal"
 

@@ -7,7 +7,7 @@ from torch import nn
 import torch_npu_backend as npu
 from quantization_support import error, examples, mlp
 from support import compiled, placed
-from torch_npu_backend._quantization.losses import layer_losses
+from torch_npu_backend._api.quantization.losses import layer_losses
 
 
 @pytest.mark.parametrize("device", ["host", "hexagon"])

@@ -9,7 +9,7 @@ from torch import nn
 
 import torch_npu_backend as npu
 from hexagon_support import assert_near, fallen, on_npu, reasons
-from npu_codegen.render.onnx import operators
+from npu_codegen.targets.hexagon import operators
 from support import placed
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, target

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from torch_npu_backend._runtime import storages
-from torch_npu_backend._runtime.watcher import Watch
+from torch_npu_backend._base import storages
+from torch_npu_backend._base.watcher import Watch
 
 
 @pytest.fixture(autouse=True)

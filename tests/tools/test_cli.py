@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._api import cli, selftest
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._devices.host.executable import HostExecutable
-from torch_npu_backend._tools import cli, selftest
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = CHECKOUT / "tests/fixtures/format1.npu"

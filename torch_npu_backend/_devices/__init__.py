@@ -2,40 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
+from torch_npu_backend._base.errors import DeviceError, OptionError
+from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.registry import BUILT_IN, DEFAULT, device_entry_points, device_names
 from torch_npu_backend._devices.unloadable import Unloadable
-from torch_npu_backend._errors import DeviceError, OptionError
-from torch_npu_backend._notices import warn_once
 
 if TYPE_CHECKING:
+    from torch_npu_backend._base.options import Options
     from torch_npu_backend._devices.contract import Device
-    from torch_npu_backend._options import Options
-
-GROUP = "torch_npu_backend.devices"
-DEFAULT = "host"
-BUILT_IN = {
-    DEFAULT: "torch_npu_backend._devices.host.device:HostDevice",
-    "hexagon": "torch_npu_backend._devices.hexagon.device:HexagonDevice",
-    "ascend": "torch_npu_backend._devices.ascend.device:AscendDevice",
-}
-
-
-@functools.cache
-def _entry_points() -> dict[str, EntryPoint]:
-    added = {point.name.lower(): point for point in entry_points(group=GROUP)}
-    return {name: EntryPoint(name, path, GROUP) for name, path in BUILT_IN.items()} | added
-
-
-def device_names() -> list[str]:
-    return list(_entry_points())
 
 
 def open_device(name: str, options: Options) -> Device:
     try:
-        device_class = _entry_points()[name].load()
+        device_class = device_entry_points()[name].load()
     except Exception as error:  # importing another package's code can raise anything
         if name in BUILT_IN:
             raise

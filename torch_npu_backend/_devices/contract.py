@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from npu_codegen.ir.graph import Graph, Node, Origin
-from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._base.artifact import Artifact
 
 if TYPE_CHECKING:
-    from torch_npu_backend._dump import Dump
-    from torch_npu_backend._options import Options
+    from torch_npu_backend._base.dump import Dump
+    from torch_npu_backend._base.options import Options
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
-from torch_npu_backend._errors import CompileError, DeviceError
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.errors import CompileError, DeviceError
+from torch_npu_backend._base.keys import cache_key
 
 HOW_TO_INSTALL = (
     "install one (`apt install g++`, `dnf install gcc-c++`, or `xcode-select --install` on macOS), "

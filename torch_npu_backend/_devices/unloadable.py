@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._errors import DeviceError
 
 if TYPE_CHECKING:
-    from torch_npu_backend._options import Options
+    from torch_npu_backend._base.options import Options
 
 
 class Unloadable(Device):

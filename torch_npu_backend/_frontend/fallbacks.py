@@ -1,12 +1,12 @@
 """Telling the user of the ops that leave the device."""
 
-from torch_npu_backend._devices import DEFAULT
+from torch_npu_backend._base.errors import UnsupportedError
+from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.registry import DEFAULT
+from torch_npu_backend._base.report import Fallback
 from torch_npu_backend._devices.contract import DeviceInfo
-from torch_npu_backend._errors import UnsupportedError
 from torch_npu_backend._frontend.nodes import origin_of
 from torch_npu_backend._frontend.placement import KEEPS_STATE, Placement
-from torch_npu_backend._notices import warn_once
-from torch_npu_backend._report import Fallback
 
 
 def list_fallbacks(placement: Placement, device: DeviceInfo, allowed: bool) -> list[Fallback]:

@@ -10,9 +10,10 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torch_npu_backend._base.quantized_ops import QUANTIZE
+from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.nodes import SYMBOLIC, is_item, is_view, value_of
-from torch_npu_backend._frontend.quantized.operators import QUANTIZE
+from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
 from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, evaluate, symbols_of
 
 
@@ -77,7 +78,7 @@ def freeze(
             attributes[f"frozen_{node.name}"] = known[node]
             new[node] = add(node, graph.get_attr(f"frozen_{node.name}"))
             if node in exposed:
-                new[node] = add(node, graph.call_function(nodes.copy_of_constant, (new[node],)))
+                new[node] = add(node, graph.call_function(copy_of_constant, (new[node],)))
         return new[node]
 
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):

@@ -14,7 +14,7 @@ from npu_codegen.ir import control, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, Output, TensorType, Update, ancestors
 from npu_codegen.ir.sizes import dense_order, dense_strides
-from torch_npu_backend._errors import CompileError
+from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._frontend.nodes import (
     DTYPES,
     IS_WEIGHT,

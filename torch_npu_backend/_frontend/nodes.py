@@ -27,7 +27,6 @@ DTYPES = {
     torch.complex128: DType.c128,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 IS_WEIGHT = "npu_weight"  # in the meta of an input that a device may freeze
 IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
@@ -40,7 +39,7 @@ _MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
 _TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
-_QUANTIZED_LAYERS = str(PurePath(__file__).parents[1] / "_quantization" / "layers.py")
+_QUANTIZED_LAYERS = str(PurePath(__file__).parents[1] / "_api" / "quantization" / "layers.py")
 
 
 def value_of(node: fx.Node) -> Any:
@@ -56,11 +55,6 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
-
-
-def copy_of_constant(tensor: torch.Tensor) -> torch.Tensor:
-    """The target of a node that hands the caller a result which was computed once."""
-    return tensor.clone()
 
 
 def is_view(node: fx.Node) -> bool:

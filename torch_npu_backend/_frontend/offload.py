@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 
 from torch import fx
 
+from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.digits import keep_digits
 from torch_npu_backend._frontend.nodes import is_item, is_subgraph, mutates
@@ -16,7 +17,6 @@ from torch_npu_backend._frontend.placement import (
     Placement,
     place,
 )
-from torch_npu_backend._options import Options
 
 
 def partition_for_offload(

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from torch_npu_backend._notices import warn_once
+from torch_npu_backend._base.memory import addresses_of
+from torch_npu_backend._base.notices import warn_once
 
 # As untyped_storage().data_ptr(), without making an object. A decoder has hundreds of inputs.
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
-# For reading. `data_ptr` tells the watcher of frozen weights that a tensor may be written to.
-const_data_ptr = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 NEW_OVERLAP = "PyTorch runs the calls that change how a written input overlaps another"
 
 
@@ -75,10 +74,3 @@ def _place_in_base(a: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
     base = a if a._base is None else a._base
     layouts = ((x.storage_offset(), x.shape, x.stride()) for x in (a, base))
     return a.untyped_storage().nbytes(), *layouts
-
-
-def addresses_of(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    nbytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    start = const_data_ptr(tensor)
-    return range(start, start + nbytes)

@@ -14,13 +14,14 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import VIEWS, graph_input
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
-from torch_npu_backend._frontend.nodes import NO_OP, SYMBOLIC, is_item, is_view, value_of
+from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, value_of
 from torch_npu_backend._frontend.quantized.schemes import require_schemes
 from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
-from torch_npu_backend._options import Options
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
 LISTED = "it is listed in cpu_ops"
@@ -181,7 +182,7 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
         nodes.tensors_of(source) for source in node.all_input_nodes
     )
-    if node.target is nodes.copy_of_constant:
+    if node.target is copy_of_constant:
         return True
     return arithmetic or name.startswith((*SIZE_ASSERTIONS, "aten.sym_"))
 

@@ -8,9 +8,10 @@ import torch
 from torch import fx
 
 from npu_codegen.ir.graph import Graph, Output
+from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.lower import WRITE_INPUT, Lowering
-from torch_npu_backend._frontend.nodes import SYMBOLIC, attribute_of, value_of
+from torch_npu_backend._frontend.nodes import attribute_of, value_of
 from torch_npu_backend._frontend.overflow import Watch, float_operands
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement

@@ -8,8 +8,9 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from torch_npu_backend._base.quantized_ops import QUANTIZE
+from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.quantized.operators import QUANTIZE
 
 
 class Samples:
@@ -55,4 +56,4 @@ def _is_pure(node: fx.Node) -> bool:
         known = target.namespace in ("aten", QUANTIZE.namespace)
         return known and not nodes.is_random(node) and not nodes.mutates(node)
     is_python = getattr(target, "__module__", None) in ("_operator", "math")
-    return is_python or target in (nodes.copy_of_constant, torch.sym_float, torch.sym_int)
+    return is_python or target in (copy_of_constant, torch.sym_float, torch.sym_int)

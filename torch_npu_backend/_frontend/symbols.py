@@ -10,7 +10,8 @@ from torch import fx
 
 from npu_codegen.ir.graph import TensorType
 from npu_codegen.ir.sizes import Shape, Size, canonical, size_symbol
-from torch_npu_backend._frontend.nodes import DTYPES, SYMBOLIC, tensors_of, value_of
+from torch_npu_backend._base.values import SYMBOLIC
+from torch_npu_backend._frontend.nodes import DTYPES, tensors_of, value_of
 
 PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 

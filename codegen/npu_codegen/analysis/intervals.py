@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npu_codegen.analysis.constants import compact, is_constant, value_of
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import VIEWS
-from npu_codegen.passes.constants import compact, is_constant, value_of
 
 BLOCK = 1 << 20  # elements of a weight that are read at a time, so that no large copy is made
 

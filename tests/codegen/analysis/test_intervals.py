@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from npu_codegen.analysis.constants import is_constant
 from npu_codegen.analysis.intervals import Bounds, bounds_of, constant_bounds
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import TensorType, ancestors
-from npu_codegen.passes.constants import is_constant
 
 SHAPE = (6, 8)
 WEIGHT = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)

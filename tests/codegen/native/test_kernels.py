@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from npu_codegen.render.cpp.task_code import NATIVE
+from npu_codegen.targets.host.task_code import NATIVE
 from portability import CHECKS, NAMES, UNITS
 from torch_npu_backend._devices.host.flags import GENERATED_FLAGS, NATIVE_FLAGS
 

@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 import pytest
 
+from npu_codegen.analysis.constants import value_of
 from npu_codegen.ir import composites, control, ops
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.sizes import dense_strides
-from npu_codegen.passes.constants import value_of
 from npu_codegen.passes.simplify import simplify
-from npu_codegen.render.onnx.legalize import legalize
-from npu_codegen.render.onnx.model import render
-from npu_codegen.render.onnx.support import why_not
+from npu_codegen.targets.hexagon.legalize import legalize
+from npu_codegen.targets.hexagon.model import render
+from npu_codegen.targets.hexagon.support import why_not
 
 
 def given(*shape, dtype=DType.f32):

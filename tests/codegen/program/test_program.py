@@ -6,7 +6,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.program.program import assemble, schedule
-from npu_codegen.render.cpp.kernels import render_kernel
+from npu_codegen.targets.host.kernels import render_kernel
 from support import assert_like_eager
 
 

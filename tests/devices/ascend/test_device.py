@@ -11,12 +11,12 @@ import torch
 import torch_npu_backend as npu
 from ascend_double import toolkit
 from ascend_support import fused, on_ascend
-from npu_codegen.render.acl.task_code import NATIVE
+from npu_codegen.targets.ascend.task_code import NATIVE
 from support import compiled, placed
+from torch_npu_backend._api import cli, selftest
 from torch_npu_backend._devices.ascend import cann as discovery
 from torch_npu_backend._devices.ascend import kernels
 from torch_npu_backend._devices.toolchain import find_compiler
-from torch_npu_backend._tools import cli, selftest
 
 FOR_910B1 = {"device": "ascend", "soc": "Ascend910B1"}
 

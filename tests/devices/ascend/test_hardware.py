@@ -9,11 +9,11 @@ import accuracy
 import torch_npu_backend as npu
 import zoo
 from ascend_support import FAMILIES, LIBRARY_OPS, assert_on_ascend, fused, launched, on_ascend
-from npu_codegen.render.acl import dispatch
-from npu_codegen.render.acl.signatures import SIGNATURES
+from npu_codegen.targets.ascend import dispatch
+from npu_codegen.targets.ascend.signatures import SIGNATURES
 from support import placed
+from torch_npu_backend._api import cli
 from torch_npu_backend._devices.ascend.cann import find_cann
-from torch_npu_backend._tools import cli
 
 pytestmark = pytest.mark.ascend_hardware
 

@@ -8,7 +8,7 @@ import torch_npu_backend as npu
 from ascend_double.operators import OPERATORS
 from ascend_double.toolkit import missing_from_bitcode
 from ascend_support import FAMILIES, assert_on_ascend, fused, launched, on_ascend
-from npu_codegen.render.acl.signatures import SIGNATURES
+from npu_codegen.targets.ascend.signatures import SIGNATURES
 from support import placed
 from torch_npu_backend._devices.ascend import cann as discovery
 

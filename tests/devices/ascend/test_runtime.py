@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import torch_npu_backend as npu
 from ascend_double import toolkit
 from ascend_support import launched, on_ascend
-from npu_codegen.render.acl.task_code import NATIVE
+from npu_codegen.targets.ascend.task_code import NATIVE
 from support import placed
 from torch_npu_backend._devices.ascend import build
 from torch_npu_backend._devices.ascend import cann as discovery

@@ -17,7 +17,7 @@ from torch import nn
 
 import torch_npu_backend as npu
 from hexagon_support import V75, V81, assert_near, assert_on_npu, fallen, on_npu, reasons
-from npu_codegen.render.onnx import operators
+from npu_codegen.targets.hexagon import operators
 from support import placed
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import build, child, probe, processes, worker

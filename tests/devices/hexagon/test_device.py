@@ -13,10 +13,10 @@ from torch import nn
 import torch_npu_backend as npu
 from hexagon_support import assert_falls_back, assert_near, assert_on_npu, fallen, on_npu
 from support import compiled, placed
+from torch_npu_backend._base.options import read_options
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import DeviceInfo
 from torch_npu_backend._devices.hexagon import child, probe, target, vendor
-from torch_npu_backend._options import read_options
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
 

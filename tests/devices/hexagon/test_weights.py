@@ -12,8 +12,8 @@ from torch import nn
 import torch_npu_backend as npu
 from hexagon_support import assert_near, assert_on_npu, on_npu, reasons
 from support import compiled, placed
+from torch_npu_backend._compile.specialize import MAX_CHANGES
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._runtime.specialize import MAX_CHANGES
 
 X = torch.linspace(-2, 2, 24).view(3, 8)
 

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
+from torch_npu_backend._base import watcher
 from torch_npu_backend._devices.host import frozen
-from torch_npu_backend._runtime import watcher
 
 FREEZE = {"freeze": True}
 

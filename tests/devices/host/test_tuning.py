@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from support import compiled, placed
-from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._devices.host import tuning
 
 

@@ -3,21 +3,21 @@
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.program.program import Program, assemble, format_program
-from npu_codegen.render.acl.dispatch import dispatch
-from npu_codegen.render.acl.legalize import legalize
-from npu_codegen.render.acl.signatures import KEEP_DTYPE, USE_FP16
-from npu_codegen.render.acl.task_code import NATIVE, render_launch, render_task_code
-from npu_codegen.render.mlir.kernel import Source
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from npu_codegen.targets.ascend.dispatch import dispatch
+from npu_codegen.targets.ascend.legalize import legalize
+from npu_codegen.targets.ascend.mlir import Source
+from npu_codegen.targets.ascend.signatures import KEEP_DTYPE, USE_FP16
+from npu_codegen.targets.ascend.task_code import NATIVE, render_launch, render_task_code
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.ascend.cann import Cann
 from torch_npu_backend._devices.ascend.kernels import KernelCompiler
 from torch_npu_backend._devices.toolchain import Compiler, folder_of
-from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import DeviceError
-from torch_npu_backend._notices import warn_once
-from torch_npu_backend._options import Options
 
 TASKS, RUNTIME = "tasks.cpp", "runtime.cpp"
 # This code only makes calls, so optimising it would gain nothing.

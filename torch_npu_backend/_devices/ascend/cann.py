@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._base.errors import DeviceError
 
 VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 USUAL_ROOTS = [

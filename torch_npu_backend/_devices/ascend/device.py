@@ -10,16 +10,16 @@ import threading
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import DeviceError, OptionError
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.options import Options, nearest
 from torch_npu_backend._devices.ascend.cann import CHIPS, Cann, find_cann, open_session
 from torch_npu_backend._devices.ascend.executable import AscendExecutable
 from torch_npu_backend._devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
 from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.toolchain import find_compiler, open_library, why_no_compiler
-from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import DeviceError, OptionError
-from torch_npu_backend._options import Options, nearest
 
 DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")
 
@@ -80,7 +80,7 @@ class AscendDevice(Device):
         return f"ascend {self._chip} {compiler} {self.options.check_overflow}"
 
     def refusal(self, node: Node) -> str | None:
-        from npu_codegen.render.acl.support import why_not
+        from npu_codegen.targets.ascend.support import why_not
 
         return why_not(node)
 

@@ -12,7 +12,12 @@ from typing import Any
 import torch
 
 from npu_codegen.ir.graph import Origin
-from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._base import tracing
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.float_status import note_overflow
+from torch_npu_backend._base.memory import const_data_ptr
+from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._devices.ascend.cann import (
     CHIPS,
     Session,
@@ -20,11 +25,6 @@ from torch_npu_backend._devices.ascend.cann import (
     require_same_process,
 )
 from torch_npu_backend._devices.contract import Fault, Rejected
-from torch_npu_backend._errors import DeviceError
-from torch_npu_backend._frontend.overlap import const_data_ptr
-from torch_npu_backend._notices import warn_once
-from torch_npu_backend._runtime import tracing
-from torch_npu_backend._runtime.float_status import note_overflow
 
 Pointer = ctypes.c_void_p
 Integer = ctypes.c_int64

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.errors import CompileError
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.notices import progress
+from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._devices.ascend.cann import CHIPS, TWINS, Cann
 from torch_npu_backend._devices.toolchain import CORES, Compiler
-from torch_npu_backend._errors import CompileError
-from torch_npu_backend._notices import progress
-from torch_npu_backend._threads import side_by_side
 
 NAME = "bishengir-compile"
 NO_COMPILER = (

@@ -12,13 +12,13 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.printer import format_graph
-from npu_codegen.render.onnx.legalize import legalize
-from torch_npu_backend._artifacts.format import Artifact
+from npu_codegen.targets.hexagon.legalize import legalize
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import DeviceError
 
 
 def build(graph: Graph, target: Target, dump: Dump, watched: bool, guarded: bool) -> Artifact:
@@ -36,7 +36,7 @@ def _build(
     processes.start_early(target)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         # It imports onnx, which takes a second. The child is starting meanwhile.
-        from npu_codegen.render.onnx.model import render
+        from npu_codegen.targets.hexagon.model import render
 
         legal = legalize(graph, watched)
         graph = legal.graph

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import processes, vendor
 from torch_npu_backend._devices.hexagon.processes import Outcome
 from torch_npu_backend._devices.hexagon.target import NO_LIBRARIES, Target
-from torch_npu_backend._errors import DeviceError
 
 TIME_LIMIT_SECONDS = 900
 

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.render.onnx.legalize import prepare
-from npu_codegen.render.onnx.objections import objections
-from npu_codegen.render.onnx.support import why_not
-from torch_npu_backend._artifacts.format import Artifact
+from npu_codegen.targets.hexagon.legalize import prepare
+from npu_codegen.targets.hexagon.objections import objections
+from npu_codegen.targets.hexagon.support import why_not
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.hexagon import child, probe, target
 from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend._devices.hexagon.session import Session
-from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import DeviceError
-from torch_npu_backend._options import Options
 
 
 class HexagonDevice(Device):

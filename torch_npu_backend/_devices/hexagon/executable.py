@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from npu_codegen.ir.graph import Origin
-from npu_codegen.render.onnx.checks import Check
-from npu_codegen.render.onnx.half import LARGEST_HALF
-from torch_npu_backend._artifacts.format import Artifact
+from npu_codegen.targets.hexagon.checks import Check
+from npu_codegen.targets.hexagon.half import LARGEST_HALF
+from torch_npu_backend._base import tracing
+from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._devices.contract import Declined, Fault, declining
 from torch_npu_backend._devices.hexagon.boundary import Input, extremes
-from torch_npu_backend._runtime import tracing
 
 # Takes the names of the outputs and the inputs by name.
 Run = Callable[[Sequence[str], Mapping[str, np.ndarray]], list[np.ndarray]]

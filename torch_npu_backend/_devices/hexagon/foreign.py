@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_npu_backend._base.errors import DeviceError, PackageError
 from torch_npu_backend._devices.hexagon import loading, vendor
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import DeviceError, PackageError
 
 # The type of a node as protobuf writes it: field 4, of 9 bytes.
 CONTEXT_NODE = b"\x22\x09EPContext"

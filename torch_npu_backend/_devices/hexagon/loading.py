@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._errors import DeviceError
 
 NOISE = re.compile(rb"^.*LIBNATIVE.*\n?", re.MULTILINE)
 FORKED = (

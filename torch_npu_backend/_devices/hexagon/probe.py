@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._devices.contract import Declined, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.session import Session
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import DeviceError
 
 X = np.arange(8, dtype=np.float16).reshape(1, 8)
 

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.hexagon import worker
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import DeviceError
 
 # -P keeps the script's folder, with its common module names, off the child's path.
 COMMAND = [sys.executable, "-P", worker.__file__]

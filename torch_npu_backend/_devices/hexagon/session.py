@@ -13,10 +13,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Declined
 from torch_npu_backend._devices.hexagon import loading, vendor
 from torch_npu_backend._devices.hexagon.target import Target
-from torch_npu_backend._errors import DeviceError
 
 # A failed load costs every other program its place, so it isn't repeated on each call.
 RETRY_SECONDS = 60

@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch_npu_backend._base.errors import OptionError
+from torch_npu_backend._base.options import Options, nearest
 from torch_npu_backend._devices.contract import DeviceInfo
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._errors import OptionError
-from torch_npu_backend._options import Options, nearest
 
 MODULES = ("onnxruntime_qnn", "onnxruntime", "onnx")
 NO_EXTRA = 'it needs the hexagon extra: pip install "torch-npu-backend[hexagon]"'

@@ -5,8 +5,8 @@ import ctypes
 import mmap
 from dataclasses import dataclass
 
-from torch_npu_backend._errors import DeviceError
-from torch_npu_backend._runtime.pages import HUGE_PAGE
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.pages import HUGE_PAGE
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
-from npu_codegen.render.cpp.task_code import NATIVE, native_units
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from npu_codegen.targets.host.task_code import NATIVE, native_units
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.notices import progress
+from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._devices.host.flags import (
     CUSTOM_FLAGS,
     GENERATED_FLAGS,
@@ -20,8 +22,6 @@ from torch_npu_backend._devices.host.flags import (
     NATIVE_FLAGS,
 )
 from torch_npu_backend._devices.toolchain import CORES, Compiler, folder_of
-from torch_npu_backend._notices import progress
-from torch_npu_backend._threads import side_by_side
 
 # The hand-written units are the same for every program, so they are built once per machine.
 _native_objects: dict[str, bytes] = {}

@@ -11,12 +11,15 @@ import torch
 
 from npu_codegen.ir.dtypes import DType, item_bytes
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.passes.weights import is_quantized, prepare_weights
 from npu_codegen.program.program import assemble, format_program, schedule
-from npu_codegen.render.cpp.kernels import render_kernel
-from npu_codegen.render.cpp.task_code import render_units
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
+from npu_codegen.targets.host.kernels import render_kernel
+from npu_codegen.targets.host.task_code import render_units
+from npu_codegen.targets.host.weights import is_quantized, prepare_weights
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import CompileError, DeviceError
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.host.build import build_custom_kernel, build_library, sources_of
 from torch_npu_backend._devices.host.executable import HostExecutable
@@ -37,9 +40,6 @@ from torch_npu_backend._devices.toolchain import (
     find_compiler,
     why_no_compiler,
 )
-from torch_npu_backend._dump import Dump
-from torch_npu_backend._errors import CompileError, DeviceError
-from torch_npu_backend._threads import side_by_side
 
 FLOAT32_ONLY = ("convolution", "pool", "attention")
 

@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from torch.autograd import _profiler_enabled
 
-from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._base import tracing
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._devices.host import arenas
 from torch_npu_backend._devices.host.frozen import FrozenWeights
@@ -22,9 +25,6 @@ from torch_npu_backend._devices.host.loading import address_of, torch_library
 from torch_npu_backend._devices.host.manifest import LIBRARY, preparation_of
 from torch_npu_backend._devices.host.tuning import Tuner
 from torch_npu_backend._devices.toolchain import open_library
-from torch_npu_backend._errors import DeviceError
-from torch_npu_backend._frontend.overlap import const_data_ptr
-from torch_npu_backend._runtime import tracing
 
 # As in native/scalar.h, native/runtime.h and native/program.h.
 FAULTS: dict[int, tuple[type[Exception], str]] = {

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from torch_npu_backend._base.refresh import holders
+from torch_npu_backend._base.watcher import Watch, picker
 from torch_npu_backend._devices.host import arenas
-from torch_npu_backend._runtime.refresh import holders
-from torch_npu_backend._runtime.watcher import Watch, picker
 
 ALIGNMENT = 128
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_npu_backend._artifacts.cache import Cache
+from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._devices.host.build import build_library, sources_of
 from torch_npu_backend._devices.host.executable import Call
 from torch_npu_backend._devices.host.loading import address_of, torch_library

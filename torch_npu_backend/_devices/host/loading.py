@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from torch_npu_backend._errors import DeviceError
+from torch_npu_backend._base.errors import DeviceError
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from typing import Any
 
 from npu_codegen.ir.ops import Function
 from npu_codegen.program.program import Program
-from torch_npu_backend._artifacts.format import Artifact
+from torch_npu_backend._base.artifact import Artifact
 
 LIBRARY = "program.so"
 SOURCES = "src/"

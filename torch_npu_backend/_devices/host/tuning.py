@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_npu_backend._artifacts.cache import Cache
-from torch_npu_backend._artifacts.format import Artifact
-from torch_npu_backend._artifacts.keys import cache_key
-from torch_npu_backend._notices import progress
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.notices import progress
 
 TILINGS = 6  # as in native/runtime.h
 TUNABLE = ("matmul", "convolution", "packed_product")

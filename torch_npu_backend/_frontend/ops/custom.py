@@ -15,7 +15,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from torch_npu_backend._errors import OptionError, UnsupportedError
+from torch_npu_backend._base.errors import OptionError, UnsupportedError
 from torch_npu_backend._frontend.nodes import is_random
 from torch_npu_backend._frontend.ops.table import Call
 

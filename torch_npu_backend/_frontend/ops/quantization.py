@@ -2,8 +2,8 @@
 
 from npu_codegen.ir import quantization
 from npu_codegen.ir.graph import Node
+from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
 from torch_npu_backend._frontend.ops.table import Call, lowers, rule_name, widened
-from torch_npu_backend._frontend.quantized.operators import DEQUANTIZE, QUANTIZE
 
 
 @lowers(rule_name(QUANTIZE))

@@ -3,10 +3,10 @@
 import torch
 from torch import fx
 
+from torch_npu_backend._base.errors import UnsupportedError
+from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
 from torch_npu_backend._devices.contract import Device
-from torch_npu_backend._errors import UnsupportedError
 from torch_npu_backend._frontend.nodes import is_view, origin_of, value_of
-from torch_npu_backend._frontend.quantized.operators import DEQUANTIZE, QUANTIZE
 
 aten = torch.ops.aten
 # The position of each op's input, which its weight follows.

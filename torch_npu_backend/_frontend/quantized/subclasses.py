@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu_backend._frontend.quantized.operators import DEQUANTIZE, QUANTIZE
+from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
 
 aten = torch.ops.aten
 

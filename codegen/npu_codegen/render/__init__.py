@@ -1,1 +1,0 @@
-"""Source code for a device, a folder per language."""

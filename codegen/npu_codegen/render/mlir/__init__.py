@@ -1,1 +1,0 @@
-"""Loop nests as MLIR, for the vector cores of Huawei's Ascend."""

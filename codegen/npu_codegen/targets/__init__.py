@@ -1,0 +1,1 @@
+"""Each device's own rules, renderer and C++."""

@@ -1,0 +1,169 @@
+"""Spells out the elementwise ops that the NPU lacks, or gets wrong, in those that it has."""
+
+import math
+from collections.abc import Callable
+
+from npu_codegen.analysis.constants import scalar_of
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.ops import cast, pointwise, where
+from npu_codegen.ir.sizes import Shape, product
+from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT
+
+
+def _clamp(x: Node, low: float, high: float) -> Node:
+    return pointwise("minimum", pointwise("maximum", x, low), high)
+
+
+def _exp(x: Node) -> Node:
+    """The NPU's gives NaN for -100, and 0 for 100. exp(12) saturates."""
+    return pointwise("exp", _clamp(x, LOWEST_EXPONENT, 12))
+
+
+def _log(x: Node, base: int | None = None) -> Node:
+    """The NPU's gives about -8 for 0 and below."""
+    natural = pointwise("log", x)
+    return where(x > 0, natural * (1 / math.log(base)) if base else natural, -LARGEST_HALF)
+
+
+def _gelu(x: Node) -> Node:
+    """relu(x) - |x| * Phi(-|x|), with a cubic fitted to log(2 * Phi): within 3e-4 below zero.
+
+    The NPU's Gelu is a table that is five times further off there, and more after a matmul, always
+    to the same side. Deep models add that up. The tanh form differs from GELU by less than it does.
+    """
+    shape, x = x.shape, ops.reshape(x, _tiled(x.shape))
+    size = pointwise("minimum", pointwise("abs", x), 6)
+    tail = pointwise("exp", size * (size * (size * -0.01866 - 0.34001) - 0.78971))
+    return ops.reshape(pointwise("maximum", x, 0) - tail * size * 0.5, shape)
+
+
+def _tiled(shape: Shape) -> Shape:
+    """A shape for a long run of elementwise ops. The NPU works on whole tiles of an image's height,
+    width and channels. It takes a matrix for an image of height 1, whose tiles are mostly padding.
+    """
+    if len(shape) not in (2, 3):
+        return shape
+    rows, channels = product(shape[:-1]), shape[-1]
+    if rows % 4 == 0:
+        return (1, rows // 4, 4, channels)
+    return (1, rows, 8, channels // 8) if channels % 256 == 0 else shape
+
+
+def _unfused(op: str) -> Callable[[Node], Node]:
+    """The vendor's compiler merges an activation into the matmul before it, as a coarse table.
+    A clamp that changes no result keeps them apart."""
+    return lambda x: pointwise(op, pointwise("maximum", x, LOWEST_EXPONENT))
+
+
+def _erf(x: Node) -> Node:
+    """Within 4e-4, which is float16's own spacing near 1."""
+    x = _clamp(x, -4, 4)
+    return pointwise("tanh", x * (x * x * 0.10278 + 1.12838))
+
+
+def _expm1(x: Node) -> Node:
+    """Near zero a series, since the sum with 1 would round small values away."""
+    small = _clamp(x, -0.25, 0.25)
+    series = small * (small * (small * (1 / 6) + 0.5) + 1)
+    return where(pointwise("abs", x) < 0.25, series, _exp(x) - 1)
+
+
+def _log1p(x: Node) -> Node:
+    small = _clamp(x, -0.25, 0.25)
+    series = small * (small * (small * (small * -0.25 + 1 / 3) - 0.5) + 1)
+    return where(pointwise("abs", x) < 0.25, series, _log(x + 1))
+
+
+def _atan(x: Node) -> Node:
+    """The NPU's is off by 1e-4 near zero, and NaN from 32800."""
+    return where(pointwise("abs", x) < 1 / 16, x, pointwise("atan", _clamp(x, -1e4, 1e4)))
+
+
+def _sigmoid(x: Node) -> Node:
+    """The NPU's moves in steps of 5e-4, so it has no digits far below zero."""
+    x = _clamp(x, LOWEST_EXPONENT, -LOWEST_EXPONENT)
+    falling = pointwise("exp", pointwise("neg", pointwise("abs", x)))
+    return pointwise("exp", pointwise("minimum", x, 0)) / (falling + 1)
+
+
+def _within_one_turn(op: str) -> Callable[[Node], Node]:
+    """The NPU's is right only from -pi to pi. Whole multiples of 6.28125 are exact in float16."""
+
+    def formula(x: Node) -> Node:
+        turns = pointwise("round", x * (1 / math.tau))
+        rest = x - turns * 6.28125 - turns * (math.tau - 6.28125)
+        return pointwise(op, _clamp(rest, -math.pi, math.pi))
+
+    return formula
+
+
+def _sin(x: Node) -> Node:
+    """The NPU's is off by 1e-4 near zero."""
+    return where(pointwise("abs", x) < 1 / 16, x, _within_one_turn("sin")(x))
+
+
+FORMULAS: dict[str, Callable[[Node], Node]] = {
+    "exp": _exp,
+    "exp2": lambda x: _exp(x * math.log(2)),
+    "expm1": _expm1,
+    "log": _log,
+    "log2": lambda x: _log(x, 2),
+    "log10": lambda x: _log(x, 10),
+    "log1p": _log1p,
+    "atan": _atan,
+    "sin": _sin,
+    "cos": _within_one_turn("cos"),
+    "trunc": lambda x: where(x < 0, pointwise("ceil", x), pointwise("floor", x)),
+    "tanh": _unfused("tanh"),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _unfused("sigmoid")(x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu,
+    "erf": _erf,
+    "erfc": lambda x: 1 - _erf(x),
+}
+
+
+def use_formula(node: Node) -> Node | None:
+    if node.op == "neg" and node.dtype not in FLOATS:
+        return 0 - node.inputs[0]
+    return FORMULAS[node.op](node.inputs[0]) if node.op in FORMULAS else None
+
+
+def use_logic(node: Node) -> Node | None:
+    """Booleans can be combined and moved, but not compared, selected or reduced."""
+    if node.dtype is not DType.bool or not node.inputs:
+        return None
+    x = node.inputs[0]
+    match node.op:
+        case "add" | "maximum":
+            return x | node.inputs[1]
+        case "mul" | "minimum":
+            return x & node.inputs[1]
+        case "where":
+            return (x & node.inputs[1]) | (_not(x) & node.inputs[2])
+        case "cast":  # the NPU's own cast makes negative numbers false
+            return _compare("ne", x, ops.full(x.shape, 0, x.dtype))
+        case "reduce":
+            kind = "maximum" if node.attrs["kind"] in ("sum", "maximum") else "minimum"
+            return ops.reduce(cast(x, DType.i32), kind, node.attrs["axes"]) > 0
+        case "xor" if scalar_of(node.inputs[1]):
+            return _not(x)
+        case op if op in ops.COMPARISONS:
+            return _compare(op, x, node.inputs[1])
+    return None
+
+
+def _not(x: Node) -> Node:
+    return Node("not", (x,), x.type)
+
+
+def _compare(op: str, a: Node, b: Node) -> Node:
+    dtype = DType.f32 if a.dtype in FLOATS else DType.i32 if a.dtype is DType.bool else a.dtype
+    a, b = cast(a, dtype), cast(b, dtype)
+    return _not(pointwise("eq", a, b)) if op == "ne" else pointwise(op, a, b)
+
+
+RULES: list[Callable[[Node], Node | None]] = [use_formula, use_logic]

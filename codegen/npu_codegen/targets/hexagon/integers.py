@@ -1,0 +1,95 @@
+"""Keeps integers exact. The NPU holds them in int32, adds them up in float32, and may be asked to
+turn them into float16."""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+
+from npu_codegen.analysis.constants import find_constants
+from npu_codegen.analysis.intervals import constant_bounds
+from npu_codegen.ir import dtypes
+from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.graph import Graph, Node, ancestors, users_of
+from npu_codegen.ir.ops import VIEWS
+from npu_codegen.targets.hexagon.half import LARGEST_HALF, LARGEST_WHOLE
+
+LARGEST_INT = 2**31 - 1
+LARGEST_SUM = 2**24
+SCALE_FREE = frozenset({"mul", "div", "matmul", "convolution", "sqrt", "log"})
+
+
+def overflowing(graph: Graph) -> list[Node]:
+    """The nodes that may overflow even if the integer inputs hold only zeros and ones."""
+    return list(_overflows(graph, find_constants(graph), dict.fromkeys(graph.inputs, 1)))
+
+
+def integer_limits(graph: Graph) -> dict[Node, int]:
+    """Integer inputs get the largest power of two that no arithmetic on them can overflow."""
+    constants = find_constants(graph)
+    limits = {
+        node: min(int(max(map(abs, dtypes.limits(node.dtype)))), LARGEST_INT)
+        for node in graph.inputs
+        if node.dtype not in FLOATS
+    }
+    others = {node for node in graph.nodes if not _is_integer(node) or node.op == "check_index"}
+    while node := next(_overflows(graph, constants, limits), None):
+        sources = [source for source in ancestors(node.inputs, others) if limits.get(source, 0) > 1]
+        if not sources:
+            break  # `overflowing` reports it
+        limits[max(sources, key=limits.__getitem__)] //= 2
+    return limits
+
+
+def _overflows(
+    graph: Graph, constants: Container[Node], limits: Mapping[Node, int]
+) -> Iterator[Node]:
+    """The nodes that may overflow when the integer inputs stay within `limits`."""
+    bounds: dict[Node, float] = {}
+    users = users_of(graph)
+
+    def needs_every_digit(node: Node) -> bool:
+        """A factor's rounding is like any float's. Positions that are subtracted must be exact."""
+        return any(
+            needs_every_digit(user)
+            if user.op in VIEWS or user.op == "cast"
+            else user.op not in SCALE_FREE
+            for user in users[node]
+        )
+
+    def bound(node: Node) -> float:
+        if not _is_integer(node):
+            return 1 if node.dtype is DType.bool else LARGEST_WHOLE
+        return constant_bounds(node).largest if node in constants else bounds[node]
+
+    for node in (node for node in graph.nodes if node not in constants):
+        if not _is_integer(node):
+            if node.op == "cast" and _is_integer(node.inputs[0]):
+                exact = needs_every_digit(node) or not users[node]
+                if bound(node.inputs[0]) > (LARGEST_WHOLE if exact else LARGEST_HALF):
+                    yield node
+            continue
+        match node.op:
+            case "input":
+                bounds[node] = limits[node]
+            case "check_index":
+                bounds[node] = node.attrs["size"]
+            case "gather":
+                bounds[node] = bound(node.inputs[0])
+            case "add" | "sub":
+                bounds[node] = sum(map(bound, node.inputs))
+            case "mul":
+                bounds[node] = math.prod(map(bound, node.inputs))
+            case _ if _is_sum(node):
+                bounds[node] = bound(node.inputs[0]) * (node.inputs[0].numel // node.numel)
+            case _:
+                bounds[node] = max(map(bound, node.inputs))
+        if bounds[node] > (LARGEST_SUM if _is_sum(node) else LARGEST_INT):
+            bounds[node] = 1  # so that only the first of a chain is blamed
+            yield node
+
+
+def _is_integer(node: Node) -> bool:
+    return node.dtype not in FLOATS and node.dtype is not DType.bool
+
+
+def _is_sum(node: Node) -> bool:
+    return node.op == "reduce" and node.attrs["kind"] == "sum"

@@ -1,0 +1,111 @@
+"""A legalized Graph as an ONNX file, and how to call it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import ValueInfoProto, helper
+
+from npu_codegen.analysis.constants import compact, find_constants, value_of
+from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.targets.hexagon import operators, qdq
+from npu_codegen.targets.hexagon.builder import (
+    Builder,
+    Dims,
+    Narrow,
+    Value,
+    carrier,
+    constant,
+    element_type,
+    storable,
+)
+from npu_codegen.targets.hexagon.guarded import GuardedBuilder
+
+OPSET = 23  # the first with RMSNormalization
+IR_VERSION = 10
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: Dims
+
+
+@dataclass(frozen=True)
+class Rendered:
+    inputs: list[Port | None]  # for each of the Graph's; None if nothing reads it
+    results: list[Port]  # the Graph's outputs, then its updates
+    checks: list[Port]  # one of these is not zero if an index was out of range
+
+
+def _narrow(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float16)
+
+
+def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = False) -> Rendered:
+    """Write the model to `path`, and its weights to a file beside it.
+
+    The `guarded` form is slower, and leaves the vendor's compiler less to get wrong.
+    """
+    inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
+    results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
+    with path.with_suffix(".weights").open("wb") as weights:
+        halves = {port.name for port in inputs if port.dtype == "float16"}
+        builder = GuardedBuilder(weights, narrow, halves) if guarded else Builder(weights, narrow)
+        values, excesses = _emit(builder, graph, inputs)
+        checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
+        for port, value in zip(results + checks, values + excesses, strict=True):
+            builder.output(value, port.name)
+
+    read = [port if port.name in builder.read else None for port in inputs]
+    body = helper.make_graph(
+        builder.nodes,
+        "region",
+        [_declaration(port) for port in read if port],
+        [_declaration(port) for port in results + checks],
+        builder.initializers,
+    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
+    path.write_bytes(model.SerializeToString())
+    return Rendered(read, results, checks)
+
+
+def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Value], list[Value]]:
+    constants = find_constants(graph)
+    values = {
+        node: Value(port.name, port.shape, node.shape)
+        for node, port in zip(graph.inputs, inputs, strict=True)
+    }
+    excesses = []
+
+    def read(node: Node) -> Value:
+        if node not in values:
+            values[node] = constant(compact(value_of(node)), carrier(node.dtype))
+        return values[node]
+
+    def read_dense(node: Node) -> Value:
+        return operators.dense(builder, read(node), node.shape)
+
+    for node in graph.nodes:
+        if node in constants or node.op == "input":
+            continue
+        if node.op == "check_index":
+            values[node], excess = operators.check_index(builder, node, read(node.inputs[0]))
+            excesses.append(excess)
+        elif node.op in qdq.OPERATORS:
+            values[node] = qdq.OPERATORS[node.op](builder, node, read_dense(node.inputs[0]))
+        elif node.op in operators.BROADCASTING:
+            values[node] = operators.BROADCASTING[node.op](builder, node, *map(read, node.inputs))
+        else:
+            values[node] = operators.DENSE[node.op](builder, node, *map(read_dense, node.inputs))
+    return [read_dense(node) for node in graph.results], excesses
+
+
+def _port(name: str, node: Node) -> Port:
+    return Port(name, carrier(node.dtype).name, storable(node.shape))
+
+
+def _declaration(port: Port) -> ValueInfoProto:
+    return helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape)

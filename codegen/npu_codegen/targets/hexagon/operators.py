@@ -1,0 +1,274 @@
+"""A legalized node as ONNX operators.
+
+A node's Value has the node's rank, but keeps size 1 on the axes along which it is broadcast until
+an operator needs it dense. Axes are merged wherever there would be more than the NPU takes.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_codegen.analysis.constants import scalar_of
+from npu_codegen.ir.dtypes import FLOATS
+from npu_codegen.ir.graph import Node
+from npu_codegen.targets.hexagon import windows
+from npu_codegen.targets.hexagon.builder import (
+    MAX_RANK,
+    Builder,
+    Dims,
+    Value,
+    carrier,
+    constant,
+    element_type,
+    integers,
+)
+from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LOWEST_EXPONENT
+
+Operator = Callable[..., Value]
+
+POINTWISE = {
+    **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt")},
+    **{name: name.title() for name in ("exp", "log", "tanh", "atan", "sigmoid", "sin", "cos")},
+    **{name: name.title() for name in ("floor", "ceil", "round", "and", "or", "xor", "not")},
+    "maximum": "Max",
+    "minimum": "Min",
+    "where": "Where",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+REDUCTIONS = {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "maximum": "ReduceMax",
+    "minimum": "ReduceMin",
+}
+
+
+def dense(onnx: Builder, value: Value, shape: Dims) -> Value:
+    if value.shape == shape:
+        return value
+    if isinstance(value.source, np.ndarray):
+        array = np.broadcast_to(value.source.reshape(value.shape), shape)
+        return constant(array, array.dtype)
+    if len(shape) <= MAX_RANK:
+        return onnx.add("Expand", [value, integers(shape)], shape)
+    for axis, size in enumerate(shape):
+        before, _, after = _around(value.shape, axis)
+        grown = dense(onnx, value.reshape(_around(value.shape, axis)), (before, size, after))
+        value = grown.reshape((*value.shape[:axis], size, *value.shape[axis + 1 :]))
+    return value
+
+
+def pointwise(onnx: Builder, node: Node, *operands: Value) -> Value:
+    if node.op == "maximum" and node.dtype in FLOATS and scalar_of(node.inputs[1]) == 0:
+        return _broadcasting(onnx, "Relu", operands[:1])
+    return _broadcasting(onnx, POINTWISE[node.op], operands)
+
+
+def cast(onnx: Builder, node: Node, x: Value) -> Value:
+    if carrier(node.dtype) == carrier(node.inputs[0].dtype):
+        return x
+    return _broadcasting(onnx, "Cast", [x], to=element_type(carrier(node.dtype)))
+
+
+def _broadcasting(onnx: Builder, op: str, operands: Sequence[Value], **attrs: Any) -> Value:
+    columns = list(zip(*(operand.shape for operand in operands), strict=True))
+    shape = tuple(map(max, columns))
+    if len(shape) < MAX_RANK:
+        if op == "Add":
+            operands = [_across_batch(onnx, x, shape[:1]) for x in operands]
+        return onnx.add(op, operands, shape, **attrs)
+    runs = _runs(shape, [tuple(size == 1 for size in column) for column in columns])
+    if len(runs) >= MAX_RANK:
+        operands, runs = [dense(onnx, x, shape) for x in operands], [list(range(len(shape)))]
+    merged = [x.reshape(_merged(x.shape, runs)) for x in operands]
+    return onnx.add(op, merged, _merged(shape, runs), **attrs).reshape(shape)
+
+
+def _across_batch(onnx: Builder, x: Value, batch: Dims) -> Value:
+    """Position embeddings that the NPU broadcasts on their way into a norm reach one item only."""
+    is_table = sum(size != 1 for size in x.shape) > 1
+    return dense(onnx, x, batch + x.shape[1:]) if is_table else x
+
+
+def permute(onnx: Builder, node: Node, x: Value) -> Value:
+    order = node.attrs["order"]
+    kept = [axis for axis in range(len(order)) if x.shape[axis] != 1]
+    moved = [kept.index(axis) for axis in order if axis in kept]
+    shape = [x.shape[axis] for axis in order]
+    if moved == sorted(moved):
+        return x.reshape(shape)
+    if len(order) <= MAX_RANK:
+        return onnx.add("Transpose", [x], shape, perm=list(order))
+    # Each step brings one axis forward to its place, as a transpose of four merged axes.
+    axes = list(range(len(order)))
+    for place, axis in enumerate(order):
+        at, sizes = axes.index(axis), x.shape
+        done, passed, rest = (
+            math.prod(s) for s in (sizes[:place], sizes[place:at], sizes[at + 1 :])
+        )
+        if passed != 1 and sizes[at] != 1:
+            source = x.reshape((done, passed, sizes[at], rest))
+            x = onnx.add("Transpose", [source], (done, sizes[at], passed, rest), perm=[0, 2, 1, 3])
+        axes.insert(place, axes.pop(at))
+        x = x.reshape((*sizes[:place], sizes[at], *sizes[place:at], *sizes[at + 1 :]))
+    return x
+
+
+def slice_axis(onnx: Builder, node: Node, x: Value) -> Value:
+    axis, start, step = (node.attrs[name] for name in ("axis", "start", "step"))
+    length, shape = node.shape[axis], node.shape
+    if node.rank > MAX_RANK:
+        x, shape, axis = x.reshape(_around(x.shape, axis)), _around(shape, axis), 1
+    end = start + (length - 1) * step + (1 if step > 0 else -1)
+    bounds = (start, end if end >= 0 else -x.shape[axis] - 1, axis, step)
+    return onnx.add("Slice", [x, *(integers([n]) for n in bounds)], shape).reshape(node.shape)
+
+
+def concat(onnx: Builder, node: Node, *parts: Value) -> Value:
+    axis = node.attrs["axis"]
+    if node.rank <= MAX_RANK:
+        return onnx.add("Concat", parts, node.shape, axis=axis)
+    merged = [part.reshape(_around(part.shape, axis)) for part in parts]
+    return onnx.add("Concat", merged, _around(node.shape, axis), axis=1).reshape(node.shape)
+
+
+def reduce(onnx: Builder, node: Node, x: Value) -> Value:
+    op, axes = REDUCTIONS[node.attrs["kind"]], node.attrs["axes"]
+    if node.rank < MAX_RANK:
+        return onnx.add(op, [x, integers(axes)], node.shape)
+    for axis in axes:
+        before, _, after = merged = _around(x.shape, axis)
+        result = onnx.add(op, [x.reshape(merged), integers([1])], (before, 1, after))
+        x = result.reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return x
+
+
+def gather(onnx: Builder, node: Node, x: Value, index: Value) -> Value:
+    return onnx.add("Gather", [x, index], node.shape, axis=node.attrs["axis"])
+
+
+def scatter(onnx: Builder, node: Node, x: Value, values: Value, index: Value) -> Value:
+    column = index.reshape((*index.shape, 1))
+    if isinstance(column.source, np.ndarray):
+        wide = constant(column.source.reshape(column.shape), np.int64)
+    else:
+        wide = onnx.add("Cast", [column], column.shape, to=element_type(np.int64))
+    return onnx.add("ScatterND", [x, wide, values], node.shape)
+
+
+def check_index(onnx: Builder, node: Node, index: Value) -> tuple[Value, Value]:
+    """An index that is safe to use, and the furthest that any was out of range."""
+
+    def apply(op: str, x: Value, *others: "Value | int") -> Value:
+        operands = [y if isinstance(y, Value) else constant([y], np.int32) for y in others]
+        return onnx.add(op, [x, *operands], x.shape)
+
+    size, wrap = node.attrs["size"], node.attrs["wrap"]
+    flat = index.reshape((math.prod(index.shape),))
+    safe = apply("Min", apply("Max", flat, -size if wrap else 0), size - 1)
+    excess = onnx.add("ReduceMax", [apply("Abs", apply("Sub", flat, safe)), integers([0])], (1,))
+    if wrap:
+        safe = apply("Where", apply("Less", safe, 0), apply("Add", safe, size), safe)
+    return safe.reshape(index.shape), excess
+
+
+def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
+    if node.rank != 2 or not isinstance(b.source, np.ndarray):
+        return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
+    # The vendor wants a row for each output, as a linear layer has, and transposes slowly.
+    weight = constant(b.source.reshape(b.shape).T, b.source.dtype)
+    if onnx.guarded:  # another kernel than the first lowering's
+        return onnx.add("Gemm", [a, weight, *bias], node.shape, transB=1)
+    # The vendor's compiler merges a Gemm with the reshapes around it, whatever they do to the last
+    # axis. It leaves a convolution alone, and the transposes cancel against its own.
+    (rows, inputs), outputs = a.shape, node.shape[1]
+    image = onnx.add(
+        "Transpose", [a.reshape((1, 1, rows, inputs))], (1, inputs, 1, rows), perm=[0, 3, 1, 2]
+    )
+    filters = weight.reshape((outputs, inputs, 1, 1))
+    y = onnx.add("Conv", [image, filters, *bias], (1, outputs, 1, rows))
+    return onnx.add("Transpose", [y], (1, 1, rows, outputs), perm=[0, 2, 3, 1]).reshape(node.shape)
+
+
+def softmax(onnx: Builder, node: Node, x: Value) -> Value:
+    """The NPU's Softmax loses digits in proportion to a row's maximum, and errs up to twice as
+    much as its parts even without one. Its LogSoftmax is simply wrong on some long rows.
+
+    The clamp suits Exp, and keeps the vendor's compiler from dropping the subtraction as redundant.
+    It comes first, since v81 turns a difference that overflows into NaN.
+    """
+    last, rows = integers([node.rank - 1]), (*node.shape[:-1], 1)
+    largest = onnx.add("ReduceMax", [x, last], rows)
+    lowest = onnx.add("Add", [largest, constant([LOWEST_EXPONENT], np.float16)], rows)
+    exponent = onnx.add("Sub", [onnx.add("Max", [x, lowest], node.shape), largest], node.shape)
+    powers = onnx.add("Exp", [exponent], node.shape)
+    # The sum of a long row may be too large to hold or to divide by, so its terms are scaled down.
+    scale = 1 / 2 ** ((node.shape[-1] - 1) // int(LARGEST_DIVISOR)).bit_length()
+    if scale != 1:
+        powers = onnx.add("Mul", [powers, constant([scale], np.float16)], node.shape)
+    if node.op == "softmax" and scale == 1:  # the matrix unit spares the vector unit a pass
+        ones = constant(np.ones((node.shape[-1], 1)), np.float16)
+        total = onnx.add("MatMul", [powers, ones], rows)
+    else:
+        total = onnx.add("ReduceSum", [powers, last], rows)
+    if node.op == "softmax":
+        share = onnx.add("Div", [constant([1], np.float16), total], rows)
+        return onnx.add("Mul", [powers, share], node.shape)
+    shift = onnx.add("Log", [total], rows)
+    if scale != 1:
+        shift = onnx.add("Sub", [shift, constant([math.log(scale)], np.float16)], rows)
+    return onnx.add("Sub", [onnx.add("Sub", [x, largest], node.shape), shift], node.shape)
+
+
+def norm(onnx: Builder, node: Node, x: Value, *parameters: Value) -> Value:
+    op = "LayerNormalization" if node.op == "layer_norm" else "RMSNormalization"
+    parameters = parameters or (constant(np.ones(node.shape[-1]), np.float16),)
+    if onnx.guarded or node.op == "rms_norm":  # which gives garbage at some shapes of more axes
+        x = x.reshape((math.prod(node.shape[:-1]), node.shape[-1]))
+    y = onnx.add(op, [x, *parameters], x.shape, axis=-1, epsilon=float(node.attrs["eps"]))
+    return y.reshape(node.shape)
+
+
+def _around(shape: Dims, axis: int) -> Dims:
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def _runs(shape: Dims, kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Neighbouring axes of one kind, leaving out those of size 1."""
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    return [list(run) for _, run in itertools.groupby(axes, kinds.__getitem__)]
+
+
+def _merged(shape: Dims, runs: Sequence[Sequence[int]]) -> Dims:
+    return tuple(math.prod(shape[axis] for axis in run) for run in runs)
+
+
+# These take their operands as they are, still broadcast. The rest need them dense.
+BROADCASTING: dict[str, Operator] = {
+    "cast": cast,
+    "permute": permute,
+    "expand": lambda onnx, node, x: x,
+}
+BROADCASTING |= dict.fromkeys(POINTWISE, pointwise)
+DENSE: dict[str, Operator] = {
+    "reshape": lambda onnx, node, x: x.reshape(node.shape),
+    "slice": slice_axis,
+    "concat": concat,
+    "reduce": reduce,
+    "gather": gather,
+    "scatter": scatter,
+    "matmul": matmul,
+    "convolution": windows.convolution,
+    "pool": windows.pool,
+    "softmax": softmax,
+    "log_softmax": softmax,
+    "layer_norm": norm,
+    "rms_norm": norm,
+}

@@ -1,0 +1,103 @@
+"""Calls of the hand-written kernels of `native/tiled.h`, with their generated epilogues."""
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.kernels import Kernel, View
+from npu_codegen.ir.sizes import Shape, Size
+from npu_codegen.targets.host.expressions import (
+    Pointers,
+    Statements,
+    literal,
+    size_code,
+    size_list,
+    start_of,
+)
+from npu_codegen.targets.host.nests import SIMD
+from npu_codegen.targets.host.packed import channelwise_call, packed_product_call
+
+
+def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
+    (nest,) = kernel.nests
+    tiles = {e: ("data[lane]", True) for e in nest.expressions() if e.op == "tile"}
+    statements = Statements(pointers, ["n0", "n1", "n2"], 2, tiles)
+    statements.store(nest.target, nest.value)
+    calls = {
+        "matmul": _matmul,
+        "packed_product": packed_product_call,
+        "channelwise": channelwise_call,
+    }
+    call = calls.get(kernel.op, _window)(kernel, pointers)
+    return [
+        "const Frame frame{context, arguments};",
+        "const Epilogue epilogue{[](const void* closure, const Tile& tile) {",
+        "const auto& [context, arguments] = *static_cast<const Frame*>(closure);",
+        *prelude,
+        "const i64 n0 = tile.batch, begin = tile.column, count = tile.columns;",
+        "for (i64 row = 0; row < tile.rows; ++row) {",
+        "const i64 n1 = tile.row + row;",
+        "const f32* data = tile.data + row * tile.stride;",
+        *statements.hoisted,
+        SIMD,
+        "for (i64 lane = 0; lane < count; ++lane) {",
+        "const i64 n2 = begin + lane;",
+        *statements.body,
+        "}",
+        "}",
+        "}, &frame};",
+        *call,
+    ]
+
+
+def _padded(sizes: Shape, filler: Size) -> Shape:
+    return (filler, filler, *sizes)[-3:]
+
+
+def _matmul(kernel: Kernel, pointers: Pointers) -> list[str]:
+    sizes = ", ".join(map(size_code, (*kernel.nests[0].shape, kernel.operands[0].shape[-1])))
+    matrices = [
+        f"{{{start_of(view, pointers)}, Element::{view.buffer.dtype}, "
+        f"{', '.join(map(size_code, _padded(view.address.strides, 0)))}}}"
+        for view in kernel.operands
+    ]
+    return [f"matmul(context, {{{sizes}, {', '.join(matrices)}}}, epilogue);"]
+
+
+def _window(kernel: Kernel, pointers: Pointers) -> list[str]:
+    x, window = kernel.operands[0], kernel.attrs["window"]
+    spatial = [
+        _padded(x.shape[2:], 1),
+        _padded(x.address.strides[2:], 0),
+        _padded(kernel.attrs["output"], 1),
+        _padded(window.kernel, 1),
+        _padded(window.stride, 1),
+        _padded(window.padding, 0),
+        _padded(window.dilation, 1),
+    ]
+    fields = [start_of(x, pointers), *map(size_code, x.shape[:2] + x.address.strides[:2])]
+    lines = [f"const Window window{{{', '.join(fields + [size_list(s) for s in spatial])}}};"]
+    if kernel.op == "pool":
+        name = "window_max" if kernel.attrs["kind"] == "maximum" else "window_sum"
+        return [*lines, f"{name}(context, window, epilogue);"]
+    weight, groups = kernel.operands[1], kernel.attrs["groups"]
+    common = f"context, window, {start_of(weight, pointers)}, {size_code(weight.shape[0])}"
+    if groups != 1 and weight.shape[1] == 1:
+        return [*lines, f"depthwise({common}, epilogue);"]
+    return [*lines, f"convolution({common}, {size_code(groups)}, epilogue);"]
+
+
+def render_attention(kernel: Kernel, pointers: Pointers) -> list[str]:
+    def heads(view: View | None) -> str:
+        if view is None:
+            return "{}"
+        return f"{{{start_of(view, pointers)}, {size_list(view.address.strides)}}}"
+
+    query, key, value, *mask = kernel.operands
+    batch, head_count, queries, depth = query.shape
+    sizes = (batch, head_count, key.shape[1], queries, key.shape[2], depth, value.shape[3])
+    tensors = [query, key, value, mask[0] if mask else None, *map(kernel.results.get, (0, 1))]
+    fields = [
+        *map(size_code, sizes),
+        *map(heads, tensors),
+        literal(kernel.attrs["scale"], DType.f32),
+        "true" if kernel.attrs["causal"] else "false",
+    ]
+    return [f"attention(context, {{{', '.join(fields)}}});"]

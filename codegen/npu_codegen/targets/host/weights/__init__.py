@@ -1,0 +1,31 @@
+"""What a CPU can do with weights before it meets the data: fold, lay out, merge and pack them."""
+
+from collections.abc import Collection
+
+from npu_codegen.ir.graph import Graph
+from npu_codegen.passes.simplify import simplify
+from npu_codegen.targets.host.weights.fixed import Split, fixed_nodes, hoist
+from npu_codegen.targets.host.weights.folding import fold_padding, fold_scales
+from npu_codegen.targets.host.weights.images import channels_last
+from npu_codegen.targets.host.weights.integers import round_in_floats
+from npu_codegen.targets.host.weights.matmuls import pack_matmuls
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(n.op == "dequantize" and n.inputs[0].op != "quantize" for n in graph.nodes)
+
+
+def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool) -> Split:
+    """`frozen` has the positions of the inputs that may be read once, ahead of the calls. With
+    `halve`, their matrices are kept as float16."""
+    has_quantized_weights = is_quantized(graph)
+    if any(node.op == "convolution" for node in graph.nodes):
+        graph = fold_padding(graph)
+        graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
+        graph = channels_last(graph, frozen, halve)
+    if not frozen:
+        return Split(graph)
+    graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve)
+    if has_quantized_weights:
+        graph = simplify(round_in_floats(graph))  # layers that read one tensor round it once
+    return hoist(graph, fixed_nodes(graph, frozen))

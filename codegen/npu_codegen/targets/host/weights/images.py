@@ -1,0 +1,117 @@
+"""Keeps a graph's images with their channels adjacent, from its first convolution to its last.
+
+Only convolutions, pools and joins are rewritten. Their results are permuted back as views, and the
+loops between them follow the layout of what they read.
+"""
+
+from collections.abc import Collection, Mapping
+
+from npu_codegen.ir import composites, ops
+from npu_codegen.ir.composites import Window
+from npu_codegen.ir.graph import Graph, Node, rebuild
+from npu_codegen.ir.packed import MIN_CHANNELS, channelwise, dense, packed_product
+from npu_codegen.ir.sizes import Shape, inverse, is_static, product
+from npu_codegen.targets.host.weights.fixed import fixed_nodes
+from npu_codegen.targets.host.weights.integers import quantized_operands
+from npu_codegen.targets.host.weights.storage import float_weights
+from npu_codegen.targets.host.weights.winograd import transformed_filters
+
+
+def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
+    fixed = fixed_nodes(graph, frozen)
+    learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.attrs.get("weight")])
+    found = [node for node in graph.nodes if node.op == "convolution" and node not in fixed]
+    # One convolution in the other layout would cost two transposes, so it is all or none.
+    if not all(_has_kernel(node) and node.inputs[1] in learned for node in found):
+        return graph
+    # Weights that are packed in each call repay it only where there are depthwise layers.
+    if not any(node.inputs[1] in fixed or _is_depthwise(node) for node in found):
+        return graph
+    images: set[Node] = set()
+
+    def rewritten(old: Node, copy: Node, _: Mapping[Node, Node]) -> Node:
+        follows = any(source in images and source.rank == old.rank for source in old.inputs)
+        if old in fixed:
+            return copy
+        if old.op == "expand" and _is_per_channel(old) and old.inputs[0] not in fixed:
+            # With channels innermost, inlining would compute it again at every position.
+            return ops.expand(dense(copy.inputs[0]), old.shape)
+        if old.op == "convolution":
+            copy = _as_image(_convolution(copy, old.inputs[1] in fixed, halve), old.shape)
+        elif follows and old.op == "pool" and _has_lanes(old):
+            x, window, output = _planar(copy)
+            copy = _as_image(channelwise(x, old.attrs["kind"], window, output), old.shape)
+        elif follows and old.op == "concat":
+            order = _order(old.rank)
+            parts = [ops.permute(part, order) for part in copy.inputs]
+            copy = ops.permute(ops.concat(parts, order.index(old.attrs["axis"])), inverse(order))
+        elif not (follows and old.op in ops.POINTWISE | {"slice", "quantize", "dequantize"}):
+            return copy
+        images.add(old)
+        return copy
+
+    return rebuild(graph, rewritten)
+
+
+def _is_per_channel(expand: Node) -> bool:
+    spatial = (1,) * (expand.rank - 2)
+    return expand.rank > 2 and expand.inputs[0].shape[1:] == (expand.shape[1], *spatial)
+
+
+def _has_lanes(node: Node) -> bool:
+    return node.rank <= 4 and is_static(node.shape[1:2]) and node.shape[1] >= MIN_CHANNELS
+
+
+def _is_depthwise(node: Node) -> bool:
+    return node.attrs["groups"] == node.shape[1] == node.inputs[0].shape[1] != 1
+
+
+def _has_kernel(node: Node) -> bool:
+    is_plain = node.attrs["groups"] == 1 and node.rank <= 4
+    return is_plain or (_is_depthwise(node) and _has_lanes(node))
+
+
+def _order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _planar(node: Node, x: Node | None = None) -> tuple[Node, Window, Shape]:
+    """The input as [batch, height, width, channels], and the window and output in two axes."""
+    x = ops.permute(x or node.inputs[0], _order(node.rank))
+    window, output = node.attrs["window"], node.shape[2:]
+    if node.rank == 4:
+        return x, window, output
+    flat = Window(
+        (1, *window.kernel), (1, *window.stride), (0, *window.padding), (1, *window.dilation)
+    )
+    return ops.reshape(x, (x.shape[0], 1, *x.shape[1:])), flat, (1, *output)
+
+
+def _as_image(matrix: Node, shape: Shape) -> Node:
+    order = _order(len(shape))
+    return ops.permute(ops.reshape(matrix, [shape[axis] for axis in order]), inverse(order))
+
+
+def _as_matrix(filters: Node) -> Node:
+    """[filters, channels, *kernel] as [taps * channels, filters]."""
+    moved = ops.permute(filters, [*range(2, filters.rank), 1, 0])
+    return ops.reshape(moved, (product(moved.shape[:-1]), moved.shape[-1]))
+
+
+def _convolution(node: Node, is_fixed: bool, halve: bool) -> Node:
+    source, filters = node.inputs
+    if _is_depthwise(node):
+        x, window, output = _planar(node)
+        return channelwise(x, "product", window, output, dense(_as_matrix(filters)))
+    quantized = quantized_operands(source, filters, _as_matrix) if is_fixed else None
+    source, weights = quantized or (source, float_weights(_as_matrix(filters), halve and is_fixed))
+    x, window, output = _planar(node, source)
+    plain = window.kernel == window.stride == (1, 1) and window.padding == (0, 0)
+    if plain and output == x.shape[1:3]:
+        rows = ops.reshape(x, (product(x.shape[:3]), x.shape[3]))
+        return (
+            packed_product(rows, weights) if is_fixed else composites.matmul(rows, weights.values)
+        )
+    transforms = is_fixed and weights.format == "Float32"
+    transformed = transformed_filters(x, weights.values, window, output) if transforms else None
+    return packed_product(x, weights, window, output, transformed)

@@ -1,0 +1,58 @@
+"""Imports go only down these lists, so that neither package has a cycle between its parts."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import npu_codegen
+import torch_npu_backend
+
+LAYERS = {
+    torch_npu_backend: ["_api", "_compile", "_frontend", "_run", "_devices", "_base"],
+    npu_codegen: ["targets", "program", "passes", "analysis", "ir"],
+}
+
+
+def folder_of(package):
+    return Path(package.__file__).parent
+
+
+def imports_under(folder):
+    """Those inside functions, and for type checking, too."""
+    found = set()
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import, which this test can't follow"
+                found |= {f"{node.module}.{alias.name}" for alias in node.names}
+    assert found
+    return found
+
+
+def test_the_compiler_never_imports_torch():
+    assert not [name for name in imports_under(folder_of(npu_codegen)) if name.startswith("torch")]
+
+
+@pytest.mark.parametrize("package", LAYERS, ids=lambda package: package.__name__)
+def test_a_layer_imports_none_above_it(package):
+    root, layers = folder_of(package), LAYERS[package]
+    assert {path.parent.name for path in root.glob("*/__init__.py")} == set(layers)
+    for position, layer in enumerate(layers):
+        above = tuple(f"{package.__name__}.{name}" for name in layers[:position])
+        assert not [name for name in imports_under(root / layer) if name.startswith(above)], layer
+
+
+@pytest.mark.parametrize(
+    ("package", "layer"), [(torch_npu_backend, "_devices"), (npu_codegen, "targets")]
+)
+def test_no_device_imports_another(package, layer):
+    folders = [path.parent for path in (folder_of(package) / layer).glob("*/__init__.py")]
+    assert len(folders) >= 3
+    for folder in folders:
+        others = [other.name for other in folders if other != folder]
+        for name in imports_under(folder):
+            parent, _, rest = name.partition(".")[2].partition(".")
+            assert parent not in ("_devices", "targets") or rest.partition(".")[0] not in others

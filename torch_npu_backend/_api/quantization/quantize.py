@@ -1,0 +1,179 @@
+"""`npu.quantize`: check the request, copy the model, calibrate, and replace the weights."""
+
+import copy
+import importlib.util
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_npu_backend._api.quantization import scales
+from torch_npu_backend._api.quantization.calibration import calibrate, keeping_state, read_examples
+from torch_npu_backend._api.quantization.folding import fold_batch_norms
+from torch_npu_backend._api.quantization.layers import (
+    Activations,
+    QuantizedLayer,
+    Weight,
+    install,
+    is_transposed,
+    weight_name,
+)
+from torch_npu_backend._api.quantization.selection import exempted
+from torch_npu_backend._base.errors import OptionError, UnsupportedError
+from torch_npu_backend._base.options import one_of
+
+# The bits of weights, and of activations.
+SCHEMES = {"w8": (8, None), "w4": (4, None), "w8a8": (8, 8), "w8a16": (8, 16)}
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    group_size: int
+    reduce_range: bool
+
+
+@torch.inference_mode(False)  # tensors made in that mode can't be written to outside it
+def quantize(
+    model: nn.Module,
+    calibration: Iterable[Any] = (),
+    *,
+    scheme: str,
+    exempt: Iterable[str] | str = (),
+    group_size: int = 32,
+    reduce_range: bool | None = None,
+) -> nn.Module:
+    """A copy of `model`, for inference, whose linear and convolution layers hold integers.
+
+    `scheme` is "w8" or "w4" (weights only), or "w8a8" or "w8a16", which need `calibration`: tuples
+    of arguments, or dicts of keyword arguments. `exempt` names modules to leave as they are, and
+    may use `*`. `group_size` weights share a scale in "w4". `reduce_range` keeps 8-bit weights
+    within -64..63, which lets a CPU multiply bytes. It is the default for "w8a8".
+    """
+    scheme = _check_arguments(model, scheme, group_size, reduce_range)
+    bits, activation_bits = SCHEMES[scheme]
+    reduce_range = scheme == "w8a8" if reduce_range is None else reduce_range
+    examples = read_examples(calibration)
+    if activation_bits and not examples:
+        raise OptionError(
+            f"the scheme {scheme!r} needs calibration: a few typical inputs, such as [(x,), (y,)]"
+        )
+    model = _copy_for_inference(model)
+    spared = exempted(model, exempt)
+    layers = _layers(model, spared)
+    found: dict[nn.Module, Activations] = {}
+    with torch.no_grad():
+        if examples:
+            with keeping_state(model):
+                fold_batch_norms(model, layers, (each.run(model) for each in examples))
+        if activation_bits:
+            with keeping_state(model):
+                found = calibrate(model, layers, examples, activation_bits)
+            missed = [layers.pop(layer) for layer in list(layers) if layer not in found]
+            if not layers:
+                raise OptionError("there is nothing to quantize: calibration called no layer")
+            _warn("stay in floats, since calibration didn't call them as layers", missed)
+        _replace_weights(model, layers, spared, found, Format(bits, group_size, reduce_range))
+    return model
+
+
+def _check_arguments(model: Any, scheme: Any, group_size: Any, reduce_range: Any) -> str:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    try:
+        scheme = one_of("".join(str(scheme).split()), SCHEMES)
+    except ValueError as error:
+        raise OptionError(f"unknown scheme {scheme!r}: {error}") from None
+    if type(group_size) is not int or group_size < 2 or group_size % 2:
+        raise OptionError(f"group_size must be an even number, such as 32, not {group_size!r}")
+    if not isinstance(reduce_range, bool | None):
+        raise OptionError(f"reduce_range must be True or False, not {reduce_range!r}")
+    if not importlib.util.find_spec("torchao"):
+        raise UnsupportedError('npu.quantize needs torchao: pip install ".[quantize]"')
+    return scheme
+
+
+def _copy_for_inference(model: nn.Module) -> nn.Module:
+    model = getattr(model, "_orig_mod", model)  # the module under torch.compile's wrapper
+    if any(hasattr(vars(m).get("forward"), "_torchdynamo_orig_callable") for m in model.modules()):
+        # A copy's compiled `forward` would still call the float model.
+        raise OptionError("the model's forward is compiled: quantize first, and then compile")
+    # The older `weight_norm` and pruning keep a computed weight, which `deepcopy` refuses.
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
+    model = copy.deepcopy(model, computed).eval().requires_grad_(False)
+    for module in model.modules():
+        # PyTorch's fused encoder reads its layers' weights, and never calls them.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    return model
+
+
+def _layers(model: nn.Module, spared: set[nn.Module]) -> dict[nn.Module, str]:
+    """The layers to quantize, with their names."""
+    layers, unusual = {}, []
+    for name, module in model.named_modules():
+        if module in spared or isinstance(module, QuantizedLayer):
+            continue
+        if attribute := weight_name(module):
+            weight = module._parameters.get(attribute)
+            if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+                unusual.append(name)
+            elif not weight.isfinite().all():
+                raise OptionError(f"the weight of {name!r} holds NaN or infinity")
+            elif weight.numel():
+                layers[module] = name or type(module).__name__
+    if not layers:
+        raise OptionError(
+            "there is nothing to quantize: the model has no Linear or convolution layer "
+            "that holds floats and is not exempt"
+        )
+    _warn("stay as they are, since their weights are not plain float parameters", unusual)
+    return layers
+
+
+def _replace_weights(
+    model: nn.Module,
+    layers: Mapping[nn.Module, str],
+    spared: set[nn.Module],
+    found: Mapping[nn.Module, Activations],
+    format: Format,
+) -> None:
+    rounded: dict[Tensor, Weight] = {}  # tensors hash by identity
+    wider = []
+    for layer, name in layers.items():
+        attribute = str(weight_name(layer))
+        parameter, seen = getattr(layer, attribute), found.get(layer)
+        weight = parameter.t() if is_transposed(layer) else parameter
+        chosen = rounded[weight] = rounded.get(weight) or _round(weight, format)
+        if seen and isinstance(bias := layer.bias, Tensor):
+            shift = scales.mean_error(weight, chosen, seen.input_mean)
+            layer.bias = nn.Parameter((bias - shift).to(bias.dtype), requires_grad=False)
+        if format.bits == 4 and not chosen.packed:
+            wider.append(name)
+        install(layer, attribute, chosen, seen)
+    # A table that is tied to a layer would otherwise keep all its floats alive.
+    for module in model.modules():
+        if not isinstance(module, nn.Embedding) or module in spared or module.max_norm:
+            continue
+        if module._parameters.get("weight") in rounded:
+            install(module, "weight", rounded[module.weight], None)
+    why = f"they are convolutions, or group_size={format.group_size} doesn't divide their inputs"
+    _warn(f"have 8-bit weights, since {why}", wider)
+
+
+def _round(weight: Tensor, format: Format) -> Weight:
+    if format.bits == 4 and weight.dim() == 2 and weight.shape[1] % format.group_size == 0:
+        return scales.in_groups(weight, format.group_size)
+    return scales.per_channel(weight, 7 if format.reduce_range else 8)
+
+
+def _warn(what: str, names: list[str]) -> None:
+    if names:
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        warnings.warn(f"npu.quantize: some layers {what}: {listed}", stacklevel=4)

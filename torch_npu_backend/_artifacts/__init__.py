@@ -1,1 +1,0 @@
-"""Built programs as bytes, and the cache that keeps them."""

@@ -1,0 +1,35 @@
+"""Writes the stages of a compilation to `dump_dir`, numbered in order."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch_npu_backend._base.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Dump:
+    folder: Path | None  # None writes nothing
+    _stages: Iterator[int] = field(default_factory=itertools.count)
+
+    def part(self, name: str) -> "Dump":
+        """A new subfolder, with the first number that no process has taken."""
+        if self.folder is None:
+            return self
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count():
+                folder = self.folder / f"{name}{number}"
+                try:
+                    folder.mkdir()
+                except FileExistsError:
+                    continue
+                break
+        except OSError as error:
+            raise OptionError(f"can't write to dump_dir: {error}") from error
+        return Dump(folder)
+
+    def write(self, name: str, text: Callable[[], str]) -> None:
+        if self.folder:
+            (self.folder / f"{next(self._stages):02}_{name}").write_text(text(), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""From ATen graphs to built and tried programs."""

@@ -1,0 +1,52 @@
+"""From a Graph to an artifact that has passed its trial."""
+
+from dataclasses import asdict
+from typing import Any
+
+from npu_codegen.ir.graph import Graph, Origin, origins_of
+from npu_codegen.passes.simplify import simplify
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._compile.trial import Trial, Wrong
+from torch_npu_backend._devices.contract import Device, Rejected
+
+
+def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
+    return _with_origins(device.build(simplified, dump), graph)
+
+
+def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifact:
+    """`artifact` with its verdict, or else the device's guarded lowering of the same Graph."""
+    try:
+        return Artifact(artifact.manifest | trial.verdict(artifact), artifact.files)
+    except Wrong as wrong:
+        if not wrong.lasting or "guarded" in artifact.manifest:
+            raise
+        try:
+            guarded = trial.device.build_guarded(simplify(graph), dump.part("guarded"))
+        except Rejected as rejected:
+            raise (wrong if rejected.lasting else rejected) from None
+        if guarded is None:
+            raise
+        guarded.manifest["guarded"] = str(wrong)
+    return passed(_with_origins(guarded, graph), graph, trial, dump)
+
+
+def why_guarded(manifest: dict[str, Any]) -> str:
+    start = next((f" at {origin['source']}" for origin in manifest["origins"]), "")
+    return f"the region{start} has a guarded lowering, since {manifest['guarded']}"
+
+
+def name_origins(artifact: Artifact, origins: list[Origin]) -> None:
+    """A program knows the user's ops by number, so graphs with other names can share it."""
+    artifact.manifest["origins"] = [asdict(origin) for origin in origins]
+
+
+def _with_origins(artifact: Artifact, graph: Graph) -> Artifact:
+    """A device's tasks and checks hold `Origin`s, which become positions in the manifest's list."""
+    origins = origins_of(graph)
+    numbers = {origin: number for number, origin in enumerate(origins)}
+    for part in (*artifact.manifest.get("tasks", ()), *artifact.manifest.get("watch", ())):
+        part["origins"] = [numbers[origin] for origin in part["origins"]]
+    name_origins(artifact, origins)
+    return artifact

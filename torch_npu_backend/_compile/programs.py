@@ -1,0 +1,154 @@
+"""From a Graph to a loaded program: shared with an equal region, read from the cache, or built."""
+
+import functools
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_codegen.ir.graph import Graph, origins_of
+from npu_codegen.ir.printer import format_graph
+from npu_codegen.passes.simplify import simplify
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.errors import CompileError, DeviceError, NpuError
+from torch_npu_backend._base.float_status import note_overflow
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.report import GraphRecord, ProgramRecord
+from torch_npu_backend._base.threads import side_by_side
+from torch_npu_backend._compile import making
+from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
+from torch_npu_backend._devices.contract import Device, Executable, Rejected
+from torch_npu_backend._frontend.partition import Region
+from torch_npu_backend._frontend.placement import Placement
+
+log = logging.getLogger(__name__)
+
+
+class Unbuildable(Exception):
+    """The device won't have the region as it is. Some of its ops must be placed elsewhere."""
+
+    def __init__(
+        self,
+        message: str,
+        key: str | None = None,
+        objections: dict[str, str] | None = None,
+        in_trial: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.key = key  # of a cached verdict. Without one or objections, no op is to blame
+        self.objections = objections  # by the name of the ATen node, if the device can tell
+        self.in_trial = in_trial
+
+
+@dataclass
+class Programs:
+    """The programs of one ATen graph."""
+
+    device: Device
+    options: Options
+    record: GraphRecord
+    dump: Dump
+    load: Callable[[Artifact], Any] | None = None  # in place of the device's own
+    trials: Trials | None = None
+    _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+    _shared: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
+
+    def trial_of(self, region: Region, placement: Placement) -> Trial | None:
+        return Trial(region, placement, self.device, self.trials) if self.trials else None
+
+    def obtain(self, graph: Graph, sizes: Sequence[int], trial: Trial | None) -> Executable:
+        """`sizes` are those of the first call, for the report."""
+        origins = {origin: number for number, origin in enumerate(origins_of(graph))}
+        numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
+        key = cache_key(self.device.identity(), self.options.key(), format_graph(graph), numbers)
+        with self._locks[key]:
+            if key in self._shared:
+                origin, (executable, manifest) = "shared", self._shared[key]
+            else:
+                origin, artifact, is_new = self._artifact(graph, key, trial)
+                making.name_origins(artifact, list(origins))
+                executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
+                manifest = artifact.manifest
+                self._shared[key] = executable, manifest
+        workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
+        self.record.programs.append(
+            ProgramRecord(
+                key, origin, manifest["kernels"], workspace, peak, manifest.get("memory", [])
+            )
+        )
+        if "guarded" in manifest:
+            self.record.guarded.append(making.why_guarded(manifest))
+        log.debug("program %s: %s", key, origin)
+        return executable
+
+    def pass_over(self, passing: Rejected) -> None:
+        """A fault that may pass sends a region to the CPU for this process, but a package lasts."""
+        if self.trials and self.trials.exports:
+            raise DeviceError(f"the model can't be exported now: {passing}") from None
+
+    def forget(self, executable: Executable) -> None:
+        """Let a program be unloaded once no region holds it."""
+        self._shared = {k: entry for k, entry in self._shared.items() if entry[0] is not executable}
+
+    def _load(
+        self, artifact: Artifact, key: str, is_new: bool, tried: Executable | None
+    ) -> Executable:
+        """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
+        save = functools.partial(self.options.cache.put, key, artifact)
+        if "rejected" in artifact.manifest:
+            if is_new:
+                save()
+            verdict = artifact.manifest
+            raise Unbuildable(verdict["rejected"], key, in_trial=verdict["in_trial"])
+
+        def load() -> Executable:
+            return self.load(artifact) if self.load else tried or self.device.load(artifact)
+
+        jobs: list[Callable[[], Any]] = [load, save] if is_new else [load]
+        return side_by_side(jobs)[0]
+
+    def _artifact(self, graph: Graph, key: str, trial: Trial | None) -> tuple[str, Artifact, bool]:
+        """Where it came from, and whether the cache lacks it as it is now."""
+        # A cached program has no stages to show, so a dump always builds.
+        cached = None if self.dump.folder else self.options.cache.get(key)
+        if cached and (not trial or "rejected" in cached.manifest or trial.is_settled(cached)):
+            return "cache", cached, False
+        dump = self.dump.part("program")
+        try:
+            artifact = cached or self._build(graph, dump)
+            making.name_origins(artifact, origins_of(graph))
+            artifact = making.passed(artifact, graph, trial, dump) if trial else artifact
+        except Undecided as undecided:
+            self.options.cache.put(key, artifact)  # other inputs may decide, in another process
+            if undecided.origin:
+                note_overflow(undecided.origin)
+            raise Unbuildable(f"its region could pass no trial, since {undecided}") from None
+        except Rejected as rejected:
+            if not rejected.lasting:
+                self.pass_over(rejected)
+                raise Unbuildable(str(rejected)) from None
+            verdict = {"rejected": str(rejected), "in_trial": isinstance(rejected, Wrong)}
+            artifact = Artifact(verdict, {})  # cached, so it is not tried again
+        return "cache" if cached else "built", artifact, True
+
+    def _build(self, graph: Graph, dump: Dump) -> Artifact:
+        dump.write("lowered.txt", lambda: format_graph(graph, origins=True))
+        try:
+            simplified = simplify(graph)
+            dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
+            if objections := self.device.objections(simplified):
+                named = {node.origin.name: why for node, why in objections.items() if node.origin}
+                raise Unbuildable(next(iter(objections.values())), objections=named)
+            return making.build(self.device, graph, simplified, dump)
+        except (Rejected, Unbuildable):
+            raise
+        except Exception as error:
+            if isinstance(error, NpuError) and not isinstance(error, CompileError):
+                raise
+            origins = [node.origin for node in graph.nodes if node.origin]
+            start = f" that starts with {origins[0].op} at {origins[0].source}" if origins else ""
+            raise CompileError(f"building the region{start} failed: {error}") from error

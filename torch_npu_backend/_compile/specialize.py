@@ -1,0 +1,135 @@
+"""For a device whose programs fix sizes and weights: compiles a graph again for each new set."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_npu_backend._base.memory import const_data_ptr
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.refresh import holders
+from torch_npu_backend._base.storages import borrow
+from torch_npu_backend._base.watcher import Watch
+from torch_npu_backend._frontend.capture import AtenGraph
+from torch_npu_backend._frontend.freeze import freezable, freeze
+from torch_npu_backend._frontend.symbols import find_sources
+
+Compiled = Callable[[list[Any]], Any]
+Key = tuple[tuple[int, int], ...]
+
+# A weight that has changed this often is state, and is passed on each call from then on.
+MAX_CHANGES = 3
+MAX_HISTORIES = 64
+
+
+@dataclass
+class Instance:
+    """One model's weights as they were frozen, and its function for each set of sizes."""
+
+    frozen: dict[int, torch.Tensor]  # by position among the arguments; borrowed from the model
+    watch: Watch
+    # A weak reference to a weight itself would make `swap_tensors` refuse it.
+    owners: list[weakref.ref[torch.UntypedStorage]]
+    functions: dict[tuple[int, ...], Compiled] = field(default_factory=dict)
+
+
+@dataclass
+class History:
+    """Of one model's weights, by position. It outlives an instance, which `.data = x` may free."""
+
+    digests: dict[int, bytes | None] = field(default_factory=dict)
+    changes: Counter[int] = field(default_factory=Counter)
+
+    def note(self, digests: dict[int, bytes | None]) -> None:
+        self.changes.update(at for at, new in digests.items() if self.digests.get(at, new) != new)
+        self.digests = digests
+
+
+class Specializer:
+    def __init__(
+        self,
+        graph: AtenGraph,
+        options: Options,
+        compile_fixed: Callable[[fx.GraphModule, Sequence[Any]], Compiled],
+        overflow: Compiled,
+    ) -> None:
+        """`overflow` takes the calls whose sizes come after the first `max_programs`."""
+        self._module, self._limit = graph.module, options.max_programs
+        self._compile_fixed, self._overflow = compile_fixed, overflow
+        self._weights = [] if options.freeze is False else freezable(graph.module, graph.weights)
+        self._sources = find_sources(graph.module.graph)
+        inputs = graph.module.graph.find_nodes(op="placeholder")
+        self._readers = [(inputs.index(s.node), s.method, s.axis) for s in self._sources.values()]
+        # Instances of a model share one graph, and are told apart by their weights' identities.
+        self._instances: dict[Key, Instance] = {}
+        self._histories: dict[Key, History] = {}  # least recently used first
+        self._lock = threading.Lock()
+        holders.add(self)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        sizes = tuple(
+            getattr(arguments[position], method)(axis) if method else arguments[position]
+            for position, method, axis in self._readers
+        )
+        # Programs borrow the weights' memory, which another thread must not free during the call.
+        _held = [arguments[position].untyped_storage() for position in self._weights]
+        with self._lock:
+            function = self._function(self._instance(arguments), sizes, arguments)
+        return function(arguments)
+
+    def forget(self) -> None:
+        self._instances.clear()
+        self._histories.clear()
+
+    def _function(
+        self, instance: Instance, sizes: tuple[int, ...], arguments: Sequence[Any]
+    ) -> Compiled:
+        if sizes not in instance.functions:
+            if len(instance.functions) >= self._limit:
+                return self._overflow
+            symbols = dict(zip(self._sources, sizes, strict=True))
+            module = freeze(self._module, symbols, instance.frozen)
+            instance.functions[sizes] = self._compile_fixed(module, arguments)
+        return instance.functions[sizes]
+
+    def _instance(self, arguments: Sequence[Any]) -> Instance:
+        key = tuple((id(arguments[at]), arguments[at]._cdata) for at in self._weights)
+        old = self._instances.get(key)
+        if old and not _is_in_place(old.frozen, arguments):
+            old = None
+        if old and old.watch.is_quiet(arguments):
+            return old
+        history = self._histories[key] = self._histories.pop(key, History())
+        if len(self._histories) > MAX_HISTORIES:
+            del self._histories[next(iter(self._histories))]
+        steady = [at for at in self._weights if history.changes[at] < MAX_CHANGES]
+        watch = Watch(arguments, steady, needs_digests=True)
+        history.note({at: c.digest for at, c in zip(steady, watch.contents, strict=True)})
+        if old and old.watch.contents == watch.contents:  # they were only read
+            old.watch = watch
+            return old
+        self._instances.pop(key, None)
+        steady = [at for at in steady if history.changes[at] < MAX_CHANGES]
+        # With nothing frozen, nothing tells when the model is freed. All such share their programs.
+        key = key if steady else ()
+        if key not in self._instances:
+            self._instances[key] = self._freeze(key, arguments, steady)
+        return self._instances[key]
+
+    def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> Instance:
+        instances, watch = self._instances, Watch(arguments, positions, needs_digests=True)
+        storages = [arguments[position].untyped_storage() for position in positions]
+        return Instance(
+            {position: borrow(arguments[position]) for position in positions},
+            watch,
+            [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages],
+        )
+
+
+def _is_in_place(frozen: dict[int, torch.Tensor], arguments: Sequence[Any]) -> bool:
+    return all(const_data_ptr(arguments[at]) == const_data_ptr(x) for at, x in frozen.items())

@@ -1,0 +1,254 @@
+"""From a model to one functional ATen graph, of the kind that `torch.compile` hands the backend."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+
+from torch_npu_backend._base.errors import UnsupportedError
+from torch_npu_backend._base.values import SYMBOLIC
+from torch_npu_backend._frontend.example import Example, require_plain
+from torch_npu_backend._frontend.faithful import faithful_tracing
+from torch_npu_backend._frontend.lower import WRITE_INPUT
+from torch_npu_backend._frontend.nodes import value_of
+from torch_npu_backend._frontend.ops import foreach
+from torch_npu_backend._frontend.quantized import pt2e
+from torch_npu_backend._frontend.symbols import Source
+from torch_npu_backend._run import structure
+from torch_npu_backend._run.expressions import Json, encode
+from torch_npu_backend._run.weights import dtype_name
+
+WRITES = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+)
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: fx.GraphModule  # its output is the leaves of the model's result
+    weights: dict[int, tuple[str, torch.Tensor]]  # by position among the graph's inputs
+    sources: dict[sympy.Symbol, Source]
+    signature: Json
+    example: Example
+    written: list[torch.Tensor]  # the weights that it writes to
+
+
+def trace(example: Example) -> Traced:
+    positional = _positional_names(example.module, example.args, example.kwargs)
+    program = _export(example)
+    graph = program.graph_module.graph
+    state = {**program.state_dict, **program.constants}
+    weights, inputs, by_name = {}, {}, {}
+    specs = zip(
+        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    for position, (node, spec) in enumerate(specs):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs[node] = input_name(position)
+        elif isinstance(tensor := state.get(str(spec.target)), torch.Tensor):
+            require_plain(f"the weight {spec.target!r}", tensor)
+            weights[position] = str(spec.target), tensor.detach()
+        else:
+            raise UnsupportedError(f"a package can't hold {spec.target or node.name}: not a tensor")
+        by_name[spec.target or node.name] = node
+    written = _write_back(program, by_name)
+    program.graph_module.recompile()
+
+    given, named = program.call_spec.in_spec.children()
+    names = [*positional[: len(example.args)], *named.context]
+    trees = map(structure.describe, [*given.children(), *named.children()])
+    arguments = dict(zip(names, trees, strict=True))
+    labels = [label for name in names for label in structure.leaf_names(arguments[name], name)]
+    sources, symbols = _symbols(list(inputs), program.range_constraints, example)
+    signature = {
+        "positional": positional,
+        "arguments": arguments,
+        "inputs": [
+            {"name": inputs[node], "label": label} | _input(node, written)
+            for node, label in zip(inputs, labels, strict=True)
+        ],
+        "symbols": symbols,
+        "conditions": _conditions(list(inputs), sources),
+        "result": structure.describe(program.call_spec.out_spec),
+    }
+    placeholders = graph.find_nodes(op="placeholder")
+    state_written = [tensor for at, (_, tensor) in weights.items() if placeholders[at] in written]
+    return Traced(program.graph_module, weights, sources, signature, example, state_written)
+
+
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    model = getattr(model, "_orig_mod", model)  # the module under torch.compile's wrapper
+    if isinstance(model, torch.nn.Module):
+        return model
+    module = torch.nn.Module()
+    if isinstance(model, types.BuiltinFunctionType):  # such as torch.tanh, which has no signature
+        module.forward = lambda *args, **kwargs: model(*args, **kwargs)
+    else:
+        module.forward = _named_forward(model) if isinstance(model, types.FunctionType) else model
+    return module
+
+
+def _named_forward(function: types.FunctionType) -> Callable[..., Any]:
+    """torch.export records source lines only in functions of that name."""
+    code, defaults = function.__code__.replace(co_name="forward"), function.__defaults__
+    copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
+
+
+def _positional_names(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[str]:
+    signature = inspect.signature(module.forward)
+    signature.bind(*args, **kwargs)  # raises as the model would
+    names: list[str] = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{index}]" for index in range(len(args) - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names
+
+
+def _export(example: Example) -> Any:
+    # Imported here, because they bring in Dynamo, which loading a package doesn't need.
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        faithful_tracing(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it
+        try:
+            program = torch.export.export(
+                example.module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes
+            )
+            # Split only what eager itself splits, as AOTAutograd does for torch.compile.
+            table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+            return program.run_decompositions(
+                table | foreach.decompositions() | pt2e.decompositions()
+            )
+        except Exception as error:  # torch.export's errors have no narrower base
+            raise UnsupportedError(f"torch.export can't trace the model: {error}") from error
+
+
+def _write_back(program: Any, inputs: Mapping[str, fx.Node]) -> set[fx.Node]:
+    """torch.export returns the new values of what the model writes to. Make them writes again."""
+    graph = program.graph_module.graph
+    output, results, written = graph.output_node(), [], set()
+    for spec, value in zip(program.graph_signature.output_specs, output.args[0], strict=True):
+        if spec.kind in WRITES:
+            target = inputs[spec.target]
+            with graph.inserting_before(output):
+                write = graph.call_function(WRITE_INPUT, (target, value))
+            write.meta = value.meta | {"val": value_of(target)}
+            written.add(target)
+        elif spec.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+    output.args = (tuple(results),)
+    return written
+
+
+def input_name(position: int) -> str:
+    return f"input{position}"
+
+
+def _input(node: fx.Node, written: set[fx.Node]) -> Json:
+    value = value_of(node)
+    if not isinstance(value, torch.Tensor):
+        return {"size" if isinstance(value, SYMBOLIC) else "constant": encode(value)}
+    return describe_tensor(value) | {"written": node in written}
+
+
+def describe_tensor(tensor: torch.Tensor) -> Json:
+    layout = {"shape": encode(tensor.shape), "strides": encode(tensor.stride())}
+    return {"dtype": dtype_name(tensor.dtype), **layout}
+
+
+def _sizes(node: fx.Node) -> list[tuple[int | None, torch.SymInt]]:
+    value = value_of(node)
+    found = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+    return [(axis, size) for axis, size in found if isinstance(size, torch.SymInt)]
+
+
+def _symbols(
+    inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any], example: Example
+) -> tuple[dict[sympy.Symbol, Source], Json]:
+    """Each symbol is read from a size that is `scale * symbol + offset`."""
+    sources, entries = {}, {}
+    axes = _dynamic_axes(inputs, example)
+    for position, node in enumerate(inputs):
+        for axis, size in _sizes(node):
+            expr = size.node.expr
+            if len(expr.free_symbols) != 1 or (symbol := min(expr.free_symbols)) in sources:
+                continue
+            scale, offset = sympy.expand(expr).coeff(symbol), expr.subs(symbol, 0)
+            if not scale.is_Integer or sympy.expand(scale * symbol + offset - expr) != 0:
+                continue
+            traced = size.node.shape_env.var_to_range[symbol]
+            bounds = ranges.get(symbol) or traced
+            value = int((size.node.hint - offset) // scale)
+            lower = int(max(bounds.lower, traced.lower, 1))
+            own = [(expr, least) for expr, least in axes if expr.free_symbols == {symbol}]
+            sources[symbol] = Source(node, None if axis is None else "size", axis or 0, value)
+            entries[symbol.name] = {
+                **{"input": position, "axis": axis, "scale": int(scale), "offset": int(offset)},
+                **_lower_bounds(symbol, min(lower, value), value, own),
+                "max": int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
+            }
+    return sources, entries
+
+
+def _dynamic_axes(inputs: list[fx.Node], example: Example) -> list[tuple[sympy.Expr, int]]:
+    """The size of each dynamic axis, and the least that its `Dim` allows."""
+    sizes = {
+        (position, axis): size.node.expr
+        for position, node in enumerate(inputs)
+        for axis, size in _sizes(node)
+        if axis is not None
+    }
+    least: dict[tuple[int | None, int | None], Any] = {}
+    if sizes:
+        example.map_dims(lambda at, axis, dim: least.update({(at, axis): getattr(dim, "min", 1)}))
+    return [(expr, least.get(place) or 1) for place, expr in sizes.items()]
+
+
+def _lower_bounds(
+    symbol: sympy.Symbol, lower: int, example: int, axes: list[tuple[sympy.Expr, int]]
+) -> Json:
+    """The trace holds from `min` up. The values from `smallest` to there need traces of their own.
+
+    Tracing assumes 2 or more of each dynamic axis, and of each symbol that one is made of.
+    """
+    if not axes:
+        return {"min": lower, "smallest": lower}
+    values = range(min(2, example), example)
+    assumed = next((v for v in values if all(e.subs(symbol, v) >= 2 for e, _ in axes)), example)
+    if lower > assumed:  # the model or a Dim has asked for more
+        return {"min": lower, "smallest": lower}
+    allowed = (v for v in range(1, assumed) if all(e.subs(symbol, v) >= n for e, n in axes))
+    return {"min": assumed, "smallest": next(allowed, assumed)}
+
+
+def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -> Json:
+    """What tracing assumed of the sizes, beyond their ranges."""
+    sizes = [size for node in inputs for _, size in _sizes(node)]
+    if not sizes:
+        return []
+    environment = sizes[0].node.shape_env
+    guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
+    axes = (size.node.expr for node in inputs for axis, size in _sizes(node) if axis is not None)
+    guards |= dict.fromkeys(sympy.Ge(expr, 2) for expr in axes if not expr.is_Symbol)
+    return [encode(g) for g in guards if g.free_symbols and g.free_symbols <= sources.keys()]

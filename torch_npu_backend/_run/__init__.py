@@ -1,0 +1,1 @@
+"""Reads, writes and runs packages. It needs no compiler."""

@@ -1,0 +1,132 @@
+"""A trial that a package carries. It has no CPU copy of its regions, so it keeps the recipes of
+seeded inputs, and a sample of PyTorch's answers to them."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.errors import DeviceError
+from torch_npu_backend._base.keys import cache_key
+from torch_npu_backend._base.layout import Layout
+from torch_npu_backend._base.tracing import rehearsal
+from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
+from torch_npu_backend._run.agreement import Tolerance, magnitudes
+from torch_npu_backend._run.noise import Noise
+
+SAMPLED, LEAST_SAMPLED = 4096, 32  # values of all the answers together, and of each
+
+
+@dataclass(frozen=True)
+class Replay:
+    inputs: list[Noise]
+    answers: list[list[float]]
+    scales: list[float]
+    tolerance: Tolerance
+
+    @staticmethod
+    def read(data: dict[str, Any]) -> "Replay":
+        inputs = [Noise(**recipe) for recipe in data["inputs"]]
+        return Replay(inputs, data["answers"], data["scales"], Tolerance(**data["tolerance"]))
+
+
+def record_replay(
+    inputs: list[Noise], answers: Sequence[torch.Tensor], tolerance: Tolerance
+) -> Replay:
+    count = max(SAMPLED // max(len(answers), 1), LEAST_SAMPLED)
+    scales = [magnitudes(x.float()).max().item() if x.numel() else 0 for x in answers]
+    return Replay(inputs, [_sample(x, count).tolist() for x in answers], scales, tolerance)
+
+
+def _sample(answer: torch.Tensor, count: int) -> torch.Tensor:
+    if answer.numel() <= count:
+        return answer.flatten()
+    return answer.flatten()[np.random.RandomState(0).randint(0, answer.numel(), count, np.int64)]
+
+
+def copied(inputs: Sequence[torch.Tensor], written: Sequence[int]) -> list[torch.Tensor]:
+    """With a copy, in the same strides, of each that will be written to."""
+    return [
+        Layout.like(x).allocate().copy_(x) if position in written else x
+        for position, x in enumerate(inputs)
+    ]
+
+
+def answers_of(
+    program: Executable,
+    inputs: Sequence[torch.Tensor],
+    layouts: Sequence[Layout],
+    written: Sequence[int],
+) -> list[torch.Tensor]:
+    """The outputs, and then copies of the inputs that it has written to."""
+    copies, outputs = copied(inputs, written), [layout.allocate() for layout in layouts]
+    program(copies, outputs, ())
+    return [*outputs, *(copies[position] for position in written)]
+
+
+def tried_here(device: Device, artifact: Artifact) -> Executable:
+    """A package's program. A verdict stands only for the chip and the tools that it was made on."""
+    manifest = artifact.manifest
+    if "replay" not in manifest or manifest.get("passed_on") == device.identity():
+        return device.load(artifact)
+    digests = [hashlib.sha256(data).hexdigest() for data in artifact.files.values()]
+    key = cache_key(device.identity(), "trial", json.dumps(manifest["replay"]), *digests)
+    has_passed = device.options.cache.get(key)
+    return device.load(artifact) if has_passed else Untried(device, artifact, key)
+
+
+class Untried:
+    """Repeats the trial at the first call, and loads the program into this process if it passes."""
+
+    def __init__(self, device: Device, artifact: Artifact, key: str) -> None:
+        self._device, self._artifact, self._key = device, artifact, key
+        self._replay = Replay.read(artifact.manifest["replay"])
+        self._apart = device.load_apart(artifact)
+        self._program: Executable | None = None
+        self._lock = threading.Lock()
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        return self._apart.workspace_bytes(sizes)
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        if self._program is None:
+            with self._lock:
+                self._program = self._program or self._tried(inputs, outputs)
+        self._program(inputs, outputs, sizes)
+
+    def _tried(self, like: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Executable:
+        device, replay = self._device, self._replay
+        recipes = enumerate(zip(replay.inputs, like, strict=True))
+        inputs = [recipe.tensor(Layout.like(x), seed) for seed, (recipe, x) in recipes]
+        layouts, written = list(map(Layout.like, outputs)), self._artifact.manifest["updates"]
+        try:
+            with rehearsal():
+                answers = answers_of(self._apart, inputs, layouts, written)
+            problem = self._breach(answers)
+        except (Declined, Fault, Rejected) as error:
+            problem = str(error)
+        if problem:
+            raise DeviceError(
+                f"a program of the package fails its trial on this {device.info().name}: "
+                f"{problem}. Export the model here, with no soc, so that the trial finds the op"
+            )
+        device.options.cache.put(self._key, Artifact({}, {}))
+        if device.loads_apart:
+            self._apart = device.load(self._artifact)
+        return self._apart
+
+    def _breach(self, answers: Sequence[torch.Tensor]) -> str:
+        replay = self._replay
+        for got, values, scale in zip(answers, replay.answers, replay.scales, strict=True):
+            want = torch.tensor(values, dtype=got.dtype, device="cpu")
+            if breach := replay.tolerance.breach(_sample(got, len(values)), want, scale):
+                return f"it gave a wrong answer, {breach}"
+        return ""

@@ -1,1 +1,0 @@
-"""What happens on each call: binding arguments, and choosing a program for their sizes."""
