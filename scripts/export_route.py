@@ -61,9 +61,9 @@ def first_result(model: zoo.Model, options: harness.Options) -> tuple[list[torch
     import onnxruntime_qnn as qnn
 
     from torch_npu_backend._base.options import read_options
-    from torch_npu_backend._devices.hexagon import target, vendor
+    from torch_npu_backend._devices.hexagon import provider, vendor
 
-    chosen = target.choose_target(read_options(options), target.discover().mode)
+    chosen = provider.choose_provider(read_options(options), provider.discover().mode)
     settings = {"backend_path": qnn.get_qnn_htp_path(), **chosen.settings}
     session_options = ort.SessionOptions()
     session_options.log_severity_level = 3

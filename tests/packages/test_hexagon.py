@@ -10,10 +10,11 @@ from torch.export import Dim
 import torch_npu_backend as npu
 from support import placed
 from torch_npu_backend._base.options import read_options
-from torch_npu_backend._devices.hexagon import target, vendor
+from torch_npu_backend._devices.hexagon import provider, vendor
 
 pytestmark = pytest.mark.skipif(
-    not target.discover().available, reason="needs the hexagon extra, and a machine that it runs on"
+    not provider.discover().available,
+    reason="needs the hexagon extra, and a machine that it runs on",
 )
 FP16 = 5e-3  # the largest error over the largest value
 
@@ -75,7 +76,7 @@ def test_a_context_model_from_qualcomms_tools(tmp_path, embedded):
     opsets = [helper.make_opsetid("", 21)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), source)
     save = {"enable": "1", "embed_mode": str(int(embedded)), "file_path": str(path)}
-    chosen = target.choose_target(read_options(), target.discover().mode)
+    chosen = provider.choose_provider(read_options(), provider.discover().mode)
     config = {f"ep.context_{key}": value for key, value in save.items()}
     vendor.open_session(source, chosen.kind, chosen.settings, config)
 

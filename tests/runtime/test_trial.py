@@ -12,7 +12,7 @@ from hexagon_support import assert_near, fallen, on_npu, reasons
 from npu_codegen.targets.hexagon import operators
 from support import placed
 from torch_npu_backend._devices.contract import Rejected
-from torch_npu_backend._devices.hexagon import child, target
+from torch_npu_backend._devices.hexagon import child, provider
 
 X = torch.linspace(-2, 2, 64).view(4, 16).sin()
 
@@ -147,7 +147,7 @@ def test_a_package_is_tried_again_on_another_machine(monkeypatch, model, tmp_pat
     path = npu.export(model, (X,), tmp_path / "m.npu", options={"device": "hexagon"})
     (program,) = json.loads(zipfile.ZipFile(path).read("manifest.json"))["manifest"]["programs"]
     assert list(program["manifest"]["replay"]["inputs"][0]) == ["low", "high", "whole", "masked"]
-    monkeypatch.setattr(target, "vendor_versions", lambda: "another machine's")
+    monkeypatch.setattr(provider, "vendor_versions", lambda: "another machine's")
 
     with monkeypatch.context() as patch:
         right = child.run_once

@@ -134,7 +134,7 @@ def _run_both(
     shown = [
         node
         for node in _comparable(graph.module, options)
-        if not (device.half_only and narrow and _is_mask(eager.env[node]))
+        if not (device.target.computes_in_float16 and narrow and _is_mask(eager.env[node]))
     ]
     # A sum in another order can round to the next integer.
     narrow = narrow or bool(graph.module.graph.find_nodes(op="call_function", target=QUANTIZE))

@@ -56,7 +56,7 @@ def export(
     require_replaceable(path)
     job = _job(options)
     traced = trace(Example.of(as_module(model), args, kwargs or {}, dynamic_shapes))
-    if job.device.specializes:
+    if job.device.target.fixed_sizes:
         _require_few_sizes(job, traced.signature, lowest="smallest")
     small, refused = _trace_small_sizes(job, traced)
     written = [tensor for each in (traced, *(t for _, t in small)) for tensor in each.written]
@@ -159,15 +159,16 @@ def _divisions(
     job: Job, traced: Traced, steady: list[int]
 ) -> Iterator[tuple[list[int] | None, Division[Built]]]:
     """One for all sizes, or else one for each value of the symbols."""
-    if not job.device.specializes:
+    if not job.device.target.fixed_sizes:
         mark_weights(traced.module, steady)
         yield None, divide(job, traced.module, build_regions, sources=traced.sources)
         return
-    fixed = [] if job.options.freeze is False else freezable(traced.module, steady)
+    bakes = job.device.target.bakes_weights and job.options.freeze is not False
+    fixed = freezable(traced.module, steady) if bakes else []
     frozen = {position: traced.weights[position][1] for position in fixed}
     for sizes in _all_sizes(job, traced):
         module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
-        trials = _trials(job, traced, module, sizes)
+        trials = _trials(job, traced, module, sizes) if job.device.target.needs_trial else None
         yield list(sizes), divide(job, module, build_regions, sources={}, trials=trials)
 
 

@@ -12,6 +12,9 @@ import torch
 from tabulate import tabulate
 
 from torch_npu_backend._base import tracing
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.registry import DEFAULT
+from torch_npu_backend._devices import open_device
 
 # The time of these kinds of span is given apart from the tasks'.
 OTHER_TIME = {"call": "call_us", "cpu": "fallback_us", "copy": "copy_us"}
@@ -37,8 +40,6 @@ class Profile:
 
     def table(self, rows: int = 25) -> str:
         """The `rows` most costly tasks. Launches of one kernel for one source line are summed."""
-        from torch_npu_backend._devices.host.limits import known_limits
-
         data = self.to_dict()
         if not data["tasks"]:
             return "No compiled code ran."
@@ -55,7 +56,8 @@ class Profile:
             "{calls} call(s) took {call_us:,.0f} us: tasks {task_us:,.0f}, fallbacks "
             "{fallback_us:,.0f}, boundary copies {copy_us:,.0f}.".format(**data),
         ]
-        if any(task["flops"] for task in data["tasks"]) and (limits := known_limits(self._threads)):
+        has_flops = any(task["flops"] for task in data["tasks"])  # only the CPU's tasks count them
+        if has_flops and (limits := open_device(DEFAULT, Options()).peak_rates(self._threads)):
             computing, reading = limits["flops_per_s"] / 1e9, limits["bytes_per_s"] / 1e9
             text.append(
                 f"This CPU's limits on {self._threads} thread(s): {computing:.0f} GFLOP/s, and "

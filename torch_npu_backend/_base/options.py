@@ -140,16 +140,20 @@ def _packages(value: Any) -> tuple[str, ...]:
     return tuple(item.strip() for item in items if item.strip())
 
 
-def _option(default: Any, parse: Callable[[Any], Any], in_key: bool = True) -> Any:
-    """An option is part of the cache key unless it says here that it can't change a program."""
-    return field(default=default, metadata={"parse": parse, "in_key": in_key})
+def _option(
+    default: Any, parse: Callable[[Any], Any], in_key: bool = True, by_device: bool = False
+) -> Any:
+    """An option is part of the cache key unless it says here that it can't change a program.
+    One that is `by_device` is ignored by each device whose Target doesn't list it."""
+    metadata = {"parse": parse, "in_key": in_key, "by_device": by_device}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Options:
     # The device's own identity is in the key, and so is the graph that placement leaves it.
     device: str = _option("auto", _device, in_key=False)
-    soc: str | None = _option(None, _name, in_key=False)
+    soc: str | None = _option(None, _name, in_key=False, by_device=True)
     fallback: bool = _option(True, _flag, in_key=False)
     cpu_ops: tuple[str, ...] = _option((), _ops, in_key=False)
     min_region_size: int | None = _option(None, lambda v: v and _count(v), in_key=False)
@@ -157,13 +161,14 @@ class Options:
     precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))
     shapes: str = _option("adaptive", lambda v: one_of(v, ("strict", "adaptive", "full")), False)
     max_programs: int = _option(32, _positive, in_key=False)
-    streams: int = _option(1, _streams)
-    check_overflow: bool = _option(False, _flag, in_key=False)  # it changes the graph
-    power: str = _option("default", _level, in_key=False)  # applies when a program is loaded
-    priority: str = _option("default", _level)
-    bandwidth: str = _option("default", _level, in_key=False)
-    op_packages: tuple[str, ...] = _option((), _packages)
-    tune: bool = _option(False, _flag)
+    streams: int = _option(1, _streams, by_device=True)
+    # This changes the Graph or the device's identity, which are both in the key.
+    check_overflow: bool = _option(False, _flag, in_key=False, by_device=True)
+    power: str = _option("default", _level, in_key=False, by_device=True)  # used when loading
+    priority: str = _option("default", _level, by_device=True)
+    bandwidth: str = _option("default", _level, in_key=False, by_device=True)
+    op_packages: tuple[str, ...] = _option((), _packages, by_device=True)
+    tune: bool = _option(False, _flag, by_device=True)
     cache_dir: Path | None = _option(None, _folder, in_key=False)
     cache_version: str = _option("", str)
     cache_max_bytes: int = _option(10 * 2**30, _bytes, in_key=False)
@@ -179,6 +184,10 @@ class Options:
     def changed(self, *names: str) -> list[str]:
         """Those of `names` that don't have their default."""
         return [name for name in names if getattr(self, name) != getattr(Options, name)]
+
+    def changed_for_devices(self) -> list[str]:
+        """Those that are set, and that only some devices heed."""
+        return self.changed(*(f.name for f in fields(self) if f.metadata["by_device"]))
 
     def key(self) -> str:
         return repr([(f.name, getattr(self, f.name)) for f in fields(self) if f.metadata["in_key"]])

@@ -52,7 +52,7 @@ def _culprits(ops: Ops, placement: Placement, programs: Programs, error: Unbuild
         region, device = region_of(members, placement), programs.device
         graph = lower_region(region, placement, device, Sizes({}))
         # What a mask is added to, for one, may lie outside the part.
-        if not graph.results or device.objections(simplified := simplify(graph)):
+        if not graph.results or device.graph_refusals(simplified := simplify(graph)):
             return False
         try:
             artifact = making.build(device, graph, simplified, Dump(None))

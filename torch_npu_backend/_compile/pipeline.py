@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import sympy
@@ -70,11 +70,15 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
     dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
     job = Job(device, options, GraphRecord(info.name, info.mode), dump, graph.role != "backward")
-    if not device.specializes:
+    target = device.target
+    if target.inference_only and graph.role != "inference":
+        return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    if not target.fixed_sizes:
         mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
         return compile_module(job, graph.module, info.reason)
-    if graph.role != "inference":
-        return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    if not target.bakes_weights or graph.role != "inference":
+        graph = replace(graph, weights=frozenset())
+    tried = tried and target.needs_trial
     too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
     overflow = on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
 
@@ -117,13 +121,17 @@ def divide(
     """Place each op, group the device's into regions, and build those."""
     device, options = job.device, job.options
     programs = Programs(device, options, job.record, job.dump, trials=trials)
-    smallest = options.min_region_size or device.min_region_size
+    smallest = options.min_region_size or 1
     refused: dict[fx.Node, str] = {}
     while True:  # again for as long as building blames some ops
         placement = place(module, device, options, refusal, sources, refused)
-        if device.half_only and not refusal and separate_state(module, placement.heavy):
+        if (
+            device.target.computes_in_float16
+            and not refusal
+            and separate_state(module, placement.heavy)
+        ):
             continue
-        if device.specializes:
+        if device.target.few_regions:
             steps = offload.partition_for_offload(placement, device, smallest)
         else:
             steps = partition(placement, smallest)
@@ -135,7 +143,7 @@ def divide(
         refused |= blamed
     programs.trials = None  # it holds the first call's tensors
     regions = len(built)
-    if device.specializes and fallbacks:
+    if device.target.few_regions and fallbacks:
         # The default device compiles what an NPU leaves, so far as it can take it.
         helper = open_device(DEFAULT, options)
         leftovers = offload.place_leftovers(placement, helper, options)

@@ -140,7 +140,7 @@ class Programs:
         try:
             simplified = simplify(graph)
             dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
-            if objections := self.device.objections(simplified):
+            if objections := self.device.graph_refusals(simplified):
                 named = {node.origin.name: why for node, why in objections.items() if node.origin}
                 raise Unbuildable(next(iter(objections.values())), objections=named)
             return making.build(self.device, graph, simplified, dump)

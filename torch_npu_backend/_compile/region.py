@@ -141,10 +141,8 @@ class RegionRunner:
     def _build(self, fixed: Symbols, symbols: Symbols) -> Variant:
         sizes = Sizes(fixed)
         device = self._programs.device
-        # An NPU has no inf to look for, and watches in its own way.
-        watch = (
-            Watch() if self._programs.options.check_overflow and not device.specializes else None
-        )
+        adds_checks = self._programs.options.check_overflow and not device.target.finds_overflow
+        watch = Watch() if adds_checks else None
         graph = lower_region(self._region, self._placement, device, sizes, watch)
         if computes_nothing(graph):
             return Variant(None, [])

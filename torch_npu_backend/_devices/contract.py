@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from npu_codegen.ir.graph import Graph, Node, Origin
+from npu_codegen.targets.target import Target
 from torch_npu_backend._base.artifact import Artifact
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def keep_saturated() -> Iterator[None]:
 
 
 class Rejected(Exception):
-    """The vendor's compiler refused a Graph, crashed on it, or ran out of time."""
+    """The vendor's compiler turned a program down, crashed on it, or ran out of time."""
 
     def __init__(self, message: str, lasting: bool = True) -> None:
         super().__init__(message)
@@ -81,15 +82,8 @@ class Executable(Protocol):
 class Device(ABC):
     """Making one is cheap: vendor libraries load when they are first needed."""
 
-    min_region_size = 1
-    # Whether its programs are for inference with fixed sizes and weights. Such a device gets few,
-    # large regions, and the default device runs what it leaves.
-    specializes = False
-    # Whether it computes in float16, whatever the model's types. State then stays off it.
-    half_only = False
+    target: Target
     loads_apart = False  # whether `load_apart` differs from `load`
-    # The schemes of the quantized layers that it runs, such as "w8a8", or None for all.
-    schemes: tuple[str, ...] | None = ()
     needs_selftest = False  # before `auto` may take it
 
     def __init__(self, options: Options) -> None:
@@ -97,10 +91,6 @@ class Device(ABC):
 
     @abstractmethod
     def info(self) -> DeviceInfo: ...
-
-    @abstractmethod
-    def check_options(self) -> list[str]:
-        """The names of the options that are set and that it ignores. Raises for a bad value."""
 
     @abstractmethod
     def identity(self) -> str:
@@ -117,6 +107,12 @@ class Device(ABC):
     @abstractmethod
     def load(self, artifact: Artifact) -> Executable: ...
 
+    def check_options(self) -> list[str]:
+        """The names of the options that are set and that it ignores. Raises for a bad value."""
+        options, target = self.options, self.target
+        ignored = [name for name in options.changed_for_devices() if name not in target.options]
+        return [*ignored, "shapes"] if target.fixed_sizes and options.shapes == "full" else ignored
+
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact | None:
         """A slower lowering that leaves the vendor's compiler less freedom, if it has one. It is
         tried when the first gives a wrong answer."""
@@ -129,9 +125,9 @@ class Device(ABC):
     def narrows(self) -> bool:
         """Whether float32 results have only float16's digits."""
         precision = self.options.precision
-        return precision == "fp16" or (self.half_only and precision != "exact")
+        return precision == "fp16" or (self.target.computes_in_float16 and precision != "exact")
 
-    def objections(self, graph: Graph) -> dict[Node, str]:
+    def graph_refusals(self, graph: Graph) -> dict[Node, str]:
         """The refusals that need a whole Graph, such as those of its constants' values."""
         return {}
 
@@ -150,6 +146,10 @@ class Device(ABC):
     def details(self) -> dict[str, str]:
         """The facts that a bug report needs."""
         return {}
+
+    def peak_rates(self, threads: int) -> dict[str, float] | None:
+        """Its measured `flops_per_s` and `bytes_per_s`, which the profiler shows."""
+        return None
 
     def note_selftest(self, passed: bool) -> None:
         """With `needs_selftest`, keep the verdict for `has_passed_selftest`."""

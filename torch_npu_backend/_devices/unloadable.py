@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from npu_codegen.targets.target import Target
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Device, DeviceInfo
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Unloadable(Device):
+    target = Target()
+
     def __init__(self, options: Options, name: str, error: Exception) -> None:
         super().__init__(options)
         self._info = DeviceInfo(name, False, "hardware", f"importing it raised {error!r}")
@@ -22,7 +25,7 @@ class Unloadable(Device):
     def why_broken(self) -> str | None:
         return self._info.reason
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _raise(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DeviceError(f"the {self._info.name} device is unavailable: {self._info.reason}")
 
-    check_options = identity = refusal = build = load = _refuse
+    check_options = identity = refusal = build = load = _raise

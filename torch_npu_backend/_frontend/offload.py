@@ -26,7 +26,7 @@ def partition_for_offload(
     for node in placement.places:
         if not late.isdisjoint(node.all_input_nodes):
             late.add(node)
-    if device.half_only:
+    if device.target.computes_in_float16:
         keep_digits(placement, late, device.options.fallback)
     _move_preparation(placement, late)
     steps = partition(placement, min_region_size)

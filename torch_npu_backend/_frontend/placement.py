@@ -116,7 +116,7 @@ def place(
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
-        if device.half_only and nodes.IS_STATE in node.meta:
+        if device.target.computes_in_float16 and nodes.IS_STATE in node.meta:
             if any(map(_is_arithmetic, made)):
                 raise Unsupported(KEEPS_STATE)
             return Place.python  # it is the copy of the device's new values into the state

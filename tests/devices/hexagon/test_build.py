@@ -21,10 +21,10 @@ from npu_codegen.targets.hexagon import operators
 from support import placed
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import build, child, probe, processes, worker
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.provider import Provider
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
-TARGET = Target("CPU", {"soc_model": "57"})
+PROVIDER = Provider("CPU", {"soc_model": "57"})
 
 # The real compiler, in a child that first misbehaves if the model holds a Tanh.
 SABOTAGED = """
@@ -71,11 +71,11 @@ def forbid_compiling(monkeypatch):
 
 @pytest.fixture(scope="module")
 def doubling():
-    return probe._build(TARGET)
+    return probe._build(PROVIDER)
 
 
 def assert_doubles(files):
-    (result,) = child.run_once(files, TARGET, ["y"], {"x": probe.X})
+    (result,) = child.run_once(files, PROVIDER, ["y"], {"x": probe.X})
     np.testing.assert_array_equal(result, 2 * probe.X)
 
 
@@ -127,19 +127,19 @@ def test_a_broken_compiler_blames_no_op_and_is_not_remembered(run_in_children, t
 
 
 def test_a_backend_that_cannot_start_is_no_unsupported_op(tmp_path):
-    target = Target("CPU", {"soc_model": "57", "backend_path": str(tmp_path / "absent.so")})
+    provider = Provider("CPU", {"soc_model": "57", "backend_path": str(tmp_path / "absent.so")})
     with pytest.raises(npu.DeviceError, match=r"SetupBackend failed.*absent\.so.*libcdsprpc"):
-        probe._build(target)
+        probe._build(provider)
 
 
 def test_a_child_serves_many_requests_and_threads_get_their_own(doubling):
     processes.end_all()
     assert_doubles(doubling)
     (first,) = idle_children()
-    assert_doubles(probe._build(TARGET))
+    assert_doubles(probe._build(PROVIDER))
     assert idle_children() == [first]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: assert_doubles(probe._build(TARGET)), range(6)))
+        list(pool.map(lambda _: assert_doubles(probe._build(PROVIDER)), range(6)))
 
 
 def test_a_child_ends_when_it_is_idle_or_has_grown(doubling, monkeypatch):
@@ -161,9 +161,9 @@ def test_a_busy_child_ends_with_its_parent(tmp_path):
     )
     program = f"""
 import sys
-from torch_npu_backend._devices.hexagon import processes, target
+from torch_npu_backend._devices.hexagon import processes, provider
 processes.COMMAND = [sys.executable, "-c", {hanging!r}]
-processes.ask(target.Target("CPU", {{}}), {{"action": "run", "folder": {str(tmp_path)!r}}}, 120)
+processes.ask(provider.Provider("CPU", {{}}), {{"action": "run", "folder": {str(tmp_path)!r}}}, 120)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -225,7 +225,7 @@ def test_a_full_disk_blames_no_op_and_is_not_remembered(sabotage, tmp_path):
 def test_temporary_files_may_be_in_a_folder_of_any_name(monkeypatch, tmp_path):
     (folder := tmp_path / "José 文").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    assert_doubles(probe._build(TARGET))
+    assert_doubles(probe._build(PROVIDER))
     assert not list(folder.iterdir())
 
 

@@ -16,7 +16,7 @@ from support import compiled, placed
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import DeviceInfo
-from torch_npu_backend._devices.hexagon import child, probe, target, vendor
+from torch_npu_backend._devices.hexagon import child, probe, provider, vendor
 
 X = torch.linspace(-2, 2, 16).view(4, 4)
 
@@ -43,7 +43,7 @@ def hexagon():
 
 
 def settings(mode=None, **options):
-    return target.choose_target(read_options(options, mode), "emulator").settings
+    return provider.choose_provider(read_options(options, mode), "emulator").settings
 
 
 def test_the_emulator_is_listed_but_never_chosen():
@@ -63,7 +63,7 @@ def test_a_fresh_process_needs_no_compiler_and_prints_no_noise():
 
 
 def test_auto_takes_hardware_only_if_the_provider_finds_it(monkeypatch):
-    monkeypatch.setattr(target.platform, "machine", lambda: "ARM64")
+    monkeypatch.setattr(provider.platform, "machine", lambda: "ARM64")
     assert "no Hexagon NPU was found" in hexagon().reason
     assert choose_device(read_options()).info().name == "host"
 
@@ -79,9 +79,9 @@ def test_auto_takes_hardware_only_if_the_provider_finds_it(monkeypatch):
 @pytest.fixture
 def listed_npu(monkeypatch):
     """The emulator passes for hardware. Returns the provider's settings, for the test to change."""
-    emulated = target.Target("CPU", {"soc_model": "57"})
-    monkeypatch.setattr(target, "discover", lambda: DeviceInfo("hexagon", True, "hardware"))
-    monkeypatch.setattr(target, "choose_target", lambda *_: emulated)
+    emulated = provider.Provider("CPU", {"soc_model": "57"})
+    monkeypatch.setattr(provider, "discover", lambda: DeviceInfo("hexagon", True, "hardware"))
+    monkeypatch.setattr(provider, "choose_provider", lambda *_: emulated)
     monkeypatch.setattr(probe, "_findings", {})
     npu.backend.reset()  # so that it warns again
     return emulated.settings
@@ -106,7 +106,7 @@ def test_auto_passes_over_an_npu_whose_backend_does_not_start(listed_npu, tmp_pa
 
 
 def test_auto_passes_over_libraries_that_do_not_load(monkeypatch):
-    monkeypatch.setattr(target.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(provider.platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(vendor, "provider_devices", mock.Mock(side_effect=OSError("old glibc")))
     npu.backend.reset()
     with pytest.warns(UserWarning, match="passes over hexagon.*old glibc"):
@@ -171,8 +171,8 @@ def home_after(program, tmp_path, **variables):
 
 def test_telemetry_is_off_here_and_in_the_child(tmp_path):
     program = """
-from torch_npu_backend._devices.hexagon import probe, session, target
-emulator = target.Target("CPU", {"soc_model": "57"})
+from torch_npu_backend._devices.hexagon import probe, session, provider
+emulator = provider.Provider("CPU", {"soc_model": "57"})
 session.Session(probe._build(emulator), emulator).run(["y"], {"x": probe.X})
 """
     assert home_after(program, tmp_path) == {"seen": "1\n1\n"}
@@ -184,7 +184,7 @@ def test_the_users_own_telemetry_setting_is_kept(tmp_path):
 
 
 def test_a_missing_extra_names_the_remedy(monkeypatch):
-    monkeypatch.setattr(target, "MODULES", ("a_module_that_is_not_installed",))
+    monkeypatch.setattr(provider, "MODULES", ("a_module_that_is_not_installed",))
     assert not hexagon().available
     with pytest.raises(npu.DeviceError, match=r"pip install .*\[hexagon\]"):
         on_npu(torch.relu)(X)

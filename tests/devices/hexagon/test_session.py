@@ -15,15 +15,15 @@ import torch_npu_backend as npu
 from hexagon_support import assert_near, on_npu, reasons
 from torch_npu_backend._devices.contract import Declined
 from torch_npu_backend._devices.hexagon import probe, session, vendor
+from torch_npu_backend._devices.hexagon.provider import Provider
 from torch_npu_backend._devices.hexagon.session import Session
-from torch_npu_backend._devices.hexagon.target import Target
 
-TARGET = Target("CPU", {"soc_model": "57"})
+PROVIDER = Provider("CPU", {"soc_model": "57"})
 
 
 @pytest.fixture(scope="module")
 def doubling():
-    return probe._build(TARGET)
+    return probe._build(PROVIDER)
 
 
 @pytest.fixture
@@ -71,9 +71,9 @@ def assert_doubles(loaded):
 
 
 def test_the_least_recently_used_program_makes_room(doubling, small_npu):
-    first, second = Session(doubling, TARGET), Session(doubling, TARGET)
+    first, second = Session(doubling, PROVIDER), Session(doubling, PROVIDER)
     assert_doubles(first)
-    third = Session(doubling, TARGET)
+    third = Session(doubling, PROVIDER)
     assert_doubles(third)
     assert_doubles(first)
     assert small_npu.loads == 3
@@ -86,9 +86,9 @@ def test_a_program_that_never_fits_is_declined_and_tried_again_later(
     doubling, small_npu, monkeypatch
 ):
     small_npu.room = 0
-    patient = Session(doubling, TARGET)
+    patient = Session(doubling, PROVIDER)
     monkeypatch.setattr(session, "RETRY_SECONDS", 0)
-    eager = Session(doubling, TARGET)
+    eager = Session(doubling, PROVIDER)
     small_npu.room = 2
     with pytest.raises(Declined, match="no room in the domain"):
         assert_doubles(patient)
@@ -110,7 +110,7 @@ def test_a_program_survives_a_restart_and_leaves_no_file(
     monkeypatch.setattr(session, "IN_MEMORY_UP_TO_BYTES", in_memory_up_to)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     small_npu.room = 1
-    loaded = Session(doubling, TARGET)
+    loaded = Session(doubling, PROVIDER)
     for small_npu.restarts in range(3):
         assert_doubles(loaded)
     assert small_npu.loads == 3 and not list(tmp_path.iterdir())

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.targets.ascend.target import TARGET
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError, OptionError
@@ -29,7 +30,7 @@ _loading = threading.Lock()
 
 
 class AscendDevice(Device):
-    specializes = True
+    target = TARGET
     needs_selftest = True
 
     def __init__(self, options: Options) -> None:
@@ -69,11 +70,9 @@ class AscendDevice(Device):
         return None if self._kernel_compiler else NO_COMPILER
 
     def check_options(self) -> list[str]:
-        options = self.options
-        ignored = options.changed("power", "priority", "bandwidth", "op_packages", "tune")
-        ignored += options.changed("streams") if options.check_overflow else []
         self.identity()  # it raises for a bad `soc`
-        return [*ignored, "shapes"] if options.shapes == "full" else ignored
+        in_turn = self.options.changed("streams") if self.options.check_overflow else []
+        return super().check_options() + in_turn
 
     def identity(self) -> str:
         compiler = self._kernel_compiler and self._kernel_compiler.identity()

@@ -18,22 +18,22 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.provider import Provider
 
 
-def build(graph: Graph, target: Target, dump: Dump, watched: bool, guarded: bool) -> Artifact:
+def build(graph: Graph, provider: Provider, dump: Dump, watched: bool, guarded: bool) -> Artifact:
     try:
-        return _build(graph, target, dump, watched, guarded)
+        return _build(graph, provider, dump, watched, guarded)
     except Rejected as rejected:
         if rejected.lasting:
-            _require_working_compiler(target)
+            _require_working_compiler(provider)
         raise
 
 
 def _build(
-    graph: Graph, target: Target, dump: Dump, watched: bool = False, guarded: bool = False
+    graph: Graph, provider: Provider, dump: Dump, watched: bool = False, guarded: bool = False
 ) -> Artifact:
-    processes.start_early(target)
+    processes.start_early(provider)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         # It imports onnx, which takes a second. The child is starting meanwhile.
         from npu_codegen.targets.hexagon.model import render
@@ -44,7 +44,7 @@ def _build(
         model, context = Path(folder, "model.onnx"), Path(folder, vendor.CONTEXT)
         rendered = render(graph, model, _narrow, guarded)
         dump.write("model.onnx.txt", lambda: _as_text(model))
-        child.compile_model(model, context, target)
+        child.compile_model(model, context, provider)
         files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
     names = [port.name for port in rendered.results]
     measurements = [names.pop(len(graph.outputs) - 1)] if legal.measures else []
@@ -81,11 +81,11 @@ def _narrow(array: np.ndarray) -> np.ndarray:
     return torch.from_numpy(writable).to(torch.float16, copy=True).contiguous().numpy()
 
 
-def _require_working_compiler(target: Target) -> None:
+def _require_working_compiler(provider: Provider) -> None:
     """No op is to blame, and nothing should be remembered, if the simplest graph fails too."""
     x = ops.graph_input(TensorType(DType.f32, (8,)), (1,))
     try:
-        _build(Graph([x], [Output(x + x, (1,))]), target, Dump(None))
+        _build(Graph([x], [Output(x + x, (1,))]), provider, Dump(None))
     except Rejected as rejected:
         if not rejected.lasting:
             raise

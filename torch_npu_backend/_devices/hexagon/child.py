@@ -21,7 +21,7 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import processes, vendor
 from torch_npu_backend._devices.hexagon.processes import Outcome
-from torch_npu_backend._devices.hexagon.target import NO_LIBRARIES, Target
+from torch_npu_backend._devices.hexagon.provider import NO_LIBRARIES, Provider
 
 TIME_LIMIT_SECONDS = 900
 
@@ -45,16 +45,16 @@ NO_ROOM = re.compile(
 SPARE_BYTES = 2**16
 
 
-def compile_model(model: Path, context: Path, target: Target) -> None:
+def compile_model(model: Path, context: Path, provider: Provider) -> None:
     """Writes the context model, and its binary beside it."""
     folder = context.parent
     arguments = {"model": os.path.relpath(model, folder), "context": context.name}
-    _perform("compile", arguments, folder, target)
+    _perform("compile", arguments, folder, provider)
 
 
 def run_once(
     files: Mapping[str, bytes],
-    target: Target,
+    provider: Provider,
     names: Sequence[str],
     feeds: Mapping[str, np.ndarray],
 ) -> list[np.ndarray]:
@@ -66,7 +66,7 @@ def run_once(
                 (folder / name).write_bytes(data)
             for position, array in enumerate(feeds.values()):
                 np.save(folder / f"input{position}.npy", array, allow_pickle=False)
-            _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, target)
+            _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, provider)
             return [
                 np.load(folder / f"output{n}.npy", allow_pickle=False) for n in range(len(names))
             ]
@@ -74,21 +74,21 @@ def run_once(
         raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
 
 
-def _perform(action: str, arguments: dict[str, Any], folder: Path, target: Target) -> None:
-    request = {"action": action, "folder": str(folder), "arguments": arguments | asdict(target)}
+def _perform(action: str, arguments: dict[str, Any], folder: Path, provider: Provider) -> None:
+    request = {"action": action, "folder": str(folder), "arguments": arguments | asdict(provider)}
     given = set(folder.iterdir())
-    outcome = processes.ask(target, request, TIME_LIMIT_SECONDS)
+    outcome = processes.ask(provider, request, TIME_LIMIT_SECONDS)
     if _deserves_another_try(outcome):
         for leftover in set(folder.iterdir()) - given:
             leftover.unlink()
-        outcome = processes.ask(target, request, TIME_LIMIT_SECONDS, fresh=True)
+        outcome = processes.ask(provider, request, TIME_LIMIT_SECONDS, fresh=True)
     if _ran_out_of_room(outcome, folder):
         raise DeviceError(
             f"hexagon can't write its temporary files in {folder.parent}; "
             "make room there, or set TMPDIR to another folder"
         )
     if not outcome.succeeded:
-        raise _failure(outcome, action, target)
+        raise _failure(outcome, action, provider)
 
 
 def _deserves_another_try(outcome: Outcome) -> bool:
@@ -114,7 +114,7 @@ def _ran_out_of_room(outcome: Outcome, folder: Path) -> bool:
     return False
 
 
-def _failure(outcome: Outcome, action: str, target: Target) -> Exception:
+def _failure(outcome: Outcome, action: str, provider: Provider) -> Exception:
     who = "Qualcomm's compiler" if action == "compile" else "Qualcomm's runtime"
     ending = _signal(outcome) or f"status {outcome.status}"
     if outcome.timed_out:
@@ -136,7 +136,7 @@ def _failure(outcome: Outcome, action: str, target: Target) -> Exception:
     lasting = not _memory_is_limited()
     if outcome.error is not None:
         # A real NPU may be full, or restarting.
-        lasting &= action == "compile" or target.kind != "NPU"
+        lasting &= action == "compile" or provider.kind != "NPU"
         message = outcome.error.rpartition(" : ")[2].strip()
         return Rejected(f"{who} failed: {message[:300]}", lasting=lasting)
     if ending in CRASHES:

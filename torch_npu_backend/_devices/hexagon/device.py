@@ -9,12 +9,13 @@ from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.hexagon.legalize import prepare
 from npu_codegen.targets.hexagon.objections import objections
 from npu_codegen.targets.hexagon.support import why_not
+from npu_codegen.targets.hexagon.target import TARGET
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.hexagon import child, probe, target
+from torch_npu_backend._devices.hexagon import child, probe, provider
 from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
@@ -22,40 +23,37 @@ from torch_npu_backend._devices.hexagon.session import Session
 
 
 class HexagonDevice(Device):
-    specializes = True
-    half_only = True
+    target = TARGET
     loads_apart = True
-    schemes = ("w8a8", "w8a16")
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._info = target.discover()
+        self._info = provider.discover()
         self._watched = options.precision != "fp16"
 
     @functools.cached_property
-    def _target(self) -> target.Target:
-        return target.choose_target(self.options, self._info.mode)
+    def _provider(self) -> provider.Provider:
+        return provider.choose_provider(self.options, self._info.mode)
 
     def info(self) -> DeviceInfo:
         return self._info
 
     def check_options(self) -> list[str]:
-        target.choose_target(self.options, self._info.mode)
-        ignored = self.options.changed("bandwidth", "streams")
-        ignored += [] if self._watched else self.options.changed("check_overflow")
-        return [*ignored, "shapes"] if self.options.shapes == "full" else ignored
+        provider.choose_provider(self.options, self._info.mode)
+        unwatched = [] if self._watched else self.options.changed("check_overflow")
+        return super().check_options() + unwatched
 
     def why_broken(self) -> str | None:
         if reason := self._info.reason:
-            return reason if reason.startswith(target.NO_LIBRARIES) else None
-        return probe.why_broken(self._target, self.identity(), self.options.cache)
+            return reason if reason.startswith(provider.NO_LIBRARIES) else None
+        return probe.why_broken(self._provider, self.identity(), self.options.cache)
 
     def identity(self) -> str:
         # A binary loads without complaint on a chip that it was not built for.
-        chip = self._target.settings.get("soc_model") or target.detected_chip()
-        libraries = map(target.package_library, self.options.op_packages)
+        chip = self._provider.settings.get("soc_model") or provider.detected_chip()
+        libraries = map(provider.package_library, self.options.op_packages)
         packages = [hashlib.sha256(library.read_bytes()).hexdigest() for library in libraries]
-        return f"hexagon {self._info.mode} {chip} {target.vendor_versions()} {packages}"
+        return f"hexagon {self._info.mode} {chip} {provider.vendor_versions()} {packages}"
 
     def refusal(self, node: Node) -> str | None:
         # Arithmetic on float16 tensors is float32 in the Graph too, so only tensors tell.
@@ -64,21 +62,21 @@ class HexagonDevice(Device):
             return f'precision is "exact", and the NPU would narrow {node.dtype} to f16'
         return why_not(node)
 
-    def objections(self, graph: Graph) -> dict[Node, str]:
+    def graph_refusals(self, graph: Graph) -> dict[Node, str]:
         return objections(prepare(graph).graph, self._watched)
 
     def build(self, graph: Graph, dump: Dump) -> Artifact:
-        return build(graph, self._target, dump, self._watched, guarded=False)
+        return build(graph, self._provider, dump, self._watched, guarded=False)
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
-        return build(graph, self._target, dump, self._watched, guarded=True)
+        return build(graph, self._provider, dump, self._watched, guarded=True)
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
-        session = Session(artifact.files, self._target)
+        session = Session(artifact.files, self._provider)
         return HexagonExecutable(artifact, session.run, self._info.mode)
 
     def load_apart(self, artifact: Artifact) -> HexagonExecutable:
-        run = functools.partial(child.run_once, artifact.files, self._target)
+        run = functools.partial(child.run_once, artifact.files, self._provider)
         return HexagonExecutable(artifact, run, self._info.mode)
 
     def load_foreign(self, path: Path) -> ContextModel | None:
@@ -86,4 +84,4 @@ class HexagonDevice(Device):
             return None
         if not self._info.available:
             raise DeviceError(f"{path} is for hexagon, which is unavailable: {self._info.reason}")
-        return ContextModel(path, self._target)
+        return ContextModel(path, self._provider)

@@ -9,7 +9,7 @@ import torch
 
 from torch_npu_backend._base.errors import DeviceError, PackageError
 from torch_npu_backend._devices.hexagon import loading, vendor
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.provider import Provider
 
 # The type of a node as protobuf writes it: field 4, of 9 bytes.
 CONTEXT_NODE = b"\x22\x09EPContext"
@@ -24,9 +24,9 @@ def is_context_model(path: Path) -> bool:
 class ContextModel:
     """Takes tensors in the model's order or by its names. Returns one tensor, or a tuple."""
 
-    def __init__(self, path: Path, target: Target) -> None:
+    def __init__(self, path: Path, provider: Provider) -> None:
         _refuse_a_fork()
-        self._path, self._target = path.absolute(), target
+        self._path, self._provider = path.absolute(), provider
         self._dtypes, binaries = _read_model(self._path)
         self._stamps = {file: _stamp(file) for file in (self._path, *binaries)}
         try:
@@ -52,7 +52,7 @@ class ContextModel:
         return results[0] if len(results) == 1 else results
 
     def _open(self) -> Any:
-        kind, settings = self._target.kind, self._target.settings
+        kind, settings = self._provider.kind, self._provider.settings
         return loading.load(lambda: vendor.open_session(self._path, kind, settings))
 
     def _run(self, feeds: dict[str, np.ndarray]) -> Any:

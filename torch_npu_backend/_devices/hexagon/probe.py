@@ -11,33 +11,33 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._devices.contract import Declined, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
+from torch_npu_backend._devices.hexagon.provider import Provider
 from torch_npu_backend._devices.hexagon.session import Session
-from torch_npu_backend._devices.hexagon.target import Target
 
 X = np.arange(8, dtype=np.float16).reshape(1, 8)
 
 _findings: dict[str, str | None] = {}
 
 
-def why_broken(target: Target, identity: str, cache: Cache) -> str | None:
+def why_broken(provider: Provider, identity: str, cache: Cache) -> str | None:
     """Found once in a process. A failure is never stored: the user may yet repair its cause."""
-    key = cache_key(identity, "probe", repr(target))
+    key = cache_key(identity, "probe", repr(provider))
     if key not in _findings:
         try:
-            _probe(target, key, cache)
+            _probe(provider, key, cache)
             _findings[key] = None
         except (Rejected, Declined, DeviceError, OSError) as error:
             _findings[key] = f"adding two float16 tensors fails: {error}"
     return _findings[key]
 
 
-def _probe(target: Target, key: str, cache: Cache) -> None:
+def _probe(provider: Provider, key: str, cache: Cache) -> None:
     if not (artifact := cache.get(key)):
-        artifact = Artifact({}, _build(target))
-        _check(child.run_once(artifact.files, target, ["y"], {"x": X}))
+        artifact = Artifact({}, _build(provider))
+        _check(child.run_once(artifact.files, provider, ["y"], {"x": X}))
         cache.put(key, artifact)
     # It has run in a child without a crash. The driver or our rights may have changed since.
-    _check(Session(artifact.files, target).run(["y"], {"x": X}))
+    _check(Session(artifact.files, provider).run(["y"], {"x": X}))
 
 
 def _check(results: list[np.ndarray]) -> None:
@@ -45,8 +45,8 @@ def _check(results: list[np.ndarray]) -> None:
         raise DeviceError("the sum is wrong")
 
 
-def _build(target: Target) -> dict[str, bytes]:
-    processes.start_early(target)
+def _build(provider: Provider) -> dict[str, bytes]:
+    processes.start_early(provider)
     from onnx import TensorProto, helper
 
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, X.shape) for name in "xy")
@@ -56,7 +56,7 @@ def _build(target: Target) -> dict[str, bytes]:
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
         try:
-            child.compile_model(path, Path(folder, vendor.CONTEXT), target)
+            child.compile_model(path, Path(folder, vendor.CONTEXT), provider)
         except Rejected as rejected:
             if not rejected.lasting:
                 raise

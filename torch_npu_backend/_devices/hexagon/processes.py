@@ -16,7 +16,7 @@ from typing import Any
 
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.hexagon import worker
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.provider import Provider
 
 # -P keeps the script's folder, with its common module names, off the child's path.
 COMMAND = [sys.executable, "-P", worker.__file__]
@@ -50,8 +50,8 @@ class Outcome:
 
 
 class Child:
-    def __init__(self, target: Target) -> None:
-        self.target = target  # it serves no other, since the libraries may keep settings
+    def __init__(self, provider: Provider) -> None:
+        self.provider = provider  # it serves no other, since the libraries may keep settings
         self.fresh = True
         self.reusable = True
         self._log: deque[str] = deque(maxlen=LOG_LINES)
@@ -114,13 +114,15 @@ _idle: list[Child] = []
 _running: "set[subprocess.Popen[bytes]]" = set()
 
 
-def ask(target: Target, request: dict[str, Any], time_limit: float, fresh: bool = False) -> Outcome:
-    child = _take(target, fresh) or Child(target)
+def ask(
+    provider: Provider, request: dict[str, Any], time_limit: float, fresh: bool = False
+) -> Outcome:
+    child = _take(provider, fresh) or Child(provider)
     keep = False
     try:
         outcome = child.ask(request, time_limit)
         # An op package's library may have been rebuilt by the next request.
-        keep = outcome.succeeded and child.reusable and "op_packages" not in target.settings
+        keep = outcome.succeeded and child.reusable and "op_packages" not in provider.settings
         return outcome
     finally:
         if keep:
@@ -129,16 +131,16 @@ def ask(target: Target, request: dict[str, Any], time_limit: float, fresh: bool 
             child.end()
 
 
-def start_early(target: Target) -> None:
+def start_early(provider: Provider) -> None:
     """Have a child load the vendor's libraries while its request is being prepared."""
-    _put_back(_take(target, fresh=False) or Child(target))
+    _put_back(_take(provider, fresh=False) or Child(provider))
 
 
-def _take(target: Target, fresh: bool) -> Child | None:
+def _take(provider: Provider, fresh: bool) -> Child | None:
     with _lock:
         _idle[:] = [child for child in _idle if child.reusable]
         for child in reversed(_idle):
-            if child.target == target and (child.fresh or not fresh):
+            if child.provider == provider and (child.fresh or not fresh):
                 _idle.remove(child)
                 return child
     return None

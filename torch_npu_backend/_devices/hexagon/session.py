@@ -16,7 +16,7 @@ import numpy as np
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Declined
 from torch_npu_backend._devices.hexagon import loading, vendor
-from torch_npu_backend._devices.hexagon.target import Target
+from torch_npu_backend._devices.hexagon.provider import Provider
 
 # A failed load costs every other program its place, so it isn't repeated on each call.
 RETRY_SECONDS = 60
@@ -28,8 +28,8 @@ _sessions: "list[weakref.ref[Session]]" = []
 
 
 class Session:
-    def __init__(self, files: Mapping[str, bytes], target: Target) -> None:
-        self._target = target
+    def __init__(self, files: Mapping[str, bytes], provider: Provider) -> None:
+        self._provider = provider
         self._files: dict[str, bytes | BinaryIO] = dict(files)
         self._loaded: Any = None
         self._last_used = time.monotonic()
@@ -76,7 +76,7 @@ class Session:
 
     def _open(self, folder: Path) -> Any:
         """Any failure may mean that the NPU's memory is full."""
-        kind, settings = self._target.kind, self._target.settings
+        kind, settings = self._provider.kind, self._provider.settings
         while True:
             try:
                 return loading.load(lambda: vendor.open_program(folder, kind, settings))

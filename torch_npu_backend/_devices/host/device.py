@@ -15,6 +15,7 @@ from npu_codegen.program.program import assemble, format_program, schedule
 from npu_codegen.targets.host.kernels import render_kernel
 from npu_codegen.targets.host.task_code import render_units
 from npu_codegen.targets.host.weights import is_quantized, prepare_weights
+from npu_codegen.targets.target import Target
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError, DeviceError
@@ -45,7 +46,7 @@ FLOAT32_ONLY = ("convolution", "pool", "attention")
 
 
 class HostDevice(Device):
-    schemes = None
+    target = Target(schemes=None, options=frozenset({"streams", "check_overflow", "tune"}))
 
     @functools.cached_property
     def _compiler(self) -> Compiler | None:
@@ -56,10 +57,13 @@ class HostDevice(Device):
         return DeviceInfo("host", reason is None, "cpu", reason)
 
     def check_options(self) -> list[str]:
-        options = self.options
-        ignored = options.changed("soc", "power", "priority", "bandwidth", "op_packages")
-        unmet = options.precision == "fp16" and options.freeze is False
-        return ignored + ["precision"] * unmet
+        unmet = self.options.precision == "fp16" and self.options.freeze is False
+        return super().check_options() + ["precision"] * unmet
+
+    def peak_rates(self, threads: int) -> dict[str, float] | None:
+        from torch_npu_backend._devices.host.limits import known_limits
+
+        return known_limits(threads)
 
     def identity(self) -> str:
         return f"host {_machine()} {self._compiler and self._compiler.identity()}"

@@ -20,7 +20,7 @@ COPIES = (aten.clone.default, aten._to_copy.default)
 
 
 def require_schemes(module: fx.GraphModule, device: Device) -> None:
-    offered = device.schemes
+    offered = device.target.schemes
     if offered is None or not module.graph.find_nodes(op="call_function", target=DEQUANTIZE):
         return
     for node in module.graph.nodes:

@@ -38,9 +38,11 @@ POWER_MODES = {"low": "power_saver", "normal": "balanced", "high": "burst"}
 
 
 @dataclass(frozen=True)
-class Target:
-    kind: str  # of the provider's device
-    settings: dict[str, str]  # the provider's options
+class Provider:
+    """How to open Qualcomm's execution provider for ONNX Runtime."""
+
+    kind: str  # of its device
+    settings: dict[str, str]
 
 
 def discover() -> DeviceInfo:
@@ -64,7 +66,7 @@ def _why_no_hardware() -> str | None:
     return None if found else "no Hexagon NPU was found; check that Qualcomm's driver is installed"
 
 
-def choose_target(options: Options, mode: str) -> Target:
+def choose_provider(options: Options, mode: str) -> Provider:
     hardware = mode == "hardware"
     settings = {}
     if chip := options.soc or (None if hardware else EMULATED_CHIP):
@@ -77,7 +79,7 @@ def choose_target(options: Options, mode: str) -> Target:
         settings["htp_graph_finalization_optimization_mode"] = "3"
     if options.op_packages:
         settings["op_packages"] = ",".join(map(_with_absolute_path, options.op_packages))
-    return Target("NPU" if hardware else "CPU", settings)
+    return Provider("NPU" if hardware else "CPU", settings)
 
 
 def _chip_number(chip: str) -> int:
