@@ -148,6 +148,7 @@ def _plans(job: Job, traced: Traced, written: Sequence[torch.Tensor], parts: Par
         for position, (_, tensor) in traced.weights.items()
         if not changing or tensor.untyped_storage().data_ptr() not in changing
     ]
+    mark_weights(traced.module, steady, state=traced.weights.keys() - steady)
     plans = []
     for sizes, division in _divisions(job, traced, steady):
         plans.append({"sizes": sizes} | describe_plan(division, traced, parts))
@@ -160,7 +161,6 @@ def _divisions(
 ) -> Iterator[tuple[list[int] | None, Division[Built]]]:
     """One for all sizes, or else one for each value of the symbols."""
     if not job.device.target.fixed_sizes:
-        mark_weights(traced.module, steady)
         yield None, divide(job, traced.module, build_regions, sources=traced.sources)
         return
     bakes = job.device.target.bakes_weights and job.options.freeze is not False

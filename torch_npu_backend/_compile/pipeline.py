@@ -73,8 +73,8 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
     target = device.target
     if target.inference_only and graph.role != "inference":
         return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
     if not target.fixed_sizes:
-        mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
         return compile_module(job, graph.module, info.reason)
     if not target.bakes_weights or graph.role != "inference":
         graph = replace(graph, weights=frozenset())

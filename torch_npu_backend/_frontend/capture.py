@@ -1,5 +1,6 @@
 """From Dynamo's graph to functional ATen graphs, through AOTAutograd."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +11,14 @@ from torch import fx
 
 from torch_npu_backend._frontend.draws import return_unused_draws, without_last
 from torch_npu_backend._frontend.faithful import faithful_tracing
-from torch_npu_backend._frontend.nodes import is_item, is_random
+from torch_npu_backend._frontend.nodes import NAME, is_item, is_random
 from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.overlap import guard_overlap
 from torch_npu_backend._frontend.quantized import pt2e
 from torch_npu_backend._frontend.shortcut import needs_no_wrappers, shortcut
+
+# Dynamo calls the input `fc.weight` L_self_modules_fc_parameters_weight_.
+_NAME_JOINTS = re.compile(r"^[LG]_(self_)?|_?(modules|parameters|buffers)_|_$")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class _Tracing:
     """Takes AOTAutograd's graphs, and notes what it found out about the function."""
 
     inputs: Sequence[Any]
+    names: Sequence[str]  # of the inputs
     compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]]
     plain_mode: bool
     written: Sequence[int] = ()  # the positions of the inputs that the graph writes to
@@ -39,6 +44,10 @@ class _Tracing:
         context = torch._guards.TracingContext.try_get()
         metadata = context.fw_metadata if context and role != "backward" else None
         weights = frozenset(metadata.static_input_indices if metadata else ())
+        parameters = module.graph.find_nodes(op="placeholder")
+        if metadata and len(parameters) == len(self.names):  # else inputs were merged or split
+            for parameter, name in zip(parameters, self.names, strict=True):
+                parameter.meta[NAME] = _NAME_JOINTS.sub(".", name).strip(".")
         compiled: Any = self.compile_graph(AtenGraph(module, role, weights))
         compiled._boxed_call = True
         if metadata is None:
@@ -65,7 +74,8 @@ def capture(
 
     # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
     plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
-    tracing = _Tracing(example_inputs, compile_graph, plain_mode)
+    names = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
+    tracing = _Tracing(example_inputs, names, compile_graph, plain_mode)
     # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
     trace = aot_autograd(
         decompositions=foreach.decompositions() | pt2e.decompositions(),

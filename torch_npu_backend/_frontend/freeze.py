@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from npu_codegen.ir.graph import Role
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._frontend import nodes
@@ -31,11 +32,17 @@ def freezable(module: fx.GraphModule, weights: Container[int]) -> list[int]:
     ]
 
 
-def mark_weights(module: fx.GraphModule, weights: Container[int]) -> None:
-    """For a device that takes its weights as inputs, and may prepare them."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    for position in freezable(module, weights):
-        inputs[position].meta[nodes.IS_WEIGHT] = not symbols_of(inputs[position])
+def mark_weights(
+    module: fx.GraphModule, weights: Container[int], state: Container[int] = ()
+) -> None:
+    """Give the inputs their roles. `weights` are the positions of parameters and buffers, and
+    `state` those of the buffers that any of the model's graphs is known to write to."""
+    written, steady = _with_bases(_written(module.graph)), set(freezable(module, weights))
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if position in state or (position in weights and node in written):
+            node.meta[nodes.ROLE] = Role.state
+        elif position in steady and not symbols_of(node):
+            node.meta[nodes.ROLE] = Role.weight
 
 
 def freeze(
@@ -151,8 +158,16 @@ def _is_part_of_view(node: fx.Node) -> bool:
 
 def _aliased(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory the caller receives, or the graph writes to."""
-    written = [n.all_input_nodes[0] for n in graph.nodes if nodes.mutates(n)]
-    found, pending = set(), [*graph.output_node().all_input_nodes, *written]
+    return _with_bases([*graph.output_node().all_input_nodes, *_written(graph)])
+
+
+def _written(graph: fx.Graph) -> list[fx.Node]:
+    return [node.all_input_nodes[0] for node in graph.nodes if nodes.mutates(node)]
+
+
+def _with_bases(pending: list[fx.Node]) -> set[fx.Node]:
+    """These nodes, and all that they are views of."""
+    found = set()
     while pending:
         found.add(node := pending.pop())
         if is_view(node) or _is_part_of_view(node):

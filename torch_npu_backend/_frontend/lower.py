@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_leaves
 from npu_codegen.errors import ShapeError, Unsupported
 from npu_codegen.ir import control, ops
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Node, Output, TensorType, Update, ancestors
+from npu_codegen.ir.graph import Graph, Node, Output, Role, TensorType, Update, ancestors
 from npu_codegen.ir.sizes import dense_order, dense_strides
 from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._frontend.nodes import (
     DTYPES,
-    IS_WEIGHT,
+    NAME,
     NO_OP,
+    ROLE,
     attribute_of,
     is_control,
     is_item,
@@ -55,9 +56,10 @@ class Lowering:
             return
         if isinstance(value, torch.Tensor):
             type_, strides = self.sizes.type(value), self.sizes.strides(value)
-            made = ops.graph_input(type_, strides, node.meta.get(IS_WEIGHT, False))
         else:
-            made = ops.graph_input(TensorType(SCALAR_DTYPES[type(value)], ()), ())
+            type_, strides = TensorType(SCALAR_DTYPES[type(value)], ()), ()
+        role, name = node.meta.get(ROLE, Role.argument), node.meta.get(NAME, node.name)
+        made = ops.graph_input(type_, strides, role, name)
         self.values[node] = self.inputs[node] = made
         self._known.add(made)
 

@@ -28,7 +28,7 @@ DTYPES = {
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
-IS_WEIGHT = "npu_weight"  # in the meta of an input that a device may freeze
+ROLE, NAME = "npu_role", "npu_name"  # in the meta of an input: its Role, and the user's name for it
 IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
 
 # Tracing has already checked what this asserts.

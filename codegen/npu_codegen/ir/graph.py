@@ -6,6 +6,7 @@ import itertools
 import textwrap
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 import sympy
@@ -35,6 +36,16 @@ class Origin:
     module: str = ""
 
 
+class Role(StrEnum):
+    """What an input is to the model."""
+
+    argument = "argument"  # it may be another tensor in each call
+    weight = "weight"  # a parameter or buffer that calls only read, so a device may prepare it
+    state = "state"  # a parameter or buffer that calls write to, such as a KV cache
+
+    __repr__ = StrEnum.__str__
+
+
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Any], Node]:
     def apply(node: Node, other: Any) -> Node:
         from npu_codegen.ir.ops import pointwise  # ops builds on this module
@@ -53,6 +64,7 @@ class Node:
     type: TensorType
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    name: str = ""  # of an input. As `origin`, it goes in messages, never in code or keys
     # A node is made after its inputs, so creation order is a valid order of execution.
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -72,8 +84,13 @@ class Node:
     def numel(self) -> Size:
         return product(self.type.shape)
 
+    @property
+    def role(self) -> Role | None:
+        """None unless this is an input."""
+        return self.attrs.get("role")
+
     def __repr__(self) -> str:
-        return f"<{self.op} {self.type}>"
+        return f"<{self.op} {self.name}{': ' if self.name else ''}{self.type}>"
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -167,7 +184,7 @@ def rebuild(
     settled: set[Node] = set()
     for node in sorted(graph.nodes, key=lambda node: node not in first):
         inputs = tuple(new[source] for source in node.inputs)
-        copy = Node(node.op, inputs, node.type, node.attrs, node.origin)
+        copy = Node(node.op, inputs, node.type, node.attrs, node.origin, node.name)
         new[node] = copy if node.op == "input" else rule(node, copy, new)
         for added in ancestors([new[node]], settled):
             added.origin = added.origin or node.origin

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_codegen.errors import InvalidGraph, ShapeError, Unsupported
 from npu_codegen.ir.dtypes import COMPLEX, FLOATS, HALVES, DType, Number, convert, limits
-from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.graph import Node, Role, TensorType
 from npu_codegen.ir.sizes import Shape, Size, canonical, is_static, product
 
 # Functions of floats. `round` takes ties to even.
@@ -46,9 +46,10 @@ class Function(Blob):
     is_source: bool
 
 
-def graph_input(type: TensorType, strides: Shape, weight: bool = False) -> Node:
-    """A `weight` is a parameter or buffer in inference, which the graph only reads."""
-    return Node("input", (), type, {"strides": strides} | ({"weight": True} if weight else {}))
+def graph_input(
+    type: TensorType, strides: Shape, role: Role = Role.argument, name: str = ""
+) -> Node:
+    return Node("input", (), type, {"strides": strides, "role": role}, name=name)
 
 
 def constant(type: TensorType, data: bytes | memoryview) -> Node:

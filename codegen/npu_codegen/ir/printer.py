@@ -4,14 +4,16 @@ from npu_codegen.ir.graph import Graph
 
 
 def format_graph(graph: Graph, origins: bool = False) -> str:
-    """Without `origins`, graphs that compute the same print the same: the cache keys on this."""
+    """`origins` adds names and source lines. The cache keys on the text without them."""
     names = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
     lines = [f"graph({', '.join(names[node] for node in graph.inputs)}) sizes {graph.symbols}"]
     for node in graph.nodes:
         operands = [names[source] for source in node.inputs]
         operands += [f"{name}={value!r}" for name, value in node.attrs.items()]
         line = f"  {names[node]}: {node.type} = {node.op}({', '.join(operands)})"
-        if origins and node.origin:
+        if origins and node.name:
+            line += f"  # {node.name}"
+        elif origins and node.origin:
             line += f"  # {node.origin.op} at {node.origin.source}"
         lines.append(line)
     lines += [f"  output {names[out.value]} strides={out.strides}" for out in graph.outputs]

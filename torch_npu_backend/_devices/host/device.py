@@ -94,7 +94,7 @@ class HostDevice(Device):
         freeze = self.options.freeze
         if freeze is None:
             freeze = self.options.precision == "fp16" or is_quantized(graph)
-        return [at for at, node in enumerate(graph.inputs) if freeze and node.attrs.get("weight")]
+        return [at for at, node in enumerate(graph.inputs) if freeze and node.role == "weight"]
 
     def load(self, artifact: Artifact) -> HostExecutable:
         if artifact.manifest["machine"] != _machine():

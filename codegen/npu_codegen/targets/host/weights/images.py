@@ -19,7 +19,7 @@ from npu_codegen.targets.host.weights.winograd import transformed_filters
 
 def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
     fixed = fixed_nodes(graph, frozen)
-    learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.attrs.get("weight")])
+    learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.role == "weight"])
     found = [node for node in graph.nodes if node.op == "convolution" and node not in fixed]
     # One convolution in the other layout would cost two transposes, so it is all or none.
     if not all(_has_kernel(node) and node.inputs[1] in learned for node in found):
