@@ -1,12 +1,18 @@
-"""The values of nodes that depend on no input, computed with NumPy. Sizes must be plain numbers."""
+"""What is the same in every call.
 
-from collections.abc import Callable
+A node is fixed if it depends only on frozen weights and plain numbers. It is constant if it depends
+on no input at all and NumPy can compute it, for which its sizes must be plain numbers.
+"""
+
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+import sympy
 
 from npu_codegen.ir.dtypes import HALVES, DType
 from npu_codegen.ir.graph import Graph, Node, ancestors
+from npu_codegen.ir.sizes import is_static
 
 NUMPY_TYPES: dict[DType, Any] = {
     DType.bool: np.bool_,
@@ -24,7 +30,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "abs", "maximum", "minimum", "sqrt", "where")},
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.divide,  # the cast to an integer type truncates, as the IR asks
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,  # toward zero
     "neg": np.negative,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -40,7 +46,38 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 FOLDABLE = FUNCTIONS.keys() | {"constant", "full", "iota", "reshape", "permute", "slice", "expand"}
 
 
+def _is_repeatable(node: Node) -> bool:
+    """Whether `node` has the same value whenever its operands do."""
+    if node.op in ("input", "custom") or node.attrs.get("random") or "graphs" in node.attrs:
+        return False
+    return is_static(node.shape) and not any(map(_has_symbols, node.attrs.values()))
+
+
+def _has_symbols(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_has_symbols, value))
+    if hasattr(value, "__dataclass_fields__"):
+        return any(map(_has_symbols, vars(value).values()))
+    return isinstance(value, sympy.Basic) and bool(value.free_symbols)
+
+
+def fixed_nodes(
+    graph: Graph, frozen: Collection[int] = (), accepts: Callable[[Node], bool] = _is_repeatable
+) -> set[Node]:
+    """The inputs at the positions `frozen`, and the accepted nodes that need no others."""
+    fixed = {graph.inputs[position] for position in frozen}
+    for node in graph.nodes:
+        if fixed.issuperset(node.inputs) and accepts(node):
+            fixed.add(node)
+    return fixed
+
+
+def find_constants(graph: Graph) -> set[Node]:
+    return fixed_nodes(graph, accepts=lambda node: node.op in FOLDABLE)
+
+
 def is_constant(node: Node) -> bool:
+    """`find_constants` for a node that is in no Graph yet. It is quick to say no."""
     seen, pending = set(), [node]
     while pending:
         last = pending.pop()
@@ -50,14 +87,6 @@ def is_constant(node: Node) -> bool:
             seen.add(last)
             pending += last.inputs
     return True
-
-
-def find_constants(graph: Graph) -> set[Node]:
-    constants: set[Node] = set()
-    for node in graph.nodes:
-        if node.op in FOLDABLE and constants.issuperset(node.inputs):
-            constants.add(node)
-    return constants
 
 
 def value_of(node: Node) -> np.ndarray:

@@ -177,9 +177,10 @@ def rebuild(
     graph: Graph,
     rule: Callable[[Node, Node, Mapping[Node, Node]], Node],
     first: Container[Node] = (),
+    more_inputs: Iterable[Node] = (),
 ) -> Graph:
     """As `rewrite`, but `rule` gets the old node, its copy, and the replacements so far. The nodes
-    in `first`, which must read no others, come before the rest."""
+    in `first`, which must read no others, come before the rest. `rule` may use `more_inputs`."""
     new: dict[Node, Node] = {}
     settled: set[Node] = set()
     for node in sorted(graph.nodes, key=lambda node: node not in first):
@@ -190,7 +191,7 @@ def rebuild(
             added.origin = added.origin or node.origin
             settled.add(added)
     return Graph(
-        [new[node] for node in graph.inputs],
+        [*(new[node] for node in graph.inputs), *more_inputs],
         [Output(new[output.value], output.strides) for output in graph.outputs],
         [Update(new[update.target], new[update.value]) for update in graph.updates],
         graph.symbols,

@@ -1,43 +1,17 @@
 """The part of a Graph that is the same in every call, as a Graph of its own."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-import sympy
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import SEVERAL
 from npu_codegen.ir.graph import Graph, Node, Output, ancestors, rebuild, users_of
 from npu_codegen.ir.printer import format_graph
-from npu_codegen.ir.sizes import dense_strides, is_static
+from npu_codegen.ir.sizes import dense_strides
 
 # Reading these where they lie costs no more than reading a copy. And integers are to stay small.
 FREE = ops.VIEWS | {"input", "constant", "full", "iota", "dequantize"}
-
-
-def fixed_nodes(graph: Graph, frozen: Collection[int]) -> set[Node]:
-    """The nodes that depend on nothing but frozen inputs and plain numbers."""
-    fixed = {graph.inputs[position] for position in frozen}
-    for node in graph.nodes:
-        if _is_repeatable(node) and fixed.issuperset(node.inputs):
-            fixed.add(node)
-    return fixed
-
-
-def _is_repeatable(node: Node) -> bool:
-    if node.op in ("input", "custom") or node.attrs.get("random") or "graphs" in node.attrs:
-        return False
-    return is_static(node.shape) and not any(map(_has_symbols, node.attrs.values()))
-
-
-def _has_symbols(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_has_symbols, value))
-    if hasattr(value, "__dataclass_fields__"):
-        return any(map(_has_symbols, vars(value).values()))
-    return isinstance(value, sympy.Basic) and bool(value.free_symbols)
 
 
 @dataclass(frozen=True)
@@ -67,8 +41,7 @@ def hoist(graph: Graph, fixed: set[Node]) -> Split:
     def replace(old: Node, copy: Node, _: Mapping[Node, Node]) -> Node:
         return stand_ins.get(old, copy)
 
-    rest = rebuild(graph, replace)
-    main = Graph([*rest.inputs, *stand_ins.values()], rest.outputs, rest.updates, rest.symbols)
+    main = rebuild(graph, replace, more_inputs=stand_ins.values())
     preparation = _computing(kept)
     positions = {node: position for position, node in enumerate(graph.inputs)}
     own = {node: position for position, node in enumerate(preparation.inputs)}
