@@ -310,11 +310,11 @@ def convolution(draft: Draft, a: str, shape: Shape) -> str:
         return [rng.choice(choices)] * axes if square else rng.choices(choices, k=axes)
 
     kernel = each(1, 2, 3) if axes == 3 else each(1, 1, 2, 3, 3, 3, 4, 5, 7)
-    same = [size // 2 for size in kernel]
-    padding = same if rng.random() < 0.4 else each(0, 0, 0, 1, 1, 2, 3, 4)
+    padding = None if rng.random() < 0.4 else each(0, 0, 0, 1, 1, 2, 3, 4)
     weights = f"{draft.weight(filters, shape[1] // groups, *kernel)}, {draft.maybe_weight(filters)}"
-    window = f"{each(1, 1, 1, 2, 2, 3, 4)}, {padding}, {each(1, 1, 1, 1, 2, 3)}"
-    return f"F.conv{axes}d({a}, {weights}, {window}, {groups})"
+    stride, dilation = each(1, 1, 1, 2, 2, 3, 4), each(1, 1, 1, 1, 2, 3)
+    same = [size // 2 * gap for size, gap in zip(kernel, dilation, strict=True)]
+    return f"F.conv{axes}d({a}, {weights}, {stride}, {padding or same}, {dilation}, {groups})"
 
 
 def attention(draft: Draft, a: str, shape: Shape) -> str:

@@ -273,7 +273,7 @@ def test_a_tied_weight_is_written_once(tmp_path):
 def test_the_stages_are_dumped(tmp_path):
     assert_on_npu(nn.Linear(4, 4), X, dump_dir=tmp_path)
     (model,) = tmp_path.rglob("*model.onnx.txt")
-    assert "Gemm" in model.read_text()
+    assert "Conv" in model.read_text()
 
 
 def test_opening_the_device_does_not_need_the_slow_import_of_onnx():

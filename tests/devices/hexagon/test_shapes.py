@@ -37,6 +37,8 @@ class Each(nn.Module):
 
 def linear_layers():
     yield Between(32, 32, lambda y: y.view(2, 6, 32).relu()), (2, 6, 4, 8)
+    yield Between(1, 6, torch.flatten), (2, 1, 1, 1)
+    yield Between(3, 2, lambda y: functional.pad(y.view(1, 1, 1, 1, 2), (2, 1))), (3,)
     yield Between(8, 8, lambda y: y.view(8, 1)), (8, 1)
     yield Between(4, 4, torch.flatten), (3072,)
     yield Between(33, 33, lambda y: y.view(4, 9, 33)), (4, 9, 1, 33)
@@ -52,6 +54,7 @@ def norms():
 def convolutions():
     yield nn.Conv2d(2, 2, 3, padding=(3, 1)), (2, 2, 8, 16)
     yield nn.Conv1d(5, 10, 2, padding=2, groups=5), (1, 5, 3)
+    yield nn.Conv1d(8, 8, 7, padding=9, dilation=3), (1, 8, 48)
     yield nn.Conv1d(1, 2, 3, stride=3, padding=1), (2, 1, 3)
     yield nn.Conv2d(3, 3, 3, stride=4, padding=2, groups=3), (2, 3, 17, 33)
     yield nn.Conv2d(1, 1, (2, 3), stride=3), (1, 1, 13, 11)

@@ -133,7 +133,7 @@ def slice_axis(onnx: Builder, node: Node, x: Value) -> Value:
 
 def concat(onnx: Builder, node: Node, *parts: Value) -> Value:
     axis = node.attrs["axis"]
-    if node.rank <= MAX_RANK:
+    if node.rank < MAX_RANK:
         return onnx.add("Concat", parts, node.shape, axis=axis)
     merged = [part.reshape(_around(part.shape, axis)) for part in parts]
     return onnx.add("Concat", merged, _around(node.shape, axis), axis=1).reshape(node.shape)
@@ -180,6 +180,9 @@ def check_index(onnx: Builder, node: Node, index: Value) -> tuple[Value, Value]:
 
 
 def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
+    if a.shape[-1] == 1:  # nothing is summed, and the vendor's compiler refuses some of these
+        y = _broadcasting(onnx, "Mul", [a, b])
+        return _broadcasting(onnx, "Add", [y, bias[0].reshape((1, y.shape[1]))]) if bias else y
     if node.rank != 2 or not isinstance(b.source, np.ndarray):
         return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
     # The vendor wants a row for each output, as a linear layer has, and transposes slowly.

@@ -17,6 +17,9 @@ from npu_codegen.targets.hexagon.builder import (
     integers,
 )
 
+# A sequence that the NPU pads by 7 or more comes out wrong. Images seldom need more than 3.
+WIDE_PADDING = 4
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -104,7 +107,7 @@ def _is_padded_wrongly(axis: Axis, groups: int) -> bool:
     """Whether the NPU's own padding is known to give wrong numbers, or not to compile."""
     padding = max(axis.before, axis.after)
     is_unusual = axis.outputs == 1 or (groups > 1 and axis.stride > 2)
-    return padding >= axis.span or (padding > 0 and is_unusual)
+    return padding >= min(axis.span, WIDE_PADDING) or (padding > 0 and is_unusual)
 
 
 def pool(onnx: Builder, node: Node, x: Value) -> Value:
