@@ -73,7 +73,17 @@ def pools():
     yield nn.MaxPool3d((2, 2, 3), (2, 1, 1), (1, 1, 0)), (1, 9, 4, 1, 8)
 
 
-KINDS = [linear_layers, norms, convolutions, pools]
+def padded_slices():
+    def cut():
+        return nn.ZeroPad1d((-2, -3))
+
+    yield nn.Sequential(cut(), nn.ZeroPad1d(1)), (2, 3, 8)
+    yield nn.Sequential(cut(), nn.ConstantPad1d((1, 0), 1.0)), (2, 3, 8)
+    yield nn.Sequential(cut(), nn.Conv1d(3, 3, 3, padding=3)), (2, 3, 8)
+    yield nn.Sequential(cut(), nn.MaxPool1d(2, padding=1)), (2, 3, 8)
+
+
+KINDS = [linear_layers, norms, convolutions, pools, padded_slices]
 
 
 def check(kind, **options):
@@ -102,6 +112,14 @@ def test_quantized_layers_are_right(kind, scheme):
     inputs = tuple(map(torch.randn, shapes))
     model = npu.quantize(Each(layers), [inputs], scheme=scheme)
     assert_on_npu(model, *inputs, tolerance=0.02)
+    assert not npu.report().guarded
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_shifted_rows_of_other_types(dtype):
+    x = torch.randint(-(2**30), 2**30, (2, 8, 4))
+    x = x > 0 if dtype is torch.bool else x
+    assert_on_npu(lambda x: functional.pad(x[:, 2:5], (0, 0, 1, 0)), x)
     assert not npu.report().guarded
 
 

@@ -83,6 +83,10 @@ class Builder:
             self.initializers.append(write(dense, name))
         return Value(self._names[key], storable(array.shape), array.shape)
 
+    def apart(self, x: Value) -> Value:
+        """The floats `x` behind a clamp, so that their reader is not merged with their op."""
+        return self.add("Clip", [x, self.exact(np.array(LOWEST_HALF, np.float16))], x.shape)
+
     def name(self, value: Value) -> str:
         shape = storable(value.shape)
         if isinstance(value.source, np.ndarray):

@@ -26,7 +26,9 @@ class GuardedBuilder(Builder):
         name = super()._node(op, inputs, attrs)
         if not self._gives_halves(op, inputs, attrs):
             return name
-        name = super()._node("Clip", [name, self.name(self.exact(np.float16(LOWEST_HALF)))], {})
+        name = super()._node(
+            "Clip", [name, self.name(self.exact(np.array(LOWEST_HALF, np.float16)))], {}
+        )
         self._halves.add(name)
         return name
 

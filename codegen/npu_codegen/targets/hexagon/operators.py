@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from npu_codegen.analysis.constants import scalar_of
-from npu_codegen.ir.dtypes import FLOATS
+from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.targets.hexagon import windows
 from npu_codegen.targets.hexagon.builder import (
@@ -132,11 +132,33 @@ def slice_axis(onnx: Builder, node: Node, x: Value) -> Value:
 
 
 def concat(onnx: Builder, node: Node, *parts: Value) -> Value:
-    axis = node.attrs["axis"]
-    if node.rank < MAX_RANK:
-        return onnx.add("Concat", parts, node.shape, axis=axis)
-    merged = [part.reshape(_around(part.shape, axis)) for part in parts]
-    return onnx.add("Concat", merged, _around(node.shape, axis), axis=1).reshape(node.shape)
+    axis, shape = node.attrs["axis"], node.shape
+    if node.rank >= MAX_RANK:
+        parts = tuple(part.reshape(_around(part.shape, axis)) for part in parts)
+        axis, shape = 1, _around(shape, axis)
+    if not any(map(_is_uniform, parts)):
+        return onnx.add("Concat", parts, shape, axis=axis).reshape(node.shape)
+    # The vendor's compiler takes a join with one repeated number for padding. It merges that with a
+    # slice before it, and pads with what was cut off.
+    joined = onnx.add("Concat", [_apart(onnx, x, node.dtype) for x in parts], shape, axis=axis)
+    if node.dtype is DType.bool:
+        joined = onnx.add("Greater", [joined, constant([0], np.int32)], shape)
+    return joined.reshape(node.shape)
+
+
+def _is_uniform(x: Value) -> bool:
+    return isinstance(x.source, np.ndarray) and x.source.min() == x.source.max()
+
+
+def _apart(onnx: Builder, x: Value, dtype: DType) -> Value:
+    """`x` behind a clamp that changes no value. Booleans become integers, which can be clamped."""
+    if isinstance(x.source, np.ndarray):
+        return constant(x.source.reshape(x.shape), np.int32) if dtype is DType.bool else x
+    if dtype in FLOATS:
+        return onnx.apart(x)
+    if dtype is DType.bool:
+        x = onnx.add("Cast", [x], x.shape, to=element_type(np.int32))
+    return onnx.add("Max", [x, constant([-(2**31) + 1], np.int32)], x.shape)
 
 
 def reduce(onnx: Builder, node: Node, x: Value) -> Value:

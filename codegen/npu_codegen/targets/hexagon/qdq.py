@@ -41,8 +41,8 @@ def integer_layer(onnx: Builder, node: Node, x: Value) -> Value:
     if layer.op == "convolution":
         axes, weight = windows.undilated(windows.axes_of(node), weight)
         parameters = [_per_output(onnx, weight, scale), shift]
-        settle = functools.partial(_rounded, onnx, grid=grid)
-        y = windows.convolve(onnx, axes, node.attrs["groups"], x, parameters, settle)
+        rounded = functools.partial(_rounded, onnx, grid=grid)
+        y = windows.convolve(onnx, axes, node.attrs["groups"], x, parameters, rounded)
     else:
         y = onnx.add("Gemm", [x, _per_output(onnx, weight, scale), shift], node.shape, transB=1)
     return _quantize(onnx, y, layer.output)

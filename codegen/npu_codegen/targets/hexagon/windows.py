@@ -93,11 +93,11 @@ def convolve(
     groups: int,
     x: Value,
     parameters: Sequence[Value],
-    settle: Callable[[Value], Value] = lambda x: x,
+    rounded: Callable[[Value], Value] | None = None,
 ) -> Value:
-    """`settle` is applied to the input after each step that prepares it."""
+    """For a quantized layer, `rounded` puts the input back on its grid after each step."""
     if onnx.guarded or any(_is_padded_wrongly(axis, groups) for axis in axes):
-        x, axes = _padded(onnx, x, axes, 0, settle)
+        x, axes = _padded(onnx, x, axes, 0, rounded)
     shape = (x.shape[0], parameters[0].shape[0], *(axis.outputs for axis in axes))
     attrs = _attributes(axes) | {"dilations": [axis.dilation for axis in axes]}
     return onnx.add("Conv", [x, *parameters], shape, group=groups, **attrs)
@@ -160,10 +160,13 @@ def _padded(
     x: Value,
     axes: list[Axis],
     fill: float,
-    settle: Callable[[Value], Value] = lambda x: x,
+    rounded: Callable[[Value], Value] | None = None,
 ) -> tuple[Value, list[Axis]]:
     """An image that holds its own padding and ends where the last window does, and its axes."""
     pads = [0, 0, *(axis.before for axis in axes), 0, 0, *(axis.after for axis in axes)]
+    settle = rounded or (lambda x: x)
+    if any(pads) and not rounded:
+        x = onnx.apart(x)  # or a slice before it would be padded with what that cut off
     if fill:  # the NPU's Pad may fill with zeros whatever it is told
         for at, axis in enumerate(axes, start=2):
             x = _between(onnx, x, at, (axis.before, axis.after), fill)
