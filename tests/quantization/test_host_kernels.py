@@ -35,9 +35,10 @@ def formats_used(model, x, folder, **options):
         ("w8", False, 1, "Int8"),
         ("w4", False, 1, "Int4"),
         ("w4", False, 40, "Int4"),
-        ("w8a8", False, 9, "Pairs"),
-        ("w8a8", True, 9, "Quads"),
-        ("w8a8", True, 1, "Int8"),
+        ("w8a8", False, 9, "Int16Input"),
+        ("w8a8", True, 9, "Uint8Input"),
+        ("w8a8", False, 1, "Int16Input"),
+        ("w8a8", True, 1, "Uint8Input"),
     ],
 )
 def test_matmuls_keep_their_integers(scheme, reduce_range, rows, format, tmp_path):
@@ -45,7 +46,7 @@ def test_matmuls_keep_their_integers(scheme, reduce_range, rows, format, tmp_pat
     assert formats_used(model, torch.randn(rows, 64), tmp_path) == {format}
 
 
-@pytest.mark.parametrize(("reduce_range", "format"), [(False, "Pairs"), (True, "Quads")])
+@pytest.mark.parametrize(("reduce_range", "format"), [(False, "Int16Input"), (True, "Uint8Input")])
 def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
     layers = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 20, 3, 2, 2)
     calibration = examples(2, 3, 12, 12)

@@ -20,8 +20,8 @@ FORMATS = {
     "Bfloat16": (16, 1),
     "Int8": (8, 1),
     "Int4": (4, 1),
-    "Pairs": (16, 2),
-    "Quads": (32, 4),
+    "Int16Input": (16, 2),
+    "Uint8Input": (32, 4),
 }
 
 

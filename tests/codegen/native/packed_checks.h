@@ -83,17 +83,17 @@ void check_integer_weights(i64 m, i64 n, i64 groups, i64 group) {
   });
 }
 
-void check_pairs(i64 m, i64 n, i64 words) {
-  DESCRIBE("pairs, m %ld, n %ld, %ld words", long(m), long(n), long(words));
+void check_int16_input(i64 m, i64 n, i64 words) {
+  DESCRIBE("int16 input, m %ld, n %ld, %ld words", long(m), long(n), long(words));
   const i64 k = 2 * words;
   const bool centred = one_in(2), extreme = one_in(8);
   auto a = filled<i16>(m * k, [&](i64) { return extreme ? 255 : between(-255, 255); });
   auto values = filled<i8>(k * n, [&](i64) { return extreme ? -128 : between(-128, 127); });
   auto zeros = filled<float>(n, [&](i64) { return centred ? between(-128, 127) : 0; });
-  Packed packed(kPairs, 16, values.data(), 1, k, n, 2),
+  Packed packed(kInt16Input, 16, values.data(), 1, k, n, 2),
       packed_zeros(kFloat32, 32, zeros.data(), 1, 1, n);
   const Weights weights = {
-      kPairs, words, n, packed.data, k, nullptr, centred ? packed_zeros.floats() : nullptr};
+      kInt16Input, words, n, packed.data, k, nullptr, centred ? packed_zeros.floats() : nullptr};
   // Exact, but for the rounding of a sum to float32.
   compare_product(a.data(), m, words, weights, 0.02 * k, [&](i64, i64 row, i64 column) {
     double sum = 0;
@@ -102,14 +102,14 @@ void check_pairs(i64 m, i64 n, i64 words) {
   });
 }
 
-void check_quads(i64 m, i64 n, i64 words) {
-  DESCRIBE("quads, m %ld, n %ld, %ld words", long(m), long(n), long(words));
+void check_uint8_input(i64 m, i64 n, i64 words) {
+  DESCRIBE("uint8 input, m %ld, n %ld, %ld words", long(m), long(n), long(words));
   const i64 k = 4 * words;
   const bool extreme = one_in(8);
   auto a = filled<u8>(m * k, [&](i64) { return extreme ? 255 : between(0, 255); });
   auto values = filled<i8>(k * n, [&](i64) { return extreme ? -64 : between(-64, 63); });
-  Packed packed(kQuads, 32, values.data(), 1, k, n, 4);
-  compare_product(a.data(), m, words, {kQuads, words, n, packed.data}, 0,
+  Packed packed(kUint8Input, 32, values.data(), 1, k, n, 4);
+  compare_product(a.data(), m, words, {kUint8Input, words, n, packed.data}, 0,
                   [&](i64, i64 row, i64 column) {
                     double sum = 0;
                     for (i64 i = 0; i < k; i++) sum += a[row * k + i] * values[i * n + column];
@@ -123,15 +123,18 @@ void check_packed() {
     check_float_weights(rows(), between(1, 150), between(1, 200));
     check_integer_weights(rows(), between(1, 100), between(1, 5),
                           one_in(3) ? between(1, 40) : 8 * between(1, 5));
-    check_pairs(rows(), between(1, 100), between(1, 80));
-    check_quads(rows(), between(1, 100), between(1, 40));
+    check_int16_input(rows(), between(1, 100), between(1, 80));
+    check_uint8_input(rows(), between(1, 100), between(1, 40));
   }
   const i64 large[][3] = {{1, 2100, 530}, {700, 40, 1100}, {20, 1700, 64}, {2, 3, 400008}};
   for (auto [m, n, k] : large) {
     check_float_weights(m, n, k);
     check_integer_weights(m, n, k / 8, 8);
-    check_pairs(m, n, lesser<i64>(k, 2000));
+    check_int16_input(m, n, lesser<i64>(k, 2000));
   }
+  // A single row adds up so deep a product in several runs.
+  check_int16_input(1, 150, 4200);
+  check_uint8_input(2, 150, 4200);
 }
 
 enum class Kind { direct, winograd, product, max, sum };

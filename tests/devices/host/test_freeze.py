@@ -100,11 +100,11 @@ def test_grouped_convolutions_keep_their_layout():
     assert launches() == {"convolution": 2}
 
 
-@pytest.mark.parametrize(("rows", "products"), [(5, 1), (70, 3)])
-def test_projections_of_a_few_rows_are_merged(rows, products):
+@pytest.mark.parametrize("rows", [5, 70])
+def test_what_depends_only_on_weights_runs_ahead_of_the_calls(rows):
     on = ("aicore", "aicpu")
     assert_like_eager(Projections(), torch.randn(rows, 24), on=on, options=FREEZE)
-    assert launches()["packed_product"] == products
+    assert launches()["packed_product"] == 3
     assert "library" not in launches()  # the cumsum ran once, ahead of the calls
 
 

@@ -82,7 +82,8 @@ class HostDevice(Device):
             for task in preparation.manifest["tasks"]:
                 task["origins"] = []
             values = [
-                asdict(prepared) | {"nbytes": value.numel * item_bytes(value.dtype)}
+                asdict(prepared)
+                | {"nbytes": value.numel * item_bytes(value.dtype), "skippable": value.op == "pack"}
                 for prepared, value in zip(split.prepared, split.preparation.results, strict=True)
             ]
             described = {"positions": split.positions, "values": values}

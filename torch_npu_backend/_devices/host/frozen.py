@@ -1,8 +1,10 @@
 """Values that are prepared from weights once, and again when a weight has changed."""
 
+import itertools
+import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +33,10 @@ class Instance:
     owners: list[weakref.ref[torch.UntypedStorage]]
 
 
-# Programs for other sizes of the same model find their packed weights here.
+# Every prepared value, by how it is made and from which weights. All programs look here first.
 _shared: "weakref.WeakValueDictionary[Hashable, Value]" = weakref.WeakValueDictionary()
+# One for all programs, so that two first calls at once don't each pack the same weight.
+_lock = threading.Lock()
 
 
 class FrozenWeights:
@@ -42,7 +46,6 @@ class FrozenWeights:
         self._pick, self._prepare = picker(self._positions), prepare
         # Instances of a model share a program, and are told apart by where their weights are.
         self._instances: dict[tuple[int, ...], Instance] = {}
-        self._lock = threading.Lock()
         holders.add(self)
 
     def forget(self) -> None:
@@ -53,7 +56,7 @@ class FrozenWeights:
         key = self._pick(addresses)
         if found := self._current(key, inputs):
             return found
-        with self._lock:
+        with _lock:
             return self._current(key, inputs) or self._make(key, inputs)
 
     def _current(self, key: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> Instance | None:
@@ -64,37 +67,45 @@ class FrozenWeights:
         instances, watch = self._instances, Watch(inputs, self._positions)
         contents = watch.contents
         names = [(v["digest"], *map(contents.__getitem__, v["sources"])) for v in self._described]
-        found = [_shared.get(name) for name in names]
-        instances.pop(key, None)  # before its successor takes as much memory again
-        values = self._completed(found, key)
-        _shared.update(zip(names, values, strict=True))
+        found = {name: value for name in names if (value := _shared.get(name))}
+        instances.pop(key, None)  # frees the stale values before new ones are allocated
+        found |= self._prepare_missing(names, found, key)
+        _shared.update(found)
+        values = [found[name] for name in names]
         storages = [weight.untyped_storage() for weight in self._pick(inputs)]
         owners = [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages]
         addresses = [value.address for value in values]
         instances[key] = instance = Instance(watch, values, addresses, owners)
         return instance
 
-    def _completed(self, found: list[Value | None], weights: tuple[int, ...]) -> list[Value]:
-        if all(found):
-            return [value for value in found if value]
-        # The program writes them all. Those that exist already go to memory that is then dropped.
-        pairs = list(zip(self._described, found, strict=True))
-        new, spare = (
-            iter(_allocate([d["nbytes"] for d, old in pairs if bool(old) is is_spare]))
-            for is_spare in (False, True)
-        )
-        targets = [next(spare if old else new) for old in found]
-        self._prepare([*weights, *(target.address for target in targets)])
+    def _prepare_missing(
+        self, names: Sequence[Hashable], found: Container[Hashable], weights: tuple[int, ...]
+    ) -> dict[Hashable, Value]:
+        # Tied weights give several values one name.
+        missing = {name: at for at, name in enumerate(names) if name not in found}
+        if not missing:
+            return {}
+        new = self._allocate(list(missing.values()))
+        # The program skips a packed matrix whose address is 0. It writes the other values even if
+        # they exist already, since it may read them again, so those get memory that is dropped.
+        described = enumerate(self._described)
+        spare = self._allocate([at for at, d in described if not (at in new or d.get("skippable"))])
+        addresses = {at: value.address for at, value in (new | spare).items()}
+        self._prepare([*weights, *(addresses.get(at, 0) for at in range(len(names)))])
         arenas.release()  # its workspace may be as large as a weight
-        return [old or target for old, target in zip(found, targets, strict=True)]
+        return {name: new[at] for name, at in missing.items()}
+
+    def _allocate(self, positions: list[int]) -> dict[int, Value]:
+        """In one piece, so that small values share huge pages."""
+        sizes = [self._described[at]["nbytes"] for at in positions]
+        starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+        arena = arenas.new(starts.pop())
+        return {
+            at: Value(arena, arena.address + n) for at, n in zip(positions, starts, strict=True)
+        }
 
 
-def _allocate(sizes: list[int]) -> list[Value]:
-    """In one piece, so that small values share huge pages."""
-    sizes = [size + -size % ALIGNMENT for size in sizes]
-    arena = arenas.new(sum(sizes))
-    values, address = [], arena.address
-    for size in sizes:
-        values.append(Value(arena, address))
-        address += size
-    return values
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

@@ -1,5 +1,6 @@
-// The one matrix product behind matmul, convolution and attention. The left operand is read where
-// it lies, an element at a time; the right one is packed into panels of kPanel columns.
+// The matrix product for operands that are not packed ahead of the call; packed.h has the one for
+// frozen weights. The left operand is read where it lies, an element at a time. The right one is
+// copied into panels of kPanel columns as it is used.
 #pragma once
 
 #include "simd.h"

@@ -194,8 +194,8 @@ void multiply(const Block& block) {
   i64 half_panels = ceil_div(block.columns - dots, kPanel / 2), panels = half_panels / 2;
   i64 calls_per_strip = half_panels ? ceil_div(half_panels, 2) : ceil_div(dots, 2);
   const i64 tall = panels && unrolls(block) ? tall_rows(block.rows, block.left_row_stride) : 0;
-  const i64 strips = tall / kTallStrip + ceil_div(block.rows - tall, kStrip);
-  Prefetcher prefetcher(block.upcoming, calls_per_strip * strips, block.depth);
+  Prefetcher prefetcher(block.upcoming, calls_per_strip * count_strips(block.rows, tall),
+                        block.depth);
   // Beside panels, dot products are too brief to take a share of the fetching.
   Prefetcher idle({}, 0, 0);
   Prefetcher& dot_prefetcher = half_panels ? idle : prefetcher;

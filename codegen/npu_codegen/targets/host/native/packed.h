@@ -7,11 +7,11 @@
 
 namespace npu {
 
-// How weights are stored and multiplied. `kInt4` holds -8 to 7. Two are for integer products, whose
-// weights are int8, and whose step of depth is a word of the left operand: two int16 for `kPairs`,
-// and four uint8 for `kQuads`, where any two products must add up to an int16.
+// How weights are stored and multiplied. `kInt4` holds -8 to 7. The last two multiply int8 weights
+// by an integer input, and a step of their depth is one word of it: two int16, or four uint8. With
+// `kUint8Input`, any two products must add up to an int16.
 struct Format;
-extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kPairs, kQuads;
+extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16Input, kUint8Input;
 
 // The layout depends on the processor, but the room that it needs doesn't: a matrix has its depth
 // and columns rounded up to these.
@@ -22,11 +22,12 @@ struct Unpacked {
   const void* data;
   i64 sizes[3], strides[3];
 };
+// Does nothing if `packed` is null, which says that another program has packed them already.
 void pack(Context& context, const Format& format, const Unpacked& matrices, void* packed);
 
 // A packed [depth, columns] matrix. A weight of `kInt8` or `kInt4` is (stored - zero) * scale,
-// where both are packed float32 matrices with a row for each `group` steps of depth. `kPairs` has
-// no scales, and at most one row of zeros.
+// where both are packed float32 matrices with a row for each `group` steps of depth. `kInt16Input`
+// has no scales, and at most one row of zeros.
 struct Weights {
   const Format& format;
   i64 depth, columns;

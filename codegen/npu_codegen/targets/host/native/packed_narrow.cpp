@@ -122,8 +122,8 @@ void expand_nibbles(const Weights& weights, i64 panel, i64 first, i64 depth, flo
 // up by kRowScale, so that nothing underflows. After it come the sums of its groups, for the zeros.
 constexpr float kRowScale = 0x1p12f;
 
-// An infinity would meet both a nibble and the zero, and lose its sign. So it refuses a row that
-// has one, or that is near enough to overflow.
+// An infinity would meet both a nibble and the zero, and lose its sign. So a row that has one, or
+// that is near enough to overflow, has to go the usual way.
 bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
   const Quad factors = {0x1p12f, 0x1p8f, 0x1p4f, 1};
   float* sums = to + weights.depth;

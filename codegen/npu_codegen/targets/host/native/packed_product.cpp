@@ -127,7 +127,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     product.upcoming =
         last ? panels_of(weights, next_panel, 0) : panels_of(weights, panels.first, first + depth);
     product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) /
-                             count_strips(rows.count, product.left_stride);
+                             count_strips(rows.count, tall_rows(rows.count, product.left_stride));
     for_each_strip(rows.count, product.left_stride, [&](i64 row, i64 count) {
       product.left = left + row * product.left_stride;
       product.upcoming_left = row + count < rows.count ? product.left + count * product.left_stride
@@ -259,6 +259,7 @@ void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 d
 }
 
 void pack(Context& context, const Format& format, const Unpacked& matrices, void* packed) {
+  if (!packed) return;
   struct Packing {
     const Format& format;
     const Unpacked& matrices;

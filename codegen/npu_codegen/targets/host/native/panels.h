@@ -68,11 +68,6 @@ NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
 // instructions.
 constexpr int kRowPanels = 4;
 
-NPU_INLINE i64 count_strips(i64 rows, i64 stride) {
-  const i64 tall = tall_rows(rows, stride);
-  return tall / kTallStrip + ceil_div(rows - tall, kStrip);
-}
-
 // Calls `visit(first, count)` for each strip. After the tall ones, they are of nearly equal height.
 template <class Visit>
 NPU_INLINE void for_each_strip(i64 rows, i64 stride, Visit visit) {

@@ -14,6 +14,11 @@ NPU_INLINE i64 tall_rows(i64 rows, i64 stride) {
   return rows - rest - (rest > 0 && rest <= kStrip / 2 ? kTallStrip : 0);
 }
 
+// `tall` of the rows are in tall strips.
+NPU_INLINE i64 count_strips(i64 rows, i64 tall) {
+  return tall / kTallStrip + ceil_div(rows - tall, kStrip);
+}
+
 // An arithmetic has a `Sum` vector, which `add` adds a product of words to, and `to_float`.
 struct FloatArithmetic {
   using Sum = Vec;

@@ -1,4 +1,4 @@
-"""What a CPU can do with weights before it meets the data: fold, lay out, merge and pack them."""
+"""What a CPU can do with weights before it meets the data: fold, lay out and pack them."""
 
 from collections.abc import Collection
 

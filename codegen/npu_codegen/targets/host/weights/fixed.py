@@ -1,25 +1,24 @@
 """The part of a Graph that is the same in every call, as a Graph of its own."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import SEVERAL
 from npu_codegen.ir.graph import Graph, Node, Output, ancestors, rebuild, users_of
-from npu_codegen.ir.printer import format_graph
 from npu_codegen.ir.sizes import dense_strides
 
-# Reading these where they lie costs no more than reading a copy. And integers are to stay small.
+# These are never kept. Reading them in place costs no more than reading a copy, and a dequantized
+# weight would be several times as large as its integers.
 FREE = ops.VIEWS | {"input", "constant", "full", "iota", "dequantize"}
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Programs that prepare equal values from the same weights can share them."""
+    """How a value is made. Programs that make it from the same weights share one copy."""
 
-    digest: str
-    sources: list[int]  # positions among the preparation's inputs
+    digest: str  # of the ops
+    sources: tuple[int, ...]  # the weights, as positions among the preparation's inputs
 
 
 @dataclass(frozen=True)
@@ -36,25 +35,35 @@ def hoist(graph: Graph, fixed: set[Node]) -> Split:
     kept = _kept_values(graph, fixed)
     if not kept:
         return Split(graph)
-    stand_ins = {node: ops.graph_input(node.type, dense_strides(node.shape)) for node in kept}
-
-    def replace(old: Node, copy: Node, _: Mapping[Node, Node]) -> Node:
-        return stand_ins.get(old, copy)
-
-    main = rebuild(graph, replace, more_inputs=stand_ins.values())
-    preparation = _computing(kept)
+    weights = [node for node in ancestors(kept) if node.op == "input"]
+    recipes = _recipes(ancestors(kept), weights)
+    distinct = {recipes[node]: node for node in kept}  # two layers may read one weight
+    stand_ins = {
+        recipe: ops.graph_input(node.type, dense_strides(node.shape))
+        for recipe, node in distinct.items()
+    }
+    replacements = {node: stand_ins[recipes[node]] for node in kept}
+    main = rebuild(
+        graph, lambda old, copy, _: replacements.get(old, copy), more_inputs=stand_ins.values()
+    )
+    outputs = [Output(node, dense_strides(node.shape)) for node in distinct.values()]
     positions = {node: position for position, node in enumerate(graph.inputs)}
-    own = {node: position for position, node in enumerate(preparation.inputs)}
-    prepared = [
-        Prepared(hashlib.sha256(format_graph(g).encode()).hexdigest(), [own[x] for x in g.inputs])
-        for g in (_computing([node]) for node in kept)
-    ]
-    return Split(main, preparation, [positions[node] for node in preparation.inputs], prepared)
+    return Split(main, Graph(weights, outputs), [positions[x] for x in weights], list(distinct))
 
 
-def _computing(nodes: list[Node]) -> Graph:
-    inputs = [node for node in ancestors(nodes) if node.op == "input"]
-    return Graph(inputs, [Output(node, dense_strides(node.shape)) for node in nodes])
+def _recipes(nodes: list[Node], weights: list[Node]) -> dict[Node, Prepared]:
+    """A digest leaves out what differs between graphs: the names and the order of their nodes."""
+    positions = {node: position for position, node in enumerate(weights)}
+    recipes: dict[Node, Prepared] = {}
+    for node in nodes:
+        operands = [recipes[source] for source in node.inputs]
+        sources = tuple(dict.fromkeys(at for operand in operands for at in operand.sources))
+        how: object = node.attrs, [(x.digest, [*map(sources.index, x.sources)]) for x in operands]
+        if node.op == "input":
+            sources, how = (positions[node],), node.attrs["strides"]
+        digest = hashlib.sha256(f"{node.op} {node.type} {how}".encode()).hexdigest()
+        recipes[node] = Prepared(digest, sources)
+    return recipes
 
 
 def _kept_values(graph: Graph, fixed: set[Node]) -> list[Node]:

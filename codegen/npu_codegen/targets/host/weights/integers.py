@@ -7,11 +7,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.packed import DEPTH_UNIT, Weights
 from npu_codegen.ir.quantization import integers_of
-from npu_codegen.ir.sizes import nominal
 from npu_codegen.passes.quantized import is_requantized
-
-# With so few rows, time goes on reading the weights, and integer products gain nothing.
-MAX_FLOAT_ROWS = 2
 
 
 def quantized_operands(
@@ -46,23 +42,24 @@ def quantized_operands(
         if not zeros and _fits_bytes(x, weight):
             zero = _zero_point(x) - x.attrs["low"]
             unsigned = ops.cast(ops.cast(_centred(x) + zero, DType.i32), DType.u8)
-            return unsigned, Weights("Quads", values, factors=factors, input_zero=zero)
+            return unsigned, Weights("Uint8Input", values, factors=factors, input_zero=zero)
         return ops.cast(_centred(x), DType.i16), Weights(
-            "Pairs", values, None, zeros, group, factors
+            "Int16Input", values, None, zeros, group, factors
         )
     fits = weight.attrs["low"] >= -8 and weight.attrs["high"] <= 7 and group % DEPTH_UNIT == 0
     return x, Weights("Int4" if fits else "Int8", values, scales, zeros, group)
 
 
 def _takes_integers(x: Node) -> bool:
+    """This decides the weight's layout, so it must not depend on the number of rows."""
     if not is_requantized(x) or x.attrs["high"] - x.attrs["low"] > 255:
         return False
-    rows = nominal(x.numel) // nominal(x.shape[1])
     per_row = x.rank == 2 and x.inputs[1].shape == (x.shape[0], 1)
-    return (per_row or x.inputs[1].rank == 0) and x.shape[1] % 2 == 0 and rows > MAX_FLOAT_ROWS
+    return (per_row or x.inputs[1].rank == 0) and x.shape[1] % 2 == 0
 
 
 def _fits_bytes(x: Node, weight: Node) -> bool:
+    """The instruction that multiplies bytes adds each two products into an int16."""
     low, high = weight.attrs["low"], weight.attrs["high"]
     pair = 2 * (x.attrs["high"] - x.attrs["low"])
     return x.shape[1] % 4 == 0 and pair * low >= -(2**15) and pair * high < 2**15
