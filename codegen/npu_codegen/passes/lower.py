@@ -1,7 +1,7 @@
 """From a Graph to kernels. Pointwise ops, views and gathers are inlined into their readers."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from npu_codegen.ir import ops
@@ -35,8 +35,12 @@ MAX_INLINED = 96
 # Arithmetic on counters alone, up to this size, is cheaper to repeat than to load.
 MAX_REPEATED = 5
 
+# Emits the kernels that leave a node's value in memory.
+Lowering = Callable[[Values, Node], None]
 
-def lower(graph: Graph) -> KernelList:
+
+def lower(graph: Graph, own_ops: Mapping[str, Lowering] | None = None) -> KernelList:
+    """`own_ops` lowers the ops that only one target has."""
     values = Values()
     inputs = [Buffer(node.dtype) for node in graph.inputs]
     for node, buffer in zip(graph.inputs, inputs, strict=True):
@@ -47,7 +51,7 @@ def lower(graph: Graph) -> KernelList:
         shape = output.value.shape
         view = View(buffer, shape, Affine.of(shape, output.strides))
         values.outputs.setdefault(output.value, []).append(view)
-    _lower_nodes(values, graph)
+    _lower_nodes({**STORED, **(own_ops or {})}, values, graph)
 
     in_place = _scattered_in_place(graph, users_of(graph))
     done = {(scatter.inputs[0], scatter) for scatter in in_place}  # others may copy its value
@@ -68,7 +72,7 @@ def _scattered_in_place(graph: Graph, users: dict[Node, list[Node]]) -> set[Node
     }
 
 
-def _lower_nodes(values: Values, graph: Graph) -> None:
+def _lower_nodes(stored: Mapping[str, Lowering], values: Values, graph: Graph) -> None:
     shared, users = shared_nodes(graph), users_of(graph)
     in_place = _scattered_in_place(graph, users)
     for node in graph.nodes:
@@ -80,9 +84,9 @@ def _lower_nodes(values: Values, graph: Graph) -> None:
         elif node.op in ("attention", "library", "custom"):
             _whole_op(values, node, users[node])
         elif node.op in CONTROL:
-            lower_control(values, node, users[node], _lower_nodes)
-        elif node.op in STORED:
-            STORED[node.op](values, node)
+            lower_control(values, node, users[node], functools.partial(_lower_nodes, stored))
+        elif node.op in stored:
+            stored[node.op](values, node)
         elif node.op not in ("input", "result"):
             values.define(node, _inline(values, node))
             if _worth_storing(values[node], node in shared):
@@ -215,38 +219,28 @@ def _tiled(values: Values, node: Node) -> None:
     operands = [values.view(first), *(values.view(x, weight_order) for x in rest)]
     attrs = dict(node.attrs)
     if node.op == "matmul":
-        shape = (1, *node.shape)[-3:]
+        shape, flops = (1, *node.shape)[-3:], 2 * first.shape[-1]
     else:
         shape = (*node.shape[:2], product(node.shape[2:]))
         attrs["output"] = node.shape[2:]
-    _emit_tiled(values, node, shape, operands, attrs)
+        flops = 2 * product(rest[0].shape[1:]) if rest else product(attrs["window"].kernel)
+    emit_tiled(values, node, shape, operands, attrs, flops)
 
 
-def _emit_tiled(
-    values: Values, node: Node, shape: Shape, operands: list[View], attrs: dict[str, Any]
+def emit_tiled(
+    values: Values,
+    node: Node,
+    shape: Shape,
+    operands: list[View],
+    attrs: dict[str, Any],
+    flops: Size,
 ) -> None:
+    """A hand-written kernel that takes `flops` operations for each element, and its epilogue."""
+    attrs = attrs | {"flops_per_element": flops}
     target = temporary(node.type)
     place = load(target.buffer, Affine.of(shape, dense_strides(shape)))
     epilogue = Nest(shape, place, Expr("tile", node.dtype))
     values.emit(Kernel(node.op, [epilogue], operands, attrs=attrs), node, target)
-
-
-def _dense(values: Values, node: Node) -> None:
-    stored = values.view(node.inputs[0], range(node.rank))
-    values.define(node, load(stored.buffer, stored.address))
-
-
-def _pack(values: Values, node: Node) -> None:
-    target, operands = temporary(node.type), [values.view(node.inputs[0])]
-    values.emit(Kernel("pack", [], operands, {0: target}, node.attrs), node, target)
-
-
-def _packed(values: Values, node: Node) -> None:
-    x, *rest = node.inputs
-    # Pairs of integers are read as words, so their strides must be even too.
-    adjacent = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
-    operands = [values.view(x, None if adjacent else range(x.rank)), *map(values.view, rest)]
-    _emit_tiled(values, node, (1, *node.shape), operands, node.attrs)
 
 
 def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
@@ -271,13 +265,10 @@ def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
     values.emit(kernel, node)
 
 
-STORED: dict[str, Callable[[Values, Node], None]] = {
+STORED: dict[str, Lowering] = {
     "reduce": _reduce,
     "concat": _concat,
     **dict.fromkeys(ops.CHECKS, _check),
     **dict.fromkeys(ROW_OPS, _row_op),
     **dict.fromkeys(("matmul", "convolution", "pool"), _tiled),
-    **dict.fromkeys(("packed_product", "channelwise"), _packed),
-    "pack": _pack,
-    "dense": _dense,
 }

@@ -18,15 +18,8 @@ def flops(kernel: Kernel) -> Size:
     if kernel.op == "attention":
         query, key, value = (view.shape for view in kernel.operands[:3])
         total = 2 * product(query[:3]) * key[2] * (query[3] + value[3])
-    elif kernel.nests and kernel.op != "loops":
-        if kernel.op in ("pool", "channelwise"):
-            each = product(kernel.attrs["window"].kernel) * len(kernel.operands)
-        elif kernel.op == "packed_product":
-            each = 2 * kernel.attrs["depth"]
-        else:
-            first, second = (view.shape for view in kernel.operands)
-            each = 2 * (first[-1] if kernel.op == "matmul" else product(second[1:]))
-        total += product(kernel.nests[0].shape) * each
+    elif "flops_per_element" in kernel.attrs:
+        total += product(kernel.nests[0].shape) * kernel.attrs["flops_per_element"]
     return canonical(total)
 
 

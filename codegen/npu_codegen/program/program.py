@@ -1,7 +1,7 @@
 """Assembles a Program from kernels."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import sympy
@@ -13,7 +13,7 @@ from npu_codegen.ir.ops import Blob
 from npu_codegen.ir.sizes import Size
 from npu_codegen.passes.forward import forward_outputs
 from npu_codegen.passes.fuse import fuse
-from npu_codegen.passes.lower import lower
+from npu_codegen.passes.lower import Lowering, lower
 from npu_codegen.passes.quantized import expand_quantization
 from npu_codegen.passes.split import split_reductions
 from npu_codegen.program.cost import bytes_moved, flops
@@ -61,8 +61,8 @@ class Program:
         return 1 + max((task.stream for task in self.tasks), default=0)
 
 
-def schedule(graph: Graph) -> KernelList:
-    return forward_outputs(fuse(lower(split_reductions(expand_quantization(graph)))))
+def schedule(graph: Graph, own_ops: Mapping[str, Lowering] | None = None) -> KernelList:
+    return forward_outputs(fuse(lower(split_reductions(expand_quantization(graph)), own_ops)))
 
 
 def assemble(lowered: KernelList, render: Callable[[Kernel], str], streams: int = 1) -> Program:

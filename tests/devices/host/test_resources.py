@@ -1,6 +1,8 @@
 """Memory and loaded libraries are given back."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -62,3 +64,12 @@ def test_a_call_keeps_neither_its_input_nor_its_output():
     del x
     assert [reference() for reference in references] == [None, None]
     assert placed() == {"aicore": 1}
+
+
+def test_opening_the_device_imports_none_of_its_code_generation():
+    code = "import sys, torch_npu_backend._devices.host.device; print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    modules = run.stdout.split()
+    assert "torch_npu_backend._devices.host.executable" in modules
+    compiler = ("npu_codegen.passes.lower", "npu_codegen.program", "npu_codegen.targets.host")
+    assert not [name for name in modules if name.startswith(compiler)]

@@ -4,12 +4,11 @@ import functools
 import hashlib
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from npu_codegen.targets.host.task_code import NATIVE, native_units
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.keys import cache_key
@@ -26,20 +25,6 @@ from torch_npu_backend._devices.toolchain import CORES, Compiler, folder_of
 # The hand-written units are the same for every program, so they are built once per machine.
 _native_objects: dict[str, bytes] = {}
 _native_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-
-
-def sources_of(generated: Sequence[str], *more: str) -> dict[str, bytes]:
-    """All that the generated units need to be built, by file name. A program carries these, so that
-    any later release can build it for another CPU."""
-    native = {name: _native_files()[name] for name in (*native_units(generated), *more)}
-    headers = {name: text for name, text in _native_files().items() if name.endswith(".h")}
-    units = {f"unit{index}.cpp": unit.encode("ascii") for index, unit in enumerate(generated)}
-    return units | native | headers
-
-
-@functools.cache
-def _native_files() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(NATIVE.glob("*.[hc]*"))}
 
 
 def build_library(

@@ -5,16 +5,11 @@ import hashlib
 import platform
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 
 import torch
 
-from npu_codegen.ir.dtypes import DType, item_bytes
+from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.program.program import assemble, format_program, schedule
-from npu_codegen.targets.host.kernels import render_kernel
-from npu_codegen.targets.host.task_code import render_units
-from npu_codegen.targets.host.weights import is_quantized, prepare_weights
 from npu_codegen.targets.target import Target
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
@@ -22,20 +17,17 @@ from torch_npu_backend._base.errors import CompileError, DeviceError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.host.build import build_custom_kernel, build_library, sources_of
+from torch_npu_backend._devices.host.build import build_custom_kernel, build_library
 from torch_npu_backend._devices.host.executable import HostExecutable
 from torch_npu_backend._devices.host.manifest import (
     LIBRARY,
     PREPARATION,
     SOURCES,
-    describe,
     files_in,
     preparation_of,
-    with_preparation,
 )
 from torch_npu_backend._devices.host.tuning import Tuner
 from torch_npu_backend._devices.toolchain import (
-    CORES,
     VECTOR_EXTENSIONS,
     Compiler,
     find_compiler,
@@ -74,28 +66,10 @@ class HostDevice(Device):
         return None
 
     def build(self, graph: Graph, dump: Dump) -> Artifact:
-        split = prepare_weights(graph, self._frozen(graph), self.options.precision == "fp16")
-        artifact = _described(split.main, self.options.streams, dump)
-        artifact.manifest["updated"] = [graph.inputs.index(u.target) for u in graph.updates]
-        if split.preparation:
-            preparation = _described(split.preparation, 1, dump.part("preparation"))
-            for task in preparation.manifest["tasks"]:
-                task["origins"] = []
-            values = [
-                asdict(prepared)
-                | {"nbytes": value.numel * item_bytes(value.dtype), "skippable": value.op == "pack"}
-                for prepared, value in zip(split.prepared, split.preparation.results, strict=True)
-            ]
-            described = {"positions": split.positions, "values": values}
-            artifact = with_preparation(artifact, preparation, described)
-        return self._compiled(artifact)
+        # Imported here, so that loading a package needs none of the compiler.
+        from torch_npu_backend._devices.host.generate import generate
 
-    def _frozen(self, graph: Graph) -> list[int]:
-        """Narrow weights are worth having only if they are packed, so they ask for freezing."""
-        freeze = self.options.freeze
-        if freeze is None:
-            freeze = self.options.precision == "fp16" or is_quantized(graph)
-        return [at for at, node in enumerate(graph.inputs) if freeze and node.role == "weight"]
+        return self._compiled(generate(graph, self.options, dump))
 
     def load(self, artifact: Artifact) -> HostExecutable:
         if artifact.manifest["machine"] != _machine():
@@ -135,16 +109,6 @@ class HostDevice(Device):
                     self._compiler, files[constant["source"]]
                 )
         return Artifact(artifact.manifest | {"machine": _machine()}, files)
-
-
-def _described(graph: Graph, streams: int, dump: Dump) -> Artifact:
-    render = functools.partial(render_kernel, symbols=graph.symbols)
-    program = assemble(schedule(graph), render, streams)
-    dump.write("program.txt", lambda: format_program(program))
-    units = render_units(program, most=CORES)
-    for unit in units:
-        dump.write("kernels.cpp", unit.__str__)
-    return describe(program, sources_of(units))
 
 
 @functools.cache

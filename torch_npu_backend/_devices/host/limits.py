@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 
 from torch_npu_backend._base.cache import Cache
-from torch_npu_backend._devices.host.build import build_library, sources_of
+from torch_npu_backend._devices.host.build import build_library
 from torch_npu_backend._devices.host.executable import Call
+from torch_npu_backend._devices.host.generate import sources_of
 from torch_npu_backend._devices.host.loading import address_of, torch_library
 from torch_npu_backend._devices.toolchain import (
     VECTOR_EXTENSIONS,

@@ -3,9 +3,9 @@
 import math
 
 from npu_codegen.ir.kernels import Kernel, View
-from npu_codegen.ir.packed import FORMATS
 from npu_codegen.ir.sizes import Size, canonical
 from npu_codegen.targets.host.expressions import Pointers, size_code, size_list, start_of
+from npu_codegen.targets.host.ops import FORMATS
 
 CHANNELWISE = {"maximum": "channelwise_max", "sum": "channelwise_sum"}
 

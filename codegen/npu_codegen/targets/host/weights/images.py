@@ -10,8 +10,8 @@ from npu_codegen.analysis.constants import fixed_nodes
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.graph import Graph, Node, rebuild
-from npu_codegen.ir.packed import MIN_CHANNELS, channelwise, dense, packed_product
 from npu_codegen.ir.sizes import Shape, inverse, is_static, product
+from npu_codegen.targets.host.ops import MIN_CHANNELS, channelwise, dense, packed_product
 from npu_codegen.targets.host.weights.integers import quantized_operands
 from npu_codegen.targets.host.weights.storage import float_weights
 from npu_codegen.targets.host.weights.winograd import transformed_filters

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
-from npu_codegen.ir.packed import DEPTH_UNIT, Weights
 from npu_codegen.ir.quantization import integers_of
 from npu_codegen.passes.quantized import is_requantized
+from npu_codegen.targets.host.ops import DEPTH_UNIT, Weights
 
 
 def quantized_operands(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, rebuild
-from npu_codegen.ir.packed import packed_product
+from npu_codegen.targets.host.ops import packed_product
 from npu_codegen.targets.host.weights.integers import quantized_operands
 from npu_codegen.targets.host.weights.storage import float_weights
 

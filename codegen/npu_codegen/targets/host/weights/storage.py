@@ -4,7 +4,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import pointwise
-from npu_codegen.ir.packed import Weights
+from npu_codegen.targets.host.ops import Weights
 
 FLOAT_FORMATS = {DType.f32: "Float32", DType.f16: "Float16", DType.bf16: "Bfloat16"}
 

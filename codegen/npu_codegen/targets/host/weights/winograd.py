@@ -6,8 +6,8 @@ from npu_codegen.ir import composites, ops
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.packed import MAX_WINOGRAD_CHANNELS, MIN_CHANNELS
 from npu_codegen.ir.sizes import Shape, nominal
+from npu_codegen.targets.host.ops import MAX_WINOGRAD_CHANNELS, MIN_CHANNELS
 
 # By the side of a square of outputs: where filters are evaluated, as in native/winograd_lines.h.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}

@@ -1,6 +1,7 @@
-"""Operations on packed weights and on channels-last images. Only a CPU's passes make them.
+"""The ops that only `host` has: those on packed weights and on channels-last images.
 
-Each gives a matrix with a row for every position of every image, and a column for every filter.
+A product or a window op gives a matrix with a row for every position of every image, and a column
+for every filter.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,43 @@
+"""From the ops that only `host` has to kernels."""
+
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.kernels import Kernel
+from npu_codegen.ir.loops import load
+from npu_codegen.ir.sizes import Size, product
+from npu_codegen.passes.lower import Lowering, emit_tiled
+from npu_codegen.passes.values import Values, temporary
+
+
+def _dense(values: Values, node: Node) -> None:
+    stored = values.view(node.inputs[0], range(node.rank))
+    values.define(node, load(stored.buffer, stored.address))
+
+
+def _pack(values: Values, node: Node) -> None:
+    target, operands = temporary(node.type), [values.view(node.inputs[0])]
+    values.emit(Kernel("pack", [], operands, {0: target}, node.attrs), node, target)
+
+
+def _packed_product(values: Values, node: Node) -> None:
+    _emit_rows(values, node, 2 * node.attrs["depth"])
+
+
+def _channelwise(values: Values, node: Node) -> None:
+    _emit_rows(values, node, product(node.attrs["window"].kernel) * len(node.inputs))
+
+
+def _emit_rows(values: Values, node: Node, flops: Size) -> None:
+    x, *rest = node.inputs
+    # Integers are read four bytes at a time, so they must be dense. Floats need only be adjacent.
+    in_place = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
+    operands = [values.view(x, None if in_place else range(x.rank)), *map(values.view, rest)]
+    emit_tiled(values, node, (1, *node.shape), operands, node.attrs, flops)
+
+
+OWN_OPS: dict[str, Lowering] = {
+    "dense": _dense,
+    "pack": _pack,
+    "packed_product": _packed_product,
+    "channelwise": _channelwise,
+}
