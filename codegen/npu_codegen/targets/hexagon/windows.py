@@ -83,7 +83,8 @@ def undilated(axes: list[Axis], weight: np.ndarray) -> tuple[list[Axis], np.ndar
     if is_plain or all(axis.dilation == 1 for axis in axes):
         return axes, weight
     spread = np.zeros((*weight.shape[:2], *(axis.span for axis in axes)), weight.dtype)
-    spread[(..., *(slice(None, None, axis.dilation) for axis in axes))] = weight
+    gaps = (1, 1, *(axis.dilation for axis in axes))
+    spread[tuple(slice(None, None, gap) for gap in gaps)] = weight
     return [replace(axis, kernel=axis.span, dilation=1) for axis in axes], spread
 
 
