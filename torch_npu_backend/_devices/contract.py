@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.targets.target import Target
 from torch_npu_backend._base.artifact import Artifact
@@ -97,15 +98,21 @@ class Device(ABC):
         """All about the device and its tools that a built program depends on."""
 
     @abstractmethod
-    def refusal(self, node: Node) -> str | None:
-        """Why the device can't run `node`, or None if it can."""
-
-    @abstractmethod
     def build(self, graph: Graph, dump: Dump) -> Artifact:
         """The caller caches the result. Parts that programs share may go in `options.cache`."""
 
     @abstractmethod
     def load(self, artifact: Artifact) -> Executable: ...
+
+    def refusal(self, node: Node) -> str | None:
+        """Why it can't run `node`, or None if it can. Extend this with what `target` can't say."""
+        from npu_codegen.targets.refusals import refusal  # only compiling needs it
+
+        # Arithmetic on float16 tensors is float32 in the Graph too, so only tensors tell.
+        wide = node.op == "input" and node.dtype in (DType.f32, DType.bf16)
+        if wide and self.target.computes_in_float16 and self.options.precision == "exact":
+            return f'precision is "exact", and the NPU would narrow {node.dtype} to f16'
+        return refusal(self.target, node)
 
     def check_options(self) -> list[str]:
         """The names of the options that are set and that it ignores. Raises for a bad value."""

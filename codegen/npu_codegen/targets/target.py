@@ -1,14 +1,31 @@
 """What a device can do, as data. The rest of the compiler asks this record, and never a name."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node
+from npu_codegen.ir.opset import OpSet
+from npu_codegen.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that a device allows for some setting of an op."""
+
+    op: str
+    setting: str  # as a user would call it
+    most: int
+    values: Callable[[Node], Sequence[Size]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """The defaults describe a CPU: any op, at any size, in the model's own types."""
 
+    ops: OpSet | None = None
+    max_rank: int | None = None
+    limits: tuple[Limit, ...] = ()
     # The type that it computes all floats in, whatever the model's types are.
     float_type: DType | None = None
     # The schemes of the quantized layers that it runs, such as "w8a8", or None for all.

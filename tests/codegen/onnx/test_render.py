@@ -15,7 +15,8 @@ from npu_codegen.ir.sizes import dense_strides
 from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.hexagon.legalize import legalize
 from npu_codegen.targets.hexagon.model import render
-from npu_codegen.targets.hexagon.support import why_not
+from npu_codegen.targets.hexagon.target import TARGET
+from npu_codegen.targets.refusals import refusal
 
 
 def given(*shape, dtype=DType.f32):
@@ -53,6 +54,7 @@ def test_batch_norm_folds_into_its_convolution(model_of):
     mean, scale, bias = (weight(8, 1, 1) for _ in range(3))
     normal = (y - mean) * scale + bias
     assert operators(model_of([x], ops.pointwise("maximum", normal, 0))) == ["Conv", "Relu"]
+    assert operators(model_of([x], 2 * (bias + scale * y) - 1)) == ["Conv"]
     # With another reader of the convolution, folding would compute it twice.
     assert operators(model_of([x], y * scale, y)) == ["Conv", "Mul"]
 
@@ -89,9 +91,9 @@ def test_control_flow_and_custom_kernels_are_refused_by_name():
     x, parameter = given(4), given(4)
     branch = Graph([parameter], [Output(parameter + 1, (1,))])
     (chosen,) = control.cond(given(dtype=DType.bool), [x], branch, branch)
-    assert why_not(chosen.inputs[0]) == "the NPU has no control flow"
+    assert refusal(TARGET, chosen.inputs[0]) == "the NPU has no control flow"
     (custom,) = composites.custom_call(ops.Function("", b"", "f", True), [x], [x.type], False)
-    assert why_not(custom.inputs[0]) == "its kernel is for the CPU"
+    assert refusal(TARGET, custom.inputs[0]) == "its kernel is for the CPU"
 
 
 def test_only_what_ends_in_a_softmax_is_a_mask():

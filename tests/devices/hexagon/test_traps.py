@@ -227,6 +227,16 @@ def test_bad_indices_raise_as_in_eager():
             fast(torch.tensor([0, bad]))
 
 
+def test_an_index_just_outside_a_long_table_raises():
+    """In float16 it would equal its neighbour inside."""
+    table, fast = torch.randn(70_001), on_npu(lambda table, at: table[at], fallback=False)
+    inside = torch.tensor([70_000, -70_001, -1])
+    assert_near(fast(table, inside), table[inside])
+    for bad in (70_001, -70_002):
+        with pytest.raises(IndexError):
+            fast(table, torch.tensor([0, bad, 1]))
+
+
 def test_a_bad_constant_index_raises_as_in_eager():
     with pytest.raises(IndexError):
         on_npu(lambda x: x[torch.arange(3) * 2] + 1)(torch.randn(4))

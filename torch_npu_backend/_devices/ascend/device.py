@@ -79,9 +79,9 @@ class AscendDevice(Device):
         return f"ascend {self._chip} {compiler} {self.options.check_overflow}"
 
     def refusal(self, node: Node) -> str | None:
-        from npu_codegen.targets.ascend.support import why_not
-
-        return why_not(node)
+        if node.op == "pool" and node.attrs["window"].dilation != (1, 1):
+            return "the NPU pools only over two axes, without dilation"
+        return super().refusal(node)
 
     def build(self, graph: Graph, dump: Dump) -> Artifact:
         from torch_npu_backend._devices.ascend import build

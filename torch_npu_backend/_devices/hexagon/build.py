@@ -39,25 +39,24 @@ def _build(
         from npu_codegen.targets.hexagon.model import render
 
         legal = legalize(graph, watched)
-        graph = legal.graph
-        dump.write("legalized.txt", lambda: format_graph(graph, origins=True))
+        dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
         model, context = Path(folder, "model.onnx"), Path(folder, vendor.CONTEXT)
-        rendered = render(graph, model, _narrow, guarded)
+        rendered = render(legal.graph, model, _narrow, guarded)
         dump.write("model.onnx.txt", lambda: _as_text(model))
         child.compile_model(model, context, provider)
         files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
     names = [port.name for port in rendered.results]
-    measurements = [names.pop(len(graph.outputs) - 1)] if legal.measures else []
+    added = names[len(graph.outputs) : len(legal.graph.outputs)]
     manifest = {
         "inputs": [
             port and asdict(port) | {"limits": asdict(limits)}
             for port, limits in zip(rendered.inputs, legal.limits, strict=True)
         ],
-        "results": names,
-        "measurements": measurements,
+        "results": [name for name in names if name not in added],
+        "measurements": added[: legal.measures],
         "watched": watched,
         "watch": [vars(check).copy() for check in legal.checks],
-        "checks": [port.name for port in rendered.checks],
+        "checks": added[legal.measures :],
         "updates": [graph.inputs.index(update.target) for update in graph.updates],
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
         "peak_live_bytes": None,

@@ -4,11 +4,10 @@ import functools
 import hashlib
 from pathlib import Path
 
-from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.hexagon.legalize import prepare
 from npu_codegen.targets.hexagon.objections import objections
-from npu_codegen.targets.hexagon.support import why_not
+from npu_codegen.targets.hexagon.support import float16_refusal
 from npu_codegen.targets.hexagon.target import TARGET
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
@@ -56,11 +55,7 @@ class HexagonDevice(Device):
         return f"hexagon {self._info.mode} {chip} {provider.vendor_versions()} {packages}"
 
     def refusal(self, node: Node) -> str | None:
-        # Arithmetic on float16 tensors is float32 in the Graph too, so only tensors tell.
-        wide = node.op == "input" and node.dtype in (DType.f32, DType.bf16)
-        if wide and self.options.precision == "exact":
-            return f'precision is "exact", and the NPU would narrow {node.dtype} to f16'
-        return why_not(node)
+        return float16_refusal(node) or super().refusal(node)
 
     def graph_refusals(self, graph: Graph) -> dict[Node, str]:
         return objections(prepare(graph).graph, self._watched)

@@ -1,13 +1,12 @@
-"""Spells out the elementwise ops that the NPU lacks, or gets wrong, in those that it has."""
+"""Formulas that suit float16, for the elementwise ops that the NPU lacks or gets wrong."""
 
 import math
 from collections.abc import Callable
 
 from npu_codegen.analysis.constants import scalar_of
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.ops import cast, pointwise, where
+from npu_codegen.ir.ops import pointwise, where
 from npu_codegen.ir.sizes import Shape, product
 from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT
 
@@ -115,7 +114,6 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
     "atan": _atan,
     "sin": _sin,
     "cos": _within_one_turn("cos"),
-    "trunc": lambda x: where(x < 0, pointwise("ceil", x), pointwise("floor", x)),
     "tanh": _unfused("tanh"),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _unfused("sigmoid")(x),
@@ -127,43 +125,6 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
 
 
 def use_formula(node: Node) -> Node | None:
-    if node.op == "neg" and node.dtype not in FLOATS:
-        return 0 - node.inputs[0]
+    if node.op == "xor" and scalar_of(node.inputs[1]):
+        return Node("not", node.inputs[:1], node.type)
     return FORMULAS[node.op](node.inputs[0]) if node.op in FORMULAS else None
-
-
-def use_logic(node: Node) -> Node | None:
-    """Booleans can be combined and moved, but not compared, selected or reduced."""
-    if node.dtype is not DType.bool or not node.inputs:
-        return None
-    x = node.inputs[0]
-    match node.op:
-        case "add" | "maximum":
-            return x | node.inputs[1]
-        case "mul" | "minimum":
-            return x & node.inputs[1]
-        case "where":
-            return (x & node.inputs[1]) | (_not(x) & node.inputs[2])
-        case "cast":  # the NPU's own cast makes negative numbers false
-            return _compare("ne", x, ops.full(x.shape, 0, x.dtype))
-        case "reduce":
-            kind = "maximum" if node.attrs["kind"] in ("sum", "maximum") else "minimum"
-            return ops.reduce(cast(x, DType.i32), kind, node.attrs["axes"]) > 0
-        case "xor" if scalar_of(node.inputs[1]):
-            return _not(x)
-        case op if op in ops.COMPARISONS:
-            return _compare(op, x, node.inputs[1])
-    return None
-
-
-def _not(x: Node) -> Node:
-    return Node("not", (x,), x.type)
-
-
-def _compare(op: str, a: Node, b: Node) -> Node:
-    dtype = DType.f32 if a.dtype in FLOATS else DType.i32 if a.dtype is DType.bool else a.dtype
-    a, b = cast(a, dtype), cast(b, dtype)
-    return _not(pointwise("eq", a, b)) if op == "ne" else pointwise(op, a, b)
-
-
-RULES: list[Callable[[Node], Node | None]] = [use_formula, use_logic]

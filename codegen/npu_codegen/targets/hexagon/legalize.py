@@ -1,17 +1,19 @@
 """From a Graph to one that the NPU computes well, with the checks that keep its answers right."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu_codegen.analysis.constants import is_constant, scalar_of, value_of
+from npu_codegen.analysis.constants import is_constant, scalar_of
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
-from npu_codegen.targets.hexagon import formulas
+from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
+from npu_codegen.passes.legalize.formulas import spell_out
+from npu_codegen.passes.legalize.indices import check_constant_index, clamp_indices, merge_indices
 from npu_codegen.targets.hexagon.checks import Check, Limits, measure
+from npu_codegen.targets.hexagon.formulas import use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
 from npu_codegen.targets.hexagon.integers import integer_limits
@@ -24,6 +26,7 @@ from npu_codegen.targets.hexagon.masks import (
     hide,
 )
 from npu_codegen.targets.hexagon.patterns import find_patterns
+from npu_codegen.targets.hexagon.target import OPS
 from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon.watch import overflow_demands
 
@@ -32,10 +35,12 @@ Rule = Callable[[Node], Node | None]
 
 @dataclass(frozen=True)
 class Legal:
+    """After its own outputs, the Graph has the measurements, and then a flag for each index."""
+
     graph: Graph
     limits: list[Limits]  # of each input
     checks: list[Check]
-    measures: bool  # whether the last output holds measurements for the checks
+    measures: bool  # whether there is an output of measurements for the checks
 
 
 def prepare(graph: Graph) -> Masked:
@@ -59,7 +64,8 @@ def legalize(graph: Graph, watched: bool = True) -> Legal:
     ]
     demands = [*overflow_demands(masked), *underflow.demands] if watched else []
     graph, checks, measures = measure(masked.graph, demands)
-    return Legal(_apply(formulas.RULES, graph), limits, checks, measures)
+    graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
+    return Legal(_apply([use_formula], graph), limits, checks, measures)
 
 
 def _apply(rules: Sequence[Rule], graph: Graph) -> Graph:
@@ -72,29 +78,17 @@ def _apply(rules: Sequence[Rule], graph: Graph) -> Graph:
 
 
 def split_attention(node: Node) -> Node | None:
+    """Unlike the shared form, this needs no infinity, and scales before a score can overflow."""
     if node.op != "result":
         return None
     attention = node.inputs[0]
     query, key, value, *masks = attention.inputs
-    batch, heads, length, depth = query.shape
-    groups, keys = key.shape[1:3]
-    mask = ops.unexpanded(masks[0]) if masks else None
-    if attention.attrs["causal"]:
-        grid = (1, 1, length, keys)
-        visible = ops.positions(grid, 3) <= ops.positions(grid, 2)
-        mask = where(visible, mask or ops.full((), 0, query.dtype), -math.inf)
-
+    mask = mask_of(attention)
     # In eager, a row that is all -inf gives zeros.
     shown = exceeds(ops.reduce(mask, "maximum", [3]), ABOVE_HIDDEN) if mask and masks else None
     mask = where(shown, mask, 0) if shown else mask
-    query = query * attention.attrs["scale"]
-
-    # The heads that share a key become rows of one product, so keys are never repeated.
-    rows = (batch, groups, heads // groups * length)
-    scores = composites.matmul(ops.reshape(query, (*rows, depth)), ops.permute(key, (0, 1, 3, 2)))
-    scores = ops.reshape(scores, (batch, heads, length, keys))
-    weights = composites.softmax(hide(scores, mask) if mask else scores, 3)
-    output = ops.reshape(composites.matmul(ops.reshape(weights, (*rows, keys)), value), node.shape)
+    scores = scores_of(query * attention.attrs["scale"], key)
+    output = by_heads(composites.softmax(hide(scores, mask) if mask else scores, 3), value)
     return output * cast(shown, output.dtype) if shown else output
 
 
@@ -113,28 +107,15 @@ def normalize_last_axis(node: Node) -> Node | None:
     return ops.permute(ops.reshape(result, moved.shape), inverse(order))
 
 
-def check_constant_index(node: Node) -> Node | None:
-    """A constant index that is in range needs no check when the model runs."""
-    if node.op != "check_index" or not is_constant(index := node.inputs[0]):
-        return None
-    values, size = value_of(index), node.attrs["size"]
-    if values.min() < (-size if node.attrs["wrap"] else 0) or values.max() >= size:
-        return None
-    return where(index < 0, index + size, index)
-
-
 def index_one_axis(node: Node) -> Node | None:
-    """Several indices become one, into their axes merged."""
+    """The NPU takes one index, and scatters only along the first axis."""
     if node.op not in ("gather", "scatter"):
         return None
-    x, axis = node.inputs[0], node.attrs["axis"]
-    indices = node.inputs[1 if node.op == "gather" else 2 :]
-    end = axis + len(indices)
-    index = ops.flat_index(indices, x.shape[axis:end])
-    before, size, after = map(product, (x.shape[:axis], x.shape[axis:end], x.shape[end:]))
+    x, index = merge_indices(node)
+    before, size, after = x.shape
     if node.op == "gather":
-        merged = ops.reshape(x, (size, after) if before == 1 else (before, size, after))
-        return ops.reshape(ops.gather(merged, [index], merged.rank - 2), node.shape)
+        x = ops.reshape(x, (size, after)) if before == 1 else x
+        return ops.reshape(ops.gather(x, [index], x.rank - 2), node.shape)
 
     def index_first(tensor: Node, count: int) -> Node:
         moved = ops.permute(ops.reshape(tensor, (before, count, after)), (1, 0, 2))
@@ -143,7 +124,8 @@ def index_one_axis(node: Node) -> Node | None:
 
     rows = ops.scatter(index_first(x, size), [index], 0, index_first(node.inputs[1], index.numel))
     rows = rows > 0 if x.dtype is DType.bool else rows
-    return ops.reshape(ops.permute(ops.reshape(rows, (size, before, after)), (1, 0, 2)), x.shape)
+    rows = ops.permute(ops.reshape(rows, (size, before, after)), (1, 0, 2))
+    return ops.reshape(rows, node.shape)
 
 
 def shrink_divisor(node: Node) -> Node | None:

@@ -36,7 +36,6 @@ class Port:
 class Rendered:
     inputs: list[Port | None]  # for each of the Graph's; None if nothing reads it
     results: list[Port]  # the Graph's outputs, then its updates
-    checks: list[Port]  # one of these is not zero if an index was out of range
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
@@ -53,9 +52,7 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
     with path.with_suffix(".weights").open("wb") as weights:
         halves = {port.name for port in inputs if port.dtype == "float16"}
         builder = GuardedBuilder(weights, narrow, halves) if guarded else Builder(weights, narrow)
-        values, excesses = _emit(builder, graph, inputs)
-        checks = [Port(f"check_{index}", "int32", (1,)) for index in range(len(excesses))]
-        for port, value in zip(results + checks, values + excesses, strict=True):
+        for port, value in zip(results, _emit(builder, graph, inputs), strict=True):
             builder.output(value, port.name)
 
     read = [port if port.name in builder.read else None for port in inputs]
@@ -63,22 +60,21 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
         builder.nodes,
         "region",
         [_declaration(port) for port in read if port],
-        [_declaration(port) for port in results + checks],
+        [_declaration(port) for port in results],
         builder.initializers,
     )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
     path.write_bytes(model.SerializeToString())
-    return Rendered(read, results, checks)
+    return Rendered(read, results)
 
 
-def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Value], list[Value]]:
+def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
     constants = find_constants(graph)
     values = {
         node: Value(port.name, port.shape, node.shape)
         for node, port in zip(graph.inputs, inputs, strict=True)
     }
-    excesses = []
 
     def read(node: Node) -> Value:
         if node not in values:
@@ -91,16 +87,13 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> tuple[list[Valu
     for node in graph.nodes:
         if node in constants or node.op == "input":
             continue
-        if node.op == "check_index":
-            values[node], excess = operators.check_index(builder, node, read(node.inputs[0]))
-            excesses.append(excess)
-        elif node.op in qdq.OPERATORS:
+        if node.op in qdq.OPERATORS:
             values[node] = qdq.OPERATORS[node.op](builder, node, read_dense(node.inputs[0]))
         elif node.op in operators.BROADCASTING:
             values[node] = operators.BROADCASTING[node.op](builder, node, *map(read, node.inputs))
         else:
             values[node] = operators.DENSE[node.op](builder, node, *map(read_dense, node.inputs))
-    return [read_dense(node) for node in graph.results], excesses
+    return [read_dense(node) for node in graph.results]
 
 
 def _port(name: str, node: Node) -> Port:

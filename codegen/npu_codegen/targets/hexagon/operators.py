@@ -185,22 +185,6 @@ def scatter(onnx: Builder, node: Node, x: Value, values: Value, index: Value) ->
     return onnx.add("ScatterND", [x, wide, values], node.shape)
 
 
-def check_index(onnx: Builder, node: Node, index: Value) -> tuple[Value, Value]:
-    """An index that is safe to use, and the furthest that any was out of range."""
-
-    def apply(op: str, x: Value, *others: "Value | int") -> Value:
-        operands = [y if isinstance(y, Value) else constant([y], np.int32) for y in others]
-        return onnx.add(op, [x, *operands], x.shape)
-
-    size, wrap = node.attrs["size"], node.attrs["wrap"]
-    flat = index.reshape((math.prod(index.shape),))
-    safe = apply("Min", apply("Max", flat, -size if wrap else 0), size - 1)
-    excess = onnx.add("ReduceMax", [apply("Abs", apply("Sub", flat, safe)), integers([0])], (1,))
-    if wrap:
-        safe = apply("Where", apply("Less", safe, 0), apply("Add", safe, size), safe)
-    return safe.reshape(index.shape), excess
-
-
 def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
     if a.shape[-1] == 1:  # nothing is summed, and the vendor's compiler refuses some of these
         y = _broadcasting(onnx, "Mul", [a, b])

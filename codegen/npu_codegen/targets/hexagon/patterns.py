@@ -9,10 +9,11 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from npu_codegen.analysis.constants import compact, is_constant, scalar_of, value_of
+from npu_codegen.analysis.constants import compact, find_constants, is_constant, scalar_of, value_of
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
+from npu_codegen.passes.folding import fold_scales
 from npu_codegen.targets.hexagon.half import SMALLEST_NORMAL
 from npu_codegen.targets.hexagon.masks import ABOVE_HIDDEN, MASKED, exceeds
 from npu_codegen.targets.hexagon.support import finds_masked_rows
@@ -24,7 +25,8 @@ def find_patterns(graph: Graph) -> Graph:
             return node
         return next(filter(None, (rule(node) for rule in RULES)), node)
 
-    return _fold_weights(rewrite(graph, find))
+    graph = rewrite(graph, find)
+    return _fold_weights(fold_scales(graph, find_constants(graph)))
 
 
 def find_mean(node: Node) -> Node | None:
@@ -164,7 +166,7 @@ def _fold_weights(graph: Graph) -> Graph:
 
 
 def _fold(node: Node, read_once: Container[Node]) -> Node | None:
-    """Batch norm is a scale and a shift per channel, so it folds into its convolution here."""
+    """A constant vector becomes the bias of a layer, or the weight of an RMS norm."""
     if node.op == "sub" and node.dtype in FLOATS and is_constant(node.inputs[1]):
         node = node.inputs[0] + ops.pointwise("neg", node.inputs[1])
     if node.op not in ("add", "mul"):
@@ -182,9 +184,6 @@ def _fold(node: Node, read_once: Container[Node]) -> Node | None:
                 inputs = (x, weight, bias[0] + vector if bias else vector)
             case ("matmul", "add", (x, weight)) if y.rank == 2 and is_constant(weight):
                 inputs = (x, weight, vector)
-            case ("convolution", "mul", (x, weight, *bias)) if is_constant(weight):
-                scale = ops.reshape(vector, (*vector.shape, *[1] * (weight.rank - 1)))
-                inputs = (x, weight * scale, *(shift * vector for shift in bias))
             case ("rms_norm", "mul", (x,)) if y.attrs["axes"] == (y.rank - 1,):
                 inputs = (x, vector)
             case _:

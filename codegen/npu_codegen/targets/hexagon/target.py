@@ -1,9 +1,30 @@
-"""What Qualcomm's NPU can do."""
+"""What Qualcomm's NPU can do. Its compiler can't be asked, so this is a table."""
 
+from npu_codegen.ir.composites import ROW_OPS
 from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.opset import OpSet
 from npu_codegen.targets.target import Target
 
+SELECTING = {"where", "eq", "lt", "le", "gt", "ge"}
+ON_INTEGERS = SELECTING | {"cast", "add", "sub", "mul", "abs", "maximum", "minimum", "reduce"}
+
+# This includes the ops that `formulas` and `legalize` spell out in a way of their own.
+OPS = OpSet(
+    on_all={"input", "reshape", "permute", "slice", "expand", "concat", "gather", "scatter"}
+    | {"check_index", "attention", "result", "quantize", "dequantize"},
+    on_floats=ON_INTEGERS
+    | ROW_OPS
+    | {"neg", "div", "pow", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"}
+    | {"erf", "erfc", "tanh", "atan", "sin", "cos", "sigmoid", "gelu", "gelu_tanh"}
+    | {"floor", "ceil", "round", "matmul", "convolution", "pool"},
+    on_integers=ON_INTEGERS,
+    on_narrow_integers=SELECTING,
+    on_booleans={"and", "or", "xor"},  # its cast to them makes negative numbers false
+    booleans_as=DType.i32,
+)
+
 TARGET = Target(
+    ops=OPS,
     float_type=DType.f16,
     schemes=("w8a8", "w8a16"),
     fixed_sizes=True,

@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 from npu_codegen.analysis.constants import fixed_nodes
 from npu_codegen.ir.graph import Graph
+from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.host.weights.fixed import Split, hoist
-from npu_codegen.targets.host.weights.folding import fold_padding, fold_scales
+from npu_codegen.targets.host.weights.folding import fold_padding
 from npu_codegen.targets.host.weights.images import channels_last
 from npu_codegen.targets.host.weights.integers import round_in_floats
 from npu_codegen.targets.host.weights.matmuls import pack_matmuls
