@@ -8,19 +8,6 @@ from support import assert_like_eager, compiled
 from torch_npu_backend._base import registry
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def install(entry):
-        (metadata := tmp_path / "toy-1.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text(f"[{registry.GROUP}]\n{entry}\n")
-        monkeypatch.syspath_prepend(tmp_path)
-        registry.device_entry_points.cache_clear()
-
-    yield install
-    registry.device_entry_points.cache_clear()
-
-
 def test_a_device_is_chosen_by_its_name_in_any_case(install):
     install(f"MyToy = {registry.BUILT_IN['host']}")
     assert_like_eager(lambda x: x + 1, torch.randn(3), options={"device": "MyToy"})
