@@ -20,13 +20,10 @@ from npu_programs import random_program
 
 TOLERANCE = 0.02
 HEAVY = re.compile(r"mm|mv|dot|convolution|attention")
-# The backend gives a product these reasons only if it is over one element, and so sums nothing.
-OUTER_PRODUCT = re.compile(r"it prepares the input|its region would hold no matmul")
 
 VERDICTS = {
     "stayed": "right, with every matmul and convolution on the NPU",
     "guarded": "the same, but only in the guarded lowering",
-    "outer": "the same, but a product over one element ran with its neighbours on the CPU",
     "left": "right, but the CPU took a matmul, a convolution or the call",
     "wrong": "wrong",
     "fatal": "raised an error or killed the process",
@@ -50,11 +47,11 @@ def judge(seed: int, options: harness.Options, tolerance: float = TOLERANCE) -> 
         return "wrong", f"off by {error:.1%}"
     report = npu.report()
     heavy = [fallback for fallback in report.fallbacks if HEAVY.search(fallback.op)]
-    if report.taken_over or not all(OUTER_PRODUCT.match(fallback.reason) for fallback in heavy):
+    if report.taken_over or heavy:
         return "left", "; ".join(dict.fromkeys(fallback.reason for fallback in report.fallbacks))
     if report.guarded:
         return "guarded", report.guarded[0]
-    return "outer" if heavy else "stayed", ""
+    return "stayed", ""
 
 
 def prepare_worker() -> None:

@@ -112,7 +112,7 @@ def place(
                 trial.add_input(source)
         made = trial.add(node)
         _require_tensors(trial, node, device)
-        if any(map(_is_heavy, made)):
+        if any(_is_heavy(new, node) for new in made):
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
@@ -156,10 +156,17 @@ def _require_tensors(trial: Lowering, node: fx.Node, device: Device) -> None:
             raise Unsupported(reason)
 
 
-def _is_heavy(node: Node) -> bool:
-    # A product over one element is how models spell the outer product of their rotary tables.
-    is_product = node.op == "matmul" and node.inputs[0].shape[-1] != 1
-    return is_product or node.op in ("convolution", "attention")
+def _is_heavy(made: Node, node: fx.Node) -> bool:
+    if made.op == "matmul" and made.inputs[0].shape[-1] == 1:
+        return not _gives_angles(node)  # that is how models spell their rotary tables
+    return made.op in ("matmul", "convolution", "attention")
+
+
+def _gives_angles(node: fx.Node, depth: int = 8) -> bool:
+    """Whether a sine or a cosine follows within a few ops."""
+    if node.target in (torch.ops.aten.sin.default, torch.ops.aten.cos.default):
+        return True
+    return depth > 0 and any(_gives_angles(user, depth - 1) for user in node.users)
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -204,6 +204,12 @@ def test_rotary_tables_are_computed_on_the_cpu_before_the_region():
     assert placed()["aicore"] == 5
 
 
+def test_any_other_product_over_one_element_stays_on_the_npu():
+    function = lambda x, weight: (x @ weight).cumsum(0)  # noqa: E731
+    assert_falls_back(function, torch.randn(6, 1), torch.randn(1, 4), because="no such op")
+    assert fallen() == ["aten.cumsum.default"]
+
+
 @pytest.mark.parametrize("value", [2**31, -(2**40), 100_000])
 def test_int64_that_would_wrap_goes_to_the_cpu(value):
     fast, small = on_npu(lambda x: x * x + 1), torch.tensor([-30_000, 7])
