@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+from npu_codegen.ir.graph import GRAPH_CHECKS
+from npu_codegen.ir.verifier import verify
+
 # Before anything imports those libraries, here or in a child process.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
@@ -15,6 +18,11 @@ def private_cache(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("TORCH_NPU_BACKEND_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verify_after_every_pass():
+    GRAPH_CHECKS.add(verify)
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,8 @@ class DType(StrEnum):
 
 
 FLOATS = frozenset({DType.f16, DType.bf16, DType.f32, DType.f64})
-# Stored, cast and selected, but never computed in: arithmetic on them is done in float32.
+INTEGERS = frozenset({DType.u8, DType.i8, DType.i16, DType.i32, DType.i64})
+# Stored, cast and selected. Arithmetic on them has the dtype float32, whatever its compute type.
 HALVES = frozenset({DType.f16, DType.bf16})
 # Only moved, and passed to library calls.
 COMPLEX = frozenset({DType.c64, DType.c128})

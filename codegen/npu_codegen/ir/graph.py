@@ -1,4 +1,4 @@
-"""The Graph: a pure tensor program, the same for every device. `ops.py` lists its operations."""
+"""The Graph: a pure tensor program, the same for every device. `schemas.py` lists its ops."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.sizes import Shape, Size, product
 
 _serials = itertools.count()
+# Each is called on every new Graph, and so after every pass. The tests add the verifier.
+GRAPH_CHECKS: set[Callable[[Graph], None]] = set()
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,18 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
     name: str = ""  # of an input. As `origin`, it goes in messages, never in code or keys
+    computed_in: DType | None = None  # see `compute_type`
     # A node is made after its inputs, so creation order is a valid order of execution.
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
     def dtype(self) -> DType:
         return self.type.dtype
+
+    @property
+    def compute_type(self) -> DType:
+        """What the device computes and holds the value in. `dtype` is what the model asked for."""
+        return self.computed_in or self.dtype
 
     @property
     def shape(self) -> Shape:
@@ -128,6 +136,8 @@ class Graph:
 
     def __post_init__(self) -> None:
         self.nodes = ancestors([*self.inputs, *self.results])
+        for check in GRAPH_CHECKS:
+            check(self)
 
     @property
     def results(self) -> list[Node]:
@@ -185,7 +195,8 @@ def rebuild(
     settled: set[Node] = set()
     for node in sorted(graph.nodes, key=lambda node: node not in first):
         inputs = tuple(new[source] for source in node.inputs)
-        copy = Node(node.op, inputs, node.type, node.attrs, node.origin, node.name)
+        copy = Node(node.op, inputs, node.type, node.attrs, node.origin)
+        copy.name, copy.computed_in = node.name, node.computed_in
         new[node] = copy if node.op == "input" else rule(node, copy, new)
         for added in ancestors([new[node]], settled):
             added.origin = added.origin or node.origin

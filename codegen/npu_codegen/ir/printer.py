@@ -10,7 +10,8 @@ def format_graph(graph: Graph, origins: bool = False) -> str:
     for node in graph.nodes:
         operands = [names[source] for source in node.inputs]
         operands += [f"{name}={value!r}" for name, value in node.attrs.items()]
-        line = f"  {names[node]}: {node.type} = {node.op}({', '.join(operands)})"
+        held = f" in {node.compute_type}" if node.compute_type is not node.dtype else ""
+        line = f"  {names[node]}: {node.type}{held} = {node.op}({', '.join(operands)})"
         if origins and node.name:
             line += f"  # {node.name}"
         elif origins and node.origin:

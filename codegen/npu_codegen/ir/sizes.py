@@ -51,6 +51,18 @@ def may_be_negative(size: Size) -> bool:
     return size < 0 if isinstance(size, int) else min(size.as_coefficients_dict().values()) < 0
 
 
+def exceeds(a: Size, b: Size) -> bool:
+    """Whether `a` is the larger for all positive values of the symbols."""
+    difference = canonical(a - b)
+    return difference != 0 and not may_be_negative(difference)
+
+
+def may_agree(a: Shape, b: Shape) -> bool:
+    """Sizes that are spelled differently can be equal, since a symbol may stand for a quotient."""
+    pairs = zip(a, b, strict=True)
+    return len(a) == len(b) and not any(exceeds(m, n) or exceeds(n, m) for m, n in pairs)
+
+
 def size_symbol(index: int) -> sympy.Symbol:
     return sympy.Symbol(f"s{index}", integer=True)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from npu_codegen.ir import ops
-from npu_codegen.ir.composites import ROW_OPS
+from npu_codegen.ir.composites import ROW_OPS, SEVERAL
 from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, users_of
@@ -81,10 +81,10 @@ def _lower_nodes(stored: Mapping[str, Lowering], values: Values, graph: Graph) -
             values.define(node, load(buffer, Affine.of(node.shape, dense_strides(node.shape))))
         elif node.op == "scatter":
             _scatter(values, node, node in in_place)
-        elif node.op in ("attention", "library", "custom"):
-            _whole_op(values, node, users[node])
         elif node.op in CONTROL:
             lower_control(values, node, users[node], functools.partial(_lower_nodes, stored))
+        elif node.type is SEVERAL:
+            _whole_op(values, node, users[node])
         elif node.op in stored:
             stored[node.op](values, node)
         elif node.op not in ("input", "result"):

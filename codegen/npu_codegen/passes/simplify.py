@@ -6,7 +6,7 @@ from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, Number
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.sizes import product
-from npu_codegen.ir.verifier import verify
+from npu_codegen.ir.verifier import verify_wiring
 from npu_codegen.passes import quantized
 
 
@@ -19,10 +19,11 @@ def simplify(graph: Graph) -> Graph:
         if node.op == "input" or node.attrs.get("random"):
             return node
         # By repr, since 0.0 == -0.0 and 1 == True.
-        return seen.setdefault((node.op, node.inputs, node.type, repr(node.attrs)), node)
+        key = node.op, node.inputs, node.type, node.computed_in, repr(node.attrs)
+        return seen.setdefault(key, node)
 
     graph = rewrite(graph, simplify_node)
-    verify(graph)
+    verify_wiring(graph)
     return graph
 
 

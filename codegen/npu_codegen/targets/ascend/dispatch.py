@@ -46,7 +46,7 @@ def dispatch(
 
     kernels = []
     for kernel in lowered.kernels:
-        parts = [_library_call(kernel)] if kernel.op == "library" else []
+        parts = [_library_call(kernel)] if kernel.op == "aclnn" else []
         for nest in nests[kernel]:
             fused = candidates[nest]
             is_taken = fused and fused.source in taken

@@ -10,6 +10,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.passes.legalize.attention import split_attention
 from npu_codegen.passes.legalize.indices import merge_indices
+from npu_codegen.targets.ascend import schemas  # noqa: F401 (it registers the op `aclnn`)
 from npu_codegen.targets.ascend.signatures import KEEP_DTYPE
 
 # What aclnnFlashAttentionScore takes.
@@ -20,7 +21,7 @@ ALL_TOKENS = 2**31 - 1
 def call(name: str, inputs: Sequence[Node], *results: TensorType, **settings: Any) -> Node:
     """The last result. Inputs and results go, in order, to the tensors that `settings` leaves."""
     node = Node(
-        "library", tuple(inputs), SEVERAL, {"name": name, "settings": settings, "types": results}
+        "aclnn", tuple(inputs), SEVERAL, {"name": name, "settings": settings, "types": results}
     )
     return ops.result(node, len(results) - 1, results[-1])
 

@@ -10,19 +10,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from npu_codegen.ir.dtypes import FLOATS, DType
-
 Dims = tuple[int, ...]
 Narrow = Callable[[np.ndarray], np.ndarray]  # from float32 to float16
 
 MAX_RANK = 5
 INLINE_BYTES = 1024
 LOWEST_HALF = float(np.finfo(np.float16).min)
-
-
-def carrier(dtype: DType) -> np.dtype:
-    """The type that holds values of `dtype` on the NPU."""
-    return np.dtype(np.float16 if dtype in FLOATS else bool if dtype is DType.bool else np.int32)
 
 
 def element_type(dtype: Any) -> int:

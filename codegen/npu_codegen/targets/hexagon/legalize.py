@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from npu_codegen.analysis.constants import is_constant, scalar_of
 from npu_codegen.ir import composites, ops
-from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.dtypes import FLOATS, INTEGERS, DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
 from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import check_constant_index, clamp_indices, merge_indices
+from npu_codegen.passes.precision import compute_in
+from npu_codegen.targets.hexagon import schemas  # noqa: F401 (it registers this target's ops)
 from npu_codegen.targets.hexagon.checks import Check, Limits, measure
 from npu_codegen.targets.hexagon.formulas import use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
@@ -26,11 +28,12 @@ from npu_codegen.targets.hexagon.masks import (
     hide,
 )
 from npu_codegen.targets.hexagon.patterns import find_patterns
-from npu_codegen.targets.hexagon.target import OPS
+from npu_codegen.targets.hexagon.target import OPS, TARGET
 from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon.watch import overflow_demands
 
 Rule = Callable[[Node], Node | None]
+COMPUTE_TYPES = dict.fromkeys(FLOATS, TARGET.float_type) | dict.fromkeys(INTEGERS, DType.i32)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def legalize(graph: Graph, watched: bool = True) -> Legal:
     demands = [*overflow_demands(masked), *underflow.demands] if watched else []
     graph, checks, measures = measure(masked.graph, demands)
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
-    return Legal(_apply([use_formula], graph), limits, checks, measures)
+    return Legal(compute_in(_apply([use_formula], graph), COMPUTE_TYPES), limits, checks, measures)
 
 
 def _apply(rules: Sequence[Rule], graph: Graph) -> Graph:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from npu_codegen.analysis.constants import compact, find_constants, value_of
+from npu_codegen.analysis.constants import NUMPY_TYPES, compact, find_constants, value_of
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.hexagon import operators, qdq
 from npu_codegen.targets.hexagon.builder import (
@@ -14,7 +14,6 @@ from npu_codegen.targets.hexagon.builder import (
     Dims,
     Narrow,
     Value,
-    carrier,
     constant,
     element_type,
     storable,
@@ -78,7 +77,7 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
 
     def read(node: Node) -> Value:
         if node not in values:
-            values[node] = constant(compact(value_of(node)), carrier(node.dtype))
+            values[node] = constant(compact(value_of(node)), NUMPY_TYPES[node.compute_type])
         return values[node]
 
     def read_dense(node: Node) -> Value:
@@ -97,7 +96,7 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
 
 
 def _port(name: str, node: Node) -> Port:
-    return Port(name, carrier(node.dtype).name, storable(node.shape))
+    return Port(name, np.dtype(NUMPY_TYPES[node.compute_type]).name, storable(node.shape))
 
 
 def _declaration(port: Port) -> ValueInfoProto:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_codegen.analysis.constants import scalar_of
+from npu_codegen.analysis.constants import NUMPY_TYPES, scalar_of
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.targets.hexagon import windows
@@ -20,7 +20,6 @@ from npu_codegen.targets.hexagon.builder import (
     Builder,
     Dims,
     Value,
-    carrier,
     constant,
     element_type,
     integers,
@@ -72,9 +71,9 @@ def pointwise(onnx: Builder, node: Node, *operands: Value) -> Value:
 
 
 def cast(onnx: Builder, node: Node, x: Value) -> Value:
-    if carrier(node.dtype) == carrier(node.inputs[0].dtype):
+    if node.compute_type is node.inputs[0].compute_type:
         return x
-    return _broadcasting(onnx, "Cast", [x], to=element_type(carrier(node.dtype)))
+    return _broadcasting(onnx, "Cast", [x], to=element_type(NUMPY_TYPES[node.compute_type]))
 
 
 def _broadcasting(onnx: Builder, op: str, operands: Sequence[Value], **attrs: Any) -> Value:

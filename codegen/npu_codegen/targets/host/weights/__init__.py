@@ -6,6 +6,7 @@ from npu_codegen.analysis.constants import fixed_nodes
 from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.simplify import simplify
+from npu_codegen.targets.host import schemas  # noqa: F401 (it registers the packed ops)
 from npu_codegen.targets.host.weights.fixed import Split, hoist
 from npu_codegen.targets.host.weights.folding import fold_padding
 from npu_codegen.targets.host.weights.images import channels_last

@@ -1,0 +1,51 @@
+"""What this target's passes add to the IR. `ops.py` makes these ops, and explains them."""
+
+from npu_codegen.ir.composites import Window
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.schemas import require, require_like, schema
+from npu_codegen.ir.sizes import Shape, product
+from npu_codegen.targets.host.ops import FORMATS, channelwise, pack
+
+
+@schema("dense")
+def _dense(node: Node, x: Node) -> TensorType:
+    return x.type
+
+
+@schema("pack")
+def _pack(node: Node, matrices: Node, *, format: str) -> TensorType:
+    require(matrices.rank == 3, "it needs [count, depth, columns]")
+    return pack(matrices, format).type
+
+
+@schema("packed_product")
+def _packed_product(
+    node: Node,
+    x: Node,
+    *packed: Node,
+    format: str,
+    depth: int,
+    group: int,
+    extras: tuple[str, ...],
+    points: int,
+    window: Window | None,
+    output: Shape,
+    filled: bool,
+) -> TensorType:
+    dtypes = [part.dtype for part in packed]
+    require(dtypes == [DType.u8] * (1 + len(extras) + filled), "its weights are not all packed")
+    dtype = {1: DType.f32, 2: DType.i16, 4: DType.u8}[FORMATS[format][1]]  # a step fills a word
+    channels = depth // product(window.kernel) if window else depth
+    require_like(x, dtype, (*x.shape[: 3 if window else 1], channels))
+    return TensorType(DType.f32, (product((x.shape[0], *output)), node.shape[1]))
+
+
+@schema("channelwise")
+def _channelwise(
+    node: Node, x: Node, weight: Node | None = None, *, kind: str, window: Window, output: Shape
+) -> TensorType:
+    require((kind == "product") == bool(weight), "a product, and only that, has a weight")
+    if weight:
+        require_like(weight, x.dtype, (product(window.kernel), x.shape[3]))
+    return channelwise(x, kind, window, output).type
