@@ -17,7 +17,7 @@ FUNCTIONS = {
     "custom_kernel": "(op, *, symbol, source=None, library=None)",
     "devices": "()",
     "export": "(model, args, path, *, kwargs=None, dynamic_shapes=None, weights='internal', "
-    "options=None)",
+    "options=None, methods=None)",
     "float_status": "()",
     "load": "(path, *, options=None)",
     "profile": "()",
@@ -43,7 +43,7 @@ def fields_of(value):
 
 
 def test_nothing_else_is_public():
-    public = {name for name in vars(npu) if not name.startswith("_")}
+    public = {name for name in dir(npu) if not name.startswith("_")}
     assert public == set(npu.__all__) == {*FUNCTIONS, *ERRORS, "NpuError", "backend"}
     assert all(module.name.startswith("_") for module in pkgutil.iter_modules(npu.__path__))
 

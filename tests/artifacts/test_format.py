@@ -41,6 +41,6 @@ def test_another_key_is_refused():
 
 def test_another_format_is_refused(monkeypatch):
     data = pack(ARTIFACT, KEY)
-    monkeypatch.setattr(archive, "FORMAT", archive.FORMAT + 1)
+    monkeypatch.setattr(archive, "CACHE_FORMAT", archive.CACHE_FORMAT + 1)
     with pytest.raises(Damaged):
         unpack(data, KEY)

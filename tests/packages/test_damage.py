@@ -97,7 +97,7 @@ def test_foreign(tmp_path):
 
 
 def plan(header):
-    return header["manifest"]["plans"][0]
+    return header["manifest"]["methods"]["forward"]["general"]["buckets"][0]["plan"]
 
 
 def weight_file(header):
@@ -111,7 +111,7 @@ def first_weight(header):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda h, _: h.update(format=2), "version 2, which is newer"),
+        (lambda h, _: h.update(format=3), "version 3, which is newer"),
         (lambda h, _: weight_file(h).update(path="../combined.safetensors"), "leaves the package"),
         (lambda h, _: weight_file(h).update(path="/combined.safetensors"), "leaves the package"),
         (lambda h, _: weight_file(h).update(path="..\\w.safetensors"), "leaves the package"),
@@ -120,9 +120,11 @@ def first_weight(header):
         (lambda h, _: first_weight(h).update(shape=[2**40]), "declares the size"),
         (lambda h, _: first_weight(h).update(tensor="other"), "'other' is missing"),
         (lambda _, members: members.pop("programs/0/program.so"), "program.so is missing"),
-        (lambda h, _: h["manifest"].pop("signature"), "malformed.*signature"),
+        (lambda h, _: h["manifest"].pop("methods"), "malformed.*methods"),
+        (lambda h, _: first_weight(h).update(shape="8"), "malformed.*'8' is no list"),
+        (lambda h, _: plan(h)["steps"][0].update(kind="jump"), "malformed.*jump"),
         (lambda h, _: h["manifest"].update(device="abacus"), "'abacus', which is not installed"),
-        (lambda h, _: plan(h)["steps"][-1]["compute"].update(call="print"), "no ATen op"),
+        (lambda h, _: plan(h)["steps"][-1]["value"].update(call="print"), "no ATen op"),
         (lambda h, _: plan(h)["steps"].pop(0), "which nothing defines"),
     ],
 )
@@ -194,30 +196,32 @@ def test_the_cpu_part_of_an_npu_package_runs_on_another_machine(tmp_path, monkey
     assert any(kernel["kind"] == "cpu" for kernel in report.kernels) == compiler
 
 
-def test_a_package_with_one_trace_stays_inside_its_tensors_at_size_one(tmp_path):
-    def as_first_written(header, _):
-        del header["manifest"]["variants"]
-        for symbol in header["manifest"]["signature"]["symbols"].values():
-            symbol["min"] = symbol.pop("smallest")
+def test_names_in_a_package_are_only_data(folder):
+    """A plan runs as a generated function, whose source must hold none of the plan's text."""
 
-    def function(argument, product, whole):
-        whole += 1
-        return argument[-2:] > 0, (product @ torch.eye(8))[1] * 2, whole.sum(0)
+    def rename(header, _):
+        odd = json.dumps("not Python: ')\n")
+        for name in (*plan(header)["weights"], *plan(header)["steps"][0]["outputs"]):
+            header.update(
+                json.loads(json.dumps(header).replace(f'"{name}"', odd[:-1] + name + '"'))
+            )
 
-    args, path = [torch.randn(3, 8) for _ in range(3)], tmp_path / "model.npu"
-    shapes = [{0: torch.export.Dim.DYNAMIC}] * 3
-    with pytest.warns(UserWarning, match="max_programs is 1"):
-        npu.export(function, args, path, dynamic_shapes=shapes, options={"max_programs": 1})
-    repack(path, as_first_written)
-    loaded, (x, y, z) = npu.load(path), args
-    ours, theirs = z[:1].clone(), z[:1].clone()
-    with pytest.warns(UserWarning, match="export it again"):
-        for _ in range(2):
-            torch.testing.assert_close(loaded(x, y, ours), function(x, y, theirs))
-    for beyond in ((x[1:2], y, ours), (x, y[1:2], ours)):
-        with pytest.raises(ValueError, match="reaches beyond a tensor"):
-            loaded(*beyond)
-    assert torch.equal(ours, theirs) and set(placed()) == {"aicore"}
+    repack(path := folder / "internal.npu", rename)
+    assert b"not Python" in path.read_bytes() and torch.equal(npu.load(path)(X), Scale(2)(X))
+
+
+def test_each_step_says_its_kind(tmp_path):
+    def function(x):
+        return (x * 2).view(x.shape[0] * 2, 2).t(), x.tanh().clone(), x.shape[0] + 1
+
+    options, shapes = {"cpu_ops": ["aten.tanh", "aten.clone"]}, [{0: torch.export.Dim("n", min=2)}]
+    x, path = X.view(2, 4), tmp_path / "model.npu"
+    npu.export(function, (x,), path, dynamic_shapes=shapes, options=options)
+    header = json.loads(zipfile.ZipFile(path).read("manifest.json"))
+    kinds = sorted(step["kind"] for step in plan(header)["steps"])
+    assert kinds == ["aten", "copy", "launch", "size", "size", "view", "view"]
+    assert header["format"] == 2
+    torch.testing.assert_close(npu.load(path)(x.repeat(2, 1)), function(x.repeat(2, 1)))
 
 
 @pytest.mark.parametrize("weights", ["internal", "individual"])
@@ -227,7 +231,7 @@ def test_an_interrupted_export_leaves_the_old_package(folder, monkeypatch, weigh
 
     path, before = folder / "combined.npu", set(folder.rglob("*"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("torch_npu_backend._run.files.digest", interrupt)  # all else is written
+        patch.setattr("hashlib.file_digest", interrupt)  # all else is written
         npu.export(Scale(3), (X,), path, weights=weights)
     assert set(folder.rglob("*")) == before
     old = npu.load(path)

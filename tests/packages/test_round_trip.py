@@ -258,9 +258,11 @@ extern "C" int halve(const DLTensor* in, DLTensor* out) {
 """
 
 CHILD = """
-import json, sys, torch, torch_npu_backend as npu
+import json, re, sys, torch, torch_npu_backend as npu
 result = npu.load(sys.argv[1])(torch.tensor([1.0, 3.0, 5.0]))
-heavy = [name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules]
+compiler = r"torch._(dynamo|inductor)$|torch_npu_backend._(compile|frontend)"
+compiler += r"|npu_codegen.(passes|program|formats|targets.\\w+.(task_code|kernels|legalize|model))"
+heavy = [name for name in sys.modules if re.match(compiler, name)]
 print(json.dumps([result.tolist(), heavy, npu.report().ops]))
 """
 
@@ -273,14 +275,6 @@ def test_a_new_process_needs_no_source_compiler_or_dynamo(tmp_path):
     result, heavy, ops = json.loads(printed)
     assert (result, heavy) == ([1.0, 2.0, 3.0], [])
     assert ops == {"aicore": 1, "aicpu": 0, "custom": 1, "cpu": 0}
-
-
-def test_a_package_of_format_1_still_loads():
-    """On most machines this also rebuilds it from the source that it carries."""
-    loaded, x = npu.load(FIXTURES / "format1.npu"), torch.randn(5, 4)
-    y = torch.relu(x * torch.arange(4.0) + 1)
-    assert_close(loaded(x), {"sum": y.tanh().sum(1), "first": y[0]})
-    assert placed() == {"aicore": 4, "cpu": 1}
 
 
 def test_an_exported_program_is_taken_as_its_module(tmp_path):

@@ -8,8 +8,8 @@ from torch import fx
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._base.resetting import reset
 from torch_npu_backend._compile.pipeline import compile_graph, on_first_call
-from torch_npu_backend._compile.specialize import Compiled
 from torch_npu_backend._frontend.capture import AtenGraph, capture
+from torch_npu_backend._run.runner import Compiled
 
 
 class Backend:

@@ -10,12 +10,14 @@ from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.registry import device_names
 from torch_npu_backend._devices import open_device
 from torch_npu_backend._run import files, settings
+from torch_npu_backend._run.format1.package import Format1Package
 from torch_npu_backend._run.package import Package
 
 
 def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = None) -> Any:
     """A callable with the inputs and outputs of the exported model, or of a vendor's compiled one.
 
+    A package's other `methods` are attributes of it, and `reset_state()` restores its buffers.
     A package holds native code, so load only those that you would run as programs. `options` are
     for what is decided on this machine, such as `power` and `cache_dir`.
     """
@@ -26,7 +28,8 @@ def load(path: str | os.PathLike[str], *, options: Mapping[str, Any] | None = No
         if not files.is_archive(path):
             return _load_foreign(path, read_options(options))
         contents = files.read(path)
-        return Package(contents, settings.package_options(contents.manifest, options or {}))
+        kind = Format1Package if contents.format == 1 else Package
+        return kind(contents, settings.package_options(contents.manifest, options or {}))
 
 
 def _load_foreign(path: Path, options: Options) -> Any:

@@ -1,13 +1,16 @@
 """An artifact as one file: a zip archive whose comment is the SHA-256 of all bytes before it."""
 
+import contextlib
 import hashlib
 import io
 import json
+import os
 import zipfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
-FORMAT = 1
+CACHE_FORMAT = 1  # a package has a number of its own
 MANIFEST = "manifest.json"
 DIGEST_LENGTH = 64
 
@@ -25,16 +28,30 @@ class Artifact:
     files: dict[str, bytes]
 
 
-def pack(artifact: Artifact, key: str) -> bytes:
-    header = {"format": FORMAT, "key": key, "manifest": artifact.manifest}
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
+@contextlib.contextmanager
+def writing_archive(file: BinaryIO) -> Iterator[zipfile.ZipFile]:
+    """`file` is empty, and open for reading too."""
+    with zipfile.ZipFile(file, "w") as archive:
         archive.comment = bytes(DIGEST_LENGTH)
-        for name, data in {MANIFEST: json.dumps(header).encode(), **artifact.files}.items():
-            archive.writestr(zipfile.ZipInfo(name), data)
-    with stream.getbuffer() as body:
-        body[-DIGEST_LENGTH:] = digest(body)
-    return stream.getvalue()  # no copy, once the view is released
+        yield archive
+    end = file.truncate(file.seek(-DIGEST_LENGTH, os.SEEK_END))
+    file.seek(0)
+    checksum = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    file.seek(end)
+    file.write(checksum.hexdigest().encode())
+
+
+def add_members(archive: zipfile.ZipFile, members: Mapping[str, bytes]) -> None:
+    for name, data in members.items():
+        archive.writestr(zipfile.ZipInfo(name), data)  # with no date, so equal input is equal bytes
+
+
+def pack(artifact: Artifact, key: str) -> bytes:
+    header = {"format": CACHE_FORMAT, "key": key, "manifest": artifact.manifest}
+    stream = io.BytesIO()
+    with writing_archive(stream) as archive:
+        add_members(archive, {MANIFEST: json.dumps(header).encode(), **artifact.files})
+    return stream.getvalue()
 
 
 def unpack(data: bytes, key: str) -> Artifact:
@@ -44,7 +61,7 @@ def unpack(data: bytes, key: str) -> Artifact:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
     header = json.loads(files.pop(MANIFEST))
-    if (header["format"], header["key"]) != (FORMAT, key):
+    if (header["format"], header["key"]) != (CACHE_FORMAT, key):
         raise Damaged("it holds another program")
     return Artifact(header["manifest"], files)
 

@@ -8,13 +8,14 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 import stat
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch_npu_backend._base.artifact import Artifact, Damaged, pack, unpack
+from torch_npu_backend._base.atomic import atomically
 from torch_npu_backend._base.notices import warn_once
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class Cache:
         try:
             folder = self._folder()
             if len(data) <= self.max_bytes:
-                _write_atomically(folder / f"{key}.npu", data)
+                partial = folder / f"{key}.{secrets.token_hex(8)}.partial"
+                with atomically() as create, create(folder / f"{key}.npu", partial, 0o600) as file:
+                    file.write(data)
             self._evict(folder)
         except OSError as error:
             self._give_up(error)
@@ -118,13 +121,3 @@ class Cache:
             f"can't use the cache folder {self.root} ({error}), so programs will be rebuilt in "
             "each process. Set the option cache_dir to another folder, or to None",
         )
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)

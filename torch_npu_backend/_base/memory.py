@@ -6,8 +6,18 @@ import torch
 const_data_ptr = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 
 
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from a tensor's first in memory to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+
+
 def addresses_of(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    nbytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
     start = const_data_ptr(tensor)
-    return range(start, start + nbytes)
+    return range(start, start + span(tensor) * tensor.itemsize)
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Their ranges may cross though their elements never meet, as with the columns of a matrix."""
+    first, second = addresses_of(a), addresses_of(b)
+    return max(first.start, second.start) < min(first.stop, second.stop)

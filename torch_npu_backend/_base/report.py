@@ -33,6 +33,11 @@ class ProgramRecord:
     peak_live_bytes: int
     memory: list[list[int]]  # each temporary's offset, bytes, first task and end
 
+    @staticmethod
+    def of(key: str, origin: str, manifest: dict[str, Any], workspace: int) -> "ProgramRecord":
+        peak, memory = manifest["peak_live_bytes"] or 0, manifest.get("memory", [])
+        return ProgramRecord(key, origin, manifest["kernels"], workspace, peak, memory)
+
 
 @dataclass(eq=False)
 class GraphRecord:

@@ -1,37 +1,105 @@
-"""Builds the regions of a graph side by side."""
+"""Builds regions: those of a graph side by side, and one for the sizes of a later call."""
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+import sympy
 from torch import fx
 
+from npu_codegen.errors import Unsupported
+from npu_codegen.ir.graph import Origin
+from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import progress
 from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._compile.culprits import blame
-from torch_npu_backend._compile.programs import Programs, Unbuildable
-from torch_npu_backend._compile.region import RegionRunner
+from torch_npu_backend._compile.programs import Program, Programs, Unbuildable
+from torch_npu_backend._frontend.expressions import expression_of
+from torch_npu_backend._frontend.lower import Lowering
+from torch_npu_backend._frontend.nodes import is_item, origin_of
+from torch_npu_backend._frontend.overflow import Watch
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._frontend.regions import computes_nothing, lower_region, region_symbols
+from torch_npu_backend._frontend.symbols import Sizes, evaluate
+from torch_npu_backend._run.expressions import Expr
+
+Symbols = Mapping[sympy.Symbol, int]
 
 
-def build_runners(
-    regions: Sequence[Region], placement: Placement, programs: Programs, guarded_inputs: bool
-) -> tuple[dict[Region, RegionRunner], dict[fx.Node, str]]:
-    """A runner for each region, built now if its sizes are fixed, and the ops that prevent that."""
-    runners = {r: RegionRunner(r, placement, programs, guarded_inputs) for r in regions}
+@dataclass(frozen=True)
+class Built:
+    program: Program | None  # None if there is nothing to compute
+    sizes: list[Expr]  # of the program's size symbols
+    watched: Sequence[Origin] | None = None  # the ops among which it finds the first overflow
 
-    def build(region: Region) -> dict[fx.Node, str]:
+
+@dataclass(eq=False)
+class Part:
+    """A region, and all that is needed to build it."""
+
+    region: Region
+    placement: Placement
+    programs: Programs
+    built: Built | None = None  # for all its sizes. None if that waits for a call
+
+    def build(self, fixed: Symbols, example: Symbols) -> Built:
+        """A program in which the symbols in `fixed` are plain numbers."""
+        sizes, programs, device = Sizes(fixed), self.programs, self.programs.device
+        adds_checks = programs.options.check_overflow and not device.target.finds_overflow
+        watch = Watch() if adds_checks else None
+        graph = lower_region(self.region, self.placement, device, sizes, watch)
+        if computes_nothing(graph):
+            return Built(None, [])
+        values = [int(evaluate(expr, example)) for expr in sizes.symbols]
+        program = programs.obtain(graph, values, programs.trial_of(self.region, self.placement))
+        exprs = list(map(expression_of, sizes.symbols))
+        return Built(program, exprs, watch.origins if watch else None)
+
+
+def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:
+    """Builds those that can't wait for a call, and returns the ops that prevent that."""
+    static = [part for part in parts if not region_symbols(part.region, part.placement)]
+    jobs = [functools.partial(_build_for_all_sizes, part) for part in static]
+    if len(jobs) > 1:
+        with progress("building regions", len(jobs)) as bar:
+            blamed = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
+    else:
+        blamed = [job() for job in jobs]
+    blamed += [_build_for_all_sizes(p) for p in parts if p.programs.exports and p not in static]
+    return {node: why for more in blamed for node, why in more.items()}
+
+
+def _build_for_all_sizes(part: Part) -> dict[fx.Node, str]:
+    example = {symbol: source.example for symbol, source in part.placement.sources.items()}
+    try:
+        part.built = part.build({}, example)
+    except Unbuildable as error:
+        return blame(error, part.region, part.placement, part.programs)
+    except Unsupported as error:
+        if part.programs.exports:  # otherwise a call meets it again, and PyTorch runs the region
+            return _needing_fixed_sizes(part, error)
+    return {}
+
+
+def _needing_fixed_sizes(part: Part, error: Unsupported) -> dict[fx.Node, str]:
+    """Placement tried the example's sizes, and a package can't build again for others."""
+    found, is_size = {}, part.placement.is_size
+    for node in part.region.nodes:
+        if node.op == "get_attr" or is_item(node):
+            continue
+        lowering = Lowering(Sizes({}), is_size, part.programs.device.refusal)
+        for source in node.all_input_nodes:
+            if not is_size(source):
+                lowering.add_input(source)
         try:
-            runners[region].prepare(())
-        except Unbuildable as error:
-            return blame(error, region, placement, programs)
-        return {}
-
-    static = [region for region in regions if runners[region].is_static]
-    if len(static) <= 1:
-        return runners, build(static[0]) if static else {}
-    jobs = [functools.partial(build, region) for region in static]
-    with progress("building regions", len(jobs)) as bar:
-        blamed = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
-    return runners, {node: why for more in blamed for node, why in more.items()}
+            lowering.add(node)
+        except Unsupported as refusal:
+            found[node] = f"its kernel needs fixed sizes: {refusal}"
+    if not found:
+        origin = origin_of(part.region.nodes[0])
+        raise UnsupportedError(
+            f"the region that starts with {origin.op} at {origin.source} can't be exported: {error}"
+        )
+    return found

@@ -1,10 +1,10 @@
-"""From a Graph to a loaded program: shared with an equal region, read from the cache, or built."""
+"""From a Graph to a program: shared with an equal region, read from the cache, or built."""
 
 import functools
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,14 @@ class Unbuildable(Exception):
         self.in_trial = in_trial
 
 
+@dataclass(frozen=True, eq=False)
+class Program:
+    device: str
+    artifact: Artifact  # without its files once it is loaded, since they may hold the weights
+    executable: Executable | None  # None in an export, which may be for a chip that is elsewhere
+    example_sizes: list[int]
+
+
 @dataclass
 class Programs:
     """The programs of one ATen graph."""
@@ -52,51 +60,49 @@ class Programs:
     options: Options
     record: GraphRecord
     dump: Dump
-    load: Callable[[Artifact], Any] | None = None  # in place of the device's own
+    exports: bool = False  # whether they are stored, and not loaded
     trials: Trials | None = None
     _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
-    _shared: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
+    _shared: dict[str, Program] = field(default_factory=dict)
 
     def trial_of(self, region: Region, placement: Placement) -> Trial | None:
         return Trial(region, placement, self.device, self.trials) if self.trials else None
 
-    def obtain(self, graph: Graph, sizes: Sequence[int], trial: Trial | None) -> Executable:
+    def obtain(self, graph: Graph, sizes: list[int], trial: Trial | None) -> Program:
         """`sizes` are those of the first call, for the report."""
         origins = {origin: number for number, origin in enumerate(origins_of(graph))}
         numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
         key = cache_key(self.device.identity(), self.options.key(), format_graph(graph), numbers)
         with self._locks[key]:
             if key in self._shared:
-                origin, (executable, manifest) = "shared", self._shared[key]
+                origin, program = "shared", self._shared[key]
             else:
                 origin, artifact, is_new = self._artifact(graph, key, trial)
                 making.name_origins(artifact, list(origins))
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
-                manifest = artifact.manifest
-                self._shared[key] = executable, manifest
-        workspace, peak = executable.workspace_bytes(sizes), manifest["peak_live_bytes"] or 0
-        self.record.programs.append(
-            ProgramRecord(
-                key, origin, manifest["kernels"], workspace, peak, manifest.get("memory", [])
-            )
-        )
+                kept = artifact if self.exports else Artifact(artifact.manifest, {})
+                program = Program(self.device.info().name, kept, executable, sizes)
+                self._shared[key] = program
+        manifest = program.artifact.manifest
+        workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
+        self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
         if "guarded" in manifest:
             self.record.guarded.append(making.why_guarded(manifest))
         log.debug("program %s: %s", key, origin)
-        return executable
+        return program
 
     def pass_over(self, passing: Rejected) -> None:
         """A fault that may pass sends a region to the CPU for this process, but a package lasts."""
-        if self.trials and self.trials.exports:
+        if self.exports:
             raise DeviceError(f"the model can't be exported now: {passing}") from None
 
-    def forget(self, executable: Executable) -> None:
+    def forget(self, program: Program) -> None:
         """Let a program be unloaded once no region holds it."""
-        self._shared = {k: entry for k, entry in self._shared.items() if entry[0] is not executable}
+        self._shared = {key: other for key, other in self._shared.items() if other is not program}
 
     def _load(
         self, artifact: Artifact, key: str, is_new: bool, tried: Executable | None
-    ) -> Executable:
+    ) -> Executable | None:
         """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
         save = functools.partial(self.options.cache.put, key, artifact)
         if "rejected" in artifact.manifest:
@@ -105,8 +111,8 @@ class Programs:
             verdict = artifact.manifest
             raise Unbuildable(verdict["rejected"], key, in_trial=verdict["in_trial"])
 
-        def load() -> Executable:
-            return self.load(artifact) if self.load else tried or self.device.load(artifact)
+        def load() -> Executable | None:
+            return None if self.exports else tried or self.device.load(artifact)
 
         jobs: list[Callable[[], Any]] = [load, save] if is_new else [load]
         return side_by_side(jobs)[0]

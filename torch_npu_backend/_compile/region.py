@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -14,67 +14,63 @@ from torch_npu_backend._base.errors import DeviceError, UnsupportedError
 from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.binding import Launch, Watched, layout_of
-from torch_npu_backend._compile.programs import Programs
+from torch_npu_backend._compile.building import Built, Part, Symbols
 from torch_npu_backend._devices.contract import Declined, Executable, Fault
-from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of, value_of
-from torch_npu_backend._frontend.overflow import Watch
-from torch_npu_backend._frontend.partition import Region
-from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
+from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of
+from torch_npu_backend._frontend.overflow import NO_OVERFLOW
+from torch_npu_backend._frontend.placement import Place
 from torch_npu_backend._frontend.regions import (
-    computes_nothing,
-    lower_region,
     region_symbols,
     run_eagerly,
 )
-from torch_npu_backend._frontend.symbols import Sizes, evaluate
+from torch_npu_backend._run.launch import MAX_BINDINGS, bind
+from torch_npu_backend._run.plan import Launch
+from torch_npu_backend._run.runner import Launcher
 
-Symbols = Mapping[sympy.Symbol, int]
 Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
-
-MAX_LAUNCHES = 1024
 
 
 @dataclass(frozen=True)
-class Variant:
-    """A program, and the expression of each of its size symbols."""
+class Watched:
+    """Runs a program whose last output is the position in `origins` of the first op to overflow."""
 
-    executable: Executable | None
-    sizes: list[sympy.Expr]
+    program: Executable
+    origins: Sequence[Origin]
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None:
+        first = torch.empty((), dtype=torch.int32, device="cpu")
+        self.program(inputs, [*outputs, first], sizes)
+        if first != NO_OVERFLOW:
+            note_overflow(self.origins[int(first)])
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        return self.program.workspace_bytes(sizes)
 
 
 class RegionRunner:
-    def __init__(
-        self, region: Region, placement: Placement, programs: Programs, guarded_inputs: bool
-    ) -> None:
-        self._region, self._placement, self._programs = region, placement, programs
-        self._symbols = region_symbols(region, placement)
-        self._unguarded = [
-            (position, node)
-            for position, node in enumerate(region.inputs)
-            if isinstance(value_of(node), torch.Tensor)
-            and not (node.op == "placeholder" and guarded_inputs)
-            and placement.places.get(node) not in ON_DEVICE
-        ]
+    def __init__(self, part: Part, launch: Launch) -> None:
+        self._part, self._launch = part, launch
+        self._region, self._placement, self._programs = part.region, part.placement, part.programs
+        self._symbols = region_symbols(part.region, part.placement)
         self._lock = threading.Lock()
-        self._launches: dict[tuple[int, ...], Runner] = {}
+        self._runners: dict[tuple[int, ...], Runner] = {}
         # By the symbols that a program fixes; least recently chosen first.
-        self._variants: dict[frozenset[tuple[sympy.Symbol, int]], Variant] = {}
+        self._built: dict[frozenset[tuple[sympy.Symbol, int]], Built] = (
+            {frozenset(): part.built} if part.built else {}
+        )
         self._unchanged: dict[sympy.Symbol, int] | None = None
-        self._symbolic = programs.options.shapes != "strict"
+        self._symbolic = part.programs.options.shapes != "strict"
 
-    @property
-    def is_static(self) -> bool:
-        return not self._symbols
-
-    def function(self) -> Callable[[tuple[int, ...], Sequence[torch.Tensor]], list[torch.Tensor]]:
-        launches = self._launches
+    def launcher(self) -> Launcher:
+        runners = self._runners
 
         def run_region(
             sizes: tuple[int, ...], inputs: Sequence[torch.Tensor]
         ) -> list[torch.Tensor]:
             try:
-                return (launches.get(sizes) or self._prepare_timed(sizes))(inputs)
+                return (runners.get(sizes) or self._prepare(sizes))(inputs)
             except Declined as declined:
                 return self._take_over(self._named(sizes), inputs, declined)
             except Fault as fault:
@@ -87,72 +83,53 @@ class RegionRunner:
 
         return run_region
 
-    def prepare(self, sizes: tuple[int, ...]) -> Runner:
-        with self._lock:
-            if sizes not in self._launches:
-                if len(self._launches) >= MAX_LAUNCHES:
-                    del self._launches[next(iter(self._launches))]
-                self._launches[sizes] = self._launch(self._named(sizes))
-            return self._launches[sizes]
-
-    def _prepare_timed(self, sizes: tuple[int, ...]) -> Runner:
+    def _prepare(self, sizes: tuple[int, ...]) -> Runner:
         start = time.perf_counter()
-        launch = self.prepare(sizes)
-        self._programs.record.compile_seconds += time.perf_counter() - start
-        return launch
+        with self._lock:
+            if sizes not in self._runners:
+                if len(self._runners) >= MAX_BINDINGS:
+                    del self._runners[next(iter(self._runners))]
+                self._runners[sizes] = self._runner(sizes)
+            self._programs.record.compile_seconds += time.perf_counter() - start
+            return self._runners[sizes]
 
     def _named(self, sizes: tuple[int, ...]) -> Symbols:
         return dict(zip(self._symbols, sizes, strict=True))
 
-    def _launch(self, symbols: Symbols) -> Runner:
+    def _runner(self, sizes: tuple[int, ...]) -> Runner:
         try:
-            variant = self._choose(symbols)
+            built = self._choose(self._named(sizes))
         except Unsupported as unsupported:
-            return self._fall_back(symbols, str(unsupported))
-        return Launch(
-            variant.executable,
-            [int(evaluate(expr, symbols)) for expr in variant.sizes],
-            [layout_of(node, symbols) for node in self._region.outputs],
-            [(position, node, layout_of(node, symbols)) for position, node in self._unguarded],
-        )
+            return self._fall_back(self._named(sizes), str(unsupported))
+        executable = built.program.executable if built.program else None
+        if executable and built.watched is not None:
+            executable = Watched(executable, built.watched)
+        return bind(self._launch, sizes, executable, built.sizes)
 
-    def _choose(self, symbols: Symbols) -> Variant:
+    def _choose(self, symbols: Symbols) -> Built:
+        """The program keeps as plain numbers the symbols that have had only one value so far."""
         if self._unchanged is None:
             self._unchanged = {} if self._programs.options.shapes == "full" else dict(symbols)
         self._unchanged = {s: n for s, n in self._unchanged.items() if symbols[s] == n}
         if self._symbolic and self._unchanged != symbols:
             try:
-                return self._variant(self._unchanged, symbols)
+                return self._fixing(self._unchanged, symbols)
             except Unsupported:
                 self._symbolic = False  # some op's lowering needs plain numbers
-        return self._variant(symbols, symbols)
+        return self._fixing(symbols, symbols)
 
-    def _variant(self, fixed: Symbols, symbols: Symbols) -> Variant:
+    def _fixing(self, fixed: Symbols, symbols: Symbols) -> Built:
         key = frozenset(fixed.items())
-        variant = self._variants.pop(key, None) or self._build(fixed, symbols)
-        self._variants[key] = variant
-        if len(self._variants) > self._programs.options.max_programs:
-            oldest = self._variants.pop(next(iter(self._variants)))
-            self._launches.clear()
-            if oldest.executable:
-                self._programs.forget(getattr(oldest.executable, "program", oldest.executable))
-        return variant
-
-    def _build(self, fixed: Symbols, symbols: Symbols) -> Variant:
-        sizes = Sizes(fixed)
-        device = self._programs.device
-        adds_checks = self._programs.options.check_overflow and not device.target.finds_overflow
-        watch = Watch() if adds_checks else None
-        graph = lower_region(self._region, self._placement, device, sizes, watch)
-        if computes_nothing(graph):
-            return Variant(None, [])
-        values = [int(evaluate(expr, symbols)) for expr in sizes.symbols]
-        trial = self._programs.trial_of(self._region, self._placement)
-        program = self._programs.obtain(graph, values, trial)
-        return Variant(Watched(program, watch.origins) if watch else program, list(sizes.symbols))
+        built = self._built[key] = self._built.pop(key, None) or self._part.build(fixed, symbols)
+        if len(self._built) > self._programs.options.max_programs:
+            oldest = self._built.pop(next(iter(self._built)))
+            self._runners.clear()
+            if oldest.program:
+                self._programs.forget(oldest.program)
+        return built
 
     def _fall_back(self, symbols: Symbols, reason: str) -> Runner:
-        """Placement tried the first call's sizes; these ones an op refuses."""
+        """Placement tried the first call's sizes, and the device refuses an op at these."""
         self._note_fallback(f"its region can't run with the sizes {[*symbols.values()]}: {reason}")
         return lambda inputs: run_eagerly(
             self._region, self._placement, inputs, symbols, writes=True

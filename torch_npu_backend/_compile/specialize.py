@@ -18,8 +18,8 @@ from torch_npu_backend._base.watcher import Watch
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import freezable, freeze
 from torch_npu_backend._frontend.symbols import find_sources
+from torch_npu_backend._run.runner import Compiled
 
-Compiled = Callable[[list[Any]], Any]
 Key = tuple[tuple[int, int], ...]
 
 # A weight that has changed this often is state, and is passed on each call from then on.

@@ -17,9 +17,9 @@ from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.tracing import rehearsal
 from torch_npu_backend._base.values import SYMBOLIC
-from torch_npu_backend._compile.binding import layout_of
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._frontend import digits
+from torch_npu_backend._frontend.expressions import spec_of
 from torch_npu_backend._frontend.nodes import tensors_of, value_of
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
@@ -113,7 +113,7 @@ class Trial:
         if isinstance(value_of(node), SYMBOLIC):
             dtype = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(value_of(node)))
             return torch.tensor(value or 0, dtype=dtype or torch.float64, device="cpu")
-        layout = layout_of(node, {})
+        layout = spec_of(value_of(node)).layout({})
         fits = isinstance(value, torch.Tensor) and value.shape == layout.shape
         zeros = torch.zeros((), dtype=layout.dtype, device="cpu").expand(layout.shape)
         return layout.conform(value.detach() if fits else zeros)
@@ -129,7 +129,7 @@ class Trial:
         wanted = [*outputs, *(copies[position] for position in written)]
         if program is None:
             return wanted
-        layouts = [layout_of(node, {}) for node in self.region.outputs]
+        layouts = [spec_of(value_of(node)).layout({}) for node in self.region.outputs]
         try:
             answers = answers_of(program, inputs, layouts, written)
         except Declined as declined:

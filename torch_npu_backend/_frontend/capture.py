@@ -1,7 +1,8 @@
 """From Dynamo's graph to functional ATen graphs, through AOTAutograd."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,6 +63,14 @@ class _Tracing:
         return compiled
 
 
+@contextlib.contextmanager
+def tracing_rules() -> Iterator[dict[Any, Callable[..., Any]]]:
+    """How both `torch.compile` and `export` trace. It gives our decompositions, and none of
+    PyTorch's: tracing those is slow, and some accept what eager refuses."""
+    with faithful_tracing():
+        yield foreach.decompositions() | pt2e.decompositions()
+
+
 def capture(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -76,19 +85,17 @@ def capture(
     plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
     names = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
     tracing = _Tracing(example_inputs, names, compile_graph, plain_mode)
-    # None of PyTorch's decompositions: tracing them is slow, and some accept what eager refuses.
-    trace = aot_autograd(
-        decompositions=foreach.decompositions() | pt2e.decompositions(),
-        inference_compiler=partial(tracing.compile, "inference"),
-        fw_compiler=partial(tracing.compile, "forward"),
-        bw_compiler=partial(tracing.compile, "backward"),
-        partition_fn=_split_joint_graph,
-        keep_inference_input_mutations=True,
-    )
     draws = return_unused_draws(module)
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
-    with aot_config.patch(donated_buffer=False), faithful_tracing():
-        traced = trace(module, example_inputs)
+    with aot_config.patch(donated_buffer=False), tracing_rules() as decompositions:
+        traced = aot_autograd(
+            decompositions=decompositions,
+            inference_compiler=partial(tracing.compile, "inference"),
+            fw_compiler=partial(tracing.compile, "forward"),
+            bw_compiler=partial(tracing.compile, "backward"),
+            partition_fn=_split_joint_graph,
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
     if tracing.written:
         traced = guard_overlap(traced, module, example_inputs, tracing.written, tracing.merged)
     elif tracing.bare:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_npu_backend._base.memory import addresses_of
+from torch_npu_backend._base.memory import addresses_of, may_overlap
 from torch_npu_backend._base.notices import warn_once
 
 # As untyped_storage().data_ptr(), without making an object. A decoder has hundreds of inputs.
@@ -62,11 +62,9 @@ def guard_overlap(
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...] | None:
-    """Their ranges may cross though their elements never meet, as with the columns of a matrix."""
-    first, second = addresses_of(a), addresses_of(b)
-    if max(first.start, second.start) >= min(first.stop, second.stop):
+    if not may_overlap(a, b):
         return None
-    return second.start - first.start, a.stride(), b.stride()
+    return addresses_of(b).start - addresses_of(a).start, a.stride(), b.stride()
 
 
 def _place_in_base(a: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:

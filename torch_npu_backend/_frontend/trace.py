@@ -1,10 +1,8 @@
 """From a model to one functional ATen graph, of the kind that `torch.compile` hands the backend."""
 
-import functools
 import inspect
-import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +13,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.values import SYMBOLIC
+from torch_npu_backend._frontend.capture import tracing_rules
 from torch_npu_backend._frontend.example import Example, require_plain
-from torch_npu_backend._frontend.faithful import faithful_tracing
+from torch_npu_backend._frontend.expressions import expression_of, spec_of
 from torch_npu_backend._frontend.lower import WRITE_INPUT
 from torch_npu_backend._frontend.nodes import value_of
-from torch_npu_backend._frontend.ops import foreach
-from torch_npu_backend._frontend.quantized import pt2e
 from torch_npu_backend._frontend.symbols import Source
 from torch_npu_backend._run import structure
-from torch_npu_backend._run.expressions import Json, encode
-from torch_npu_backend._run.weights import dtype_name
+from torch_npu_backend._run.arguments import Input, Signature, Symbol
+from torch_npu_backend._run.expressions import Expr
+from torch_npu_backend._run.plan import input_name
 
 WRITES = (
     OutputKind.BUFFER_MUTATION,
@@ -38,7 +36,7 @@ class Traced:
     module: fx.GraphModule  # its output is the leaves of the model's result
     weights: dict[int, tuple[str, torch.Tensor]]  # by position among the graph's inputs
     sources: dict[sympy.Symbol, Source]
-    signature: Json
+    signature: Signature
     example: Example
     written: list[torch.Tensor]  # the weights that it writes to
 
@@ -70,40 +68,20 @@ def trace(example: Example) -> Traced:
     arguments = dict(zip(names, trees, strict=True))
     labels = [label for name in names for label in structure.leaf_names(arguments[name], name)]
     sources, symbols = _symbols(list(inputs), program.range_constraints, example)
-    signature = {
-        "positional": positional,
-        "arguments": arguments,
-        "inputs": [
-            {"name": inputs[node], "label": label} | _input(node, written)
-            for node, label in zip(inputs, labels, strict=True)
+    signature = Signature(
+        positional,
+        arguments,
+        [
+            _input(n, inputs[n], label, n in written)
+            for n, label in zip(inputs, labels, strict=True)
         ],
-        "symbols": symbols,
-        "conditions": _conditions(list(inputs), sources),
-        "result": structure.describe(program.call_spec.out_spec),
-    }
+        symbols,
+        _conditions(list(inputs), sources),
+        structure.describe(program.call_spec.out_spec),
+    )
     placeholders = graph.find_nodes(op="placeholder")
     state_written = [tensor for at, (_, tensor) in weights.items() if placeholders[at] in written]
     return Traced(program.graph_module, weights, sources, signature, example, state_written)
-
-
-def as_module(model: Callable[..., Any]) -> torch.nn.Module:
-    model = getattr(model, "_orig_mod", model)  # the module under torch.compile's wrapper
-    if isinstance(model, torch.nn.Module):
-        return model
-    module = torch.nn.Module()
-    if isinstance(model, types.BuiltinFunctionType):  # such as torch.tanh, which has no signature
-        module.forward = lambda *args, **kwargs: model(*args, **kwargs)
-    else:
-        module.forward = _named_forward(model) if isinstance(model, types.FunctionType) else model
-    return module
-
-
-def _named_forward(function: types.FunctionType) -> Callable[..., Any]:
-    """torch.export records source lines only in functions of that name."""
-    code, defaults = function.__code__.replace(co_name="forward"), function.__defaults__
-    copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(copy, function)
 
 
 def _positional_names(
@@ -127,7 +105,7 @@ def _export(example: Example) -> Any:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        faithful_tracing(),
+        tracing_rules() as decompositions,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it
@@ -137,9 +115,7 @@ def _export(example: Example) -> Any:
             )
             # Split only what eager itself splits, as AOTAutograd does for torch.compile.
             table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
-            return program.run_decompositions(
-                table | foreach.decompositions() | pt2e.decompositions()
-            )
+            return program.run_decompositions(table | decompositions)
         except Exception as error:  # torch.export's errors have no narrower base
             raise UnsupportedError(f"torch.export can't trace the model: {error}") from error
 
@@ -161,20 +137,10 @@ def _write_back(program: Any, inputs: Mapping[str, fx.Node]) -> set[fx.Node]:
     return written
 
 
-def input_name(position: int) -> str:
-    return f"input{position}"
-
-
-def _input(node: fx.Node, written: set[fx.Node]) -> Json:
-    value = value_of(node)
-    if not isinstance(value, torch.Tensor):
-        return {"size" if isinstance(value, SYMBOLIC) else "constant": encode(value)}
-    return describe_tensor(value) | {"written": node in written}
-
-
-def describe_tensor(tensor: torch.Tensor) -> Json:
-    layout = {"shape": encode(tensor.shape), "strides": encode(tensor.stride())}
-    return {"dtype": dtype_name(tensor.dtype), **layout}
+def _input(node: fx.Node, name: str, label: str, written: bool) -> Input:
+    if isinstance(value := value_of(node), torch.Tensor):
+        return Input(name, label, spec_of(value), written)
+    return Input(name, label, None, value=expression_of(value), is_size=isinstance(value, SYMBOLIC))
 
 
 def _sizes(node: fx.Node) -> list[tuple[int | None, torch.SymInt]]:
@@ -185,7 +151,7 @@ def _sizes(node: fx.Node) -> list[tuple[int | None, torch.SymInt]]:
 
 def _symbols(
     inputs: list[fx.Node], ranges: Mapping[sympy.Expr, Any], example: Example
-) -> tuple[dict[sympy.Symbol, Source], Json]:
+) -> tuple[dict[sympy.Symbol, Source], dict[str, Symbol]]:
     """Each symbol is read from a size that is `scale * symbol + offset`."""
     sources, entries = {}, {}
     axes = _dynamic_axes(inputs, example)
@@ -203,11 +169,10 @@ def _symbols(
             lower = int(max(bounds.lower, traced.lower, 1))
             own = [(expr, least) for expr, least in axes if expr.free_symbols == {symbol}]
             sources[symbol] = Source(node, None if axis is None else "size", axis or 0, value)
-            entries[symbol.name] = {
-                **{"input": position, "axis": axis, "scale": int(scale), "offset": int(offset)},
-                **_lower_bounds(symbol, min(lower, value), value, own),
-                "max": int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
-            }
+            smallest, least = _lower_bounds(symbol, min(lower, value), value, own)
+            most = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
+            entry = Symbol(position, axis, int(scale), int(offset), smallest, least, most)
+            entries[symbol.name] = entry
     return sources, entries
 
 
@@ -227,22 +192,22 @@ def _dynamic_axes(inputs: list[fx.Node], example: Example) -> list[tuple[sympy.E
 
 def _lower_bounds(
     symbol: sympy.Symbol, lower: int, example: int, axes: list[tuple[sympy.Expr, int]]
-) -> Json:
-    """The trace holds from `min` up. The values from `smallest` to there need traces of their own.
+) -> tuple[int, int]:
+    """The least value that the symbol may have, and the least that this trace holds for.
 
     Tracing assumes 2 or more of each dynamic axis, and of each symbol that one is made of.
     """
     if not axes:
-        return {"min": lower, "smallest": lower}
+        return lower, lower
     values = range(min(2, example), example)
     assumed = next((v for v in values if all(e.subs(symbol, v) >= 2 for e, _ in axes)), example)
     if lower > assumed:  # the model or a Dim has asked for more
-        return {"min": lower, "smallest": lower}
+        return lower, lower
     allowed = (v for v in range(1, assumed) if all(e.subs(symbol, v) >= n for e, n in axes))
-    return {"min": assumed, "smallest": next(allowed, assumed)}
+    return next(allowed, assumed), assumed
 
 
-def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -> Json:
+def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -> list[Expr]:
     """What tracing assumed of the sizes, beyond their ranges."""
     sizes = [size for node in inputs for _, size in _sizes(node)]
     if not sizes:
@@ -251,4 +216,4 @@ def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -
     guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
     axes = (size.node.expr for node in inputs for axis, size in _sizes(node) if axis is not None)
     guards |= dict.fromkeys(sympy.Ge(expr, 2) for expr in axes if not expr.is_Symbol)
-    return [encode(g) for g in guards if g.free_symbols and g.free_symbols <= sources.keys()]
+    return [expression_of(g) for g in guards if g.free_symbols and g.free_symbols <= sources.keys()]

@@ -17,7 +17,7 @@ from torch.export import Dim
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._frontend.trace import Traced, trace
-from torch_npu_backend._run.expressions import Json, decode
+from torch_npu_backend._run.expressions import evaluate, symbols_in
 
 Fixed = Mapping[str, int]  # the symbols that are too small for the first trace, with their values
 
@@ -25,9 +25,9 @@ Fixed = Mapping[str, int]  # the symbols that are too small for the first trace,
 def small_sizes(traced: Traced, limit: int) -> list[Fixed]:
     """With the first trace they number at most `limit`. The likeliest come first."""
     small = {
-        name: range(symbol["smallest"], symbol["min"])
-        for name, symbol in traced.signature["symbols"].items()
-        if symbol["smallest"] < symbol["min"]
+        name: range(symbol.smallest, symbol.min)
+        for name, symbol in traced.signature.symbols.items()
+        if symbol.smallest < symbol.min
     }
     if (needed := math.prod(len(values) + 1 for values in small.values())) > limit:
         warn_once(
@@ -48,18 +48,17 @@ def small_sizes(traced: Traced, limit: int) -> list[Fixed]:
 
 def trace_variant(general: Traced, fixed: Fixed) -> Traced:
     """Raises `UnsupportedError` if the model can't be traced with those sizes."""
-    inputs = general.signature["inputs"]
+    inputs = general.signature.inputs
     values = {symbol.name: source.example for symbol, source in general.sources.items()}
     values |= fixed
-    sizes = [decode(entry.get("shape", entry.get("size")))(values) for entry in inputs]
-
-    def stays_dynamic(size: Json) -> bool:
-        reads: set[str] = set()
-        decode(size, reads)
-        return bool(reads - fixed.keys())
+    shapes = [entry.tensor.shape if entry.tensor else [] for entry in inputs]
+    sizes = [
+        evaluate(shape if entry.tensor else entry.value if entry.is_size else None, values)
+        for entry, shape in zip(inputs, shapes, strict=True)
+    ]
 
     def as_given(position: int | None, axis: int | None, dim: Any) -> Any:
-        kept = position is None or stays_dynamic(inputs[position]["shape"][axis])
+        kept = position is None or axis is None or symbols_in(shapes[position][axis]) - fixed.keys()
         return dim if kept else Dim.STATIC
 
     def relaxed(position: int | None, axis: int | None, dim: Any) -> Any:
@@ -72,7 +71,7 @@ def trace_variant(general: Traced, fixed: Fixed) -> Traced:
         try:
             return trace(example.resized(sizes, as_given))
         except UnsupportedError:
-            if len(fixed) == len(values) and not any("size" in entry for entry in inputs):
+            if len(fixed) == len(values) and not any(entry.is_size for entry in inputs):
                 raise
         # The path for these sizes may assume more of the others than their Dims allow.
         return trace(example.resized(sizes, relaxed))

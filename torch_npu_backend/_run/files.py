@@ -10,18 +10,28 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 import torch
 
-from torch_npu_backend._base.artifact import DIGEST_LENGTH, FORMAT, MANIFEST, Artifact, digest
+from torch_npu_backend._base.artifact import (
+    DIGEST_LENGTH,
+    MANIFEST,
+    Artifact,
+    add_members,
+    digest,
+    writing_archive,
+)
+from torch_npu_backend._base.atomic import Create, atomically
 from torch_npu_backend._base.errors import NpuError, PackageError
 from torch_npu_backend._run import weights
 from torch_npu_backend._run.expressions import Json
+from torch_npu_backend._run.format1.migration import migrate
+from torch_npu_backend._run.manifest import FORMAT, Manifest, WeightFile, from_json, to_json
 from torch_npu_backend._run.mapped import MappedFile
-from torch_npu_backend._run.staging import Staging, staging
+from torch_npu_backend._run.staging import staged
 
 KEY = "package"  # where a cache entry has its program's key
 INTERNAL = "weights.safetensors"
@@ -39,7 +49,8 @@ PADDING_FIELD = 0xD935  # as Android's zipalign uses
 
 @dataclass(frozen=True)
 class Contents:
-    manifest: Json
+    format: int  # that the file has. The manifest is always of today's
+    manifest: Manifest
     programs: list[Artifact]
     weights: dict[str, torch.Tensor]  # each one's bytes, mapped
     mapped: list[MappedFile]
@@ -47,7 +58,7 @@ class Contents:
 
 def write(
     path: Path,
-    manifest: Json,
+    manifest: Manifest,
     programs: Sequence[Artifact],
     tensors: Mapping[str, torch.Tensor],
     mode: str,
@@ -66,42 +77,43 @@ def write(
             for name, tensor in tensors.items()
         ],
     }
-    with staging(path) as staged:
-        files = [_write_weights(staged, stem, group) for stem, group in layouts[mode]]
-        with staged.create(path) as file:
+    with atomically() as create:
+        files = [_write_weights(create, path, stem, group) for stem, group in layouts[mode]]
+        with staged(create, path, path) as file:
             inside = tensors if mode == "internal" else None
-            _write_archive(file, manifest | {"weight_files": files}, programs, inside)
+            _write_archive(file, replace(manifest, weight_files=files), programs, inside)
 
 
 def _file_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".")[-100:] or "weight"
 
 
-def _write_weights(staged: Staging, stem: str, tensors: Mapping[str, torch.Tensor]) -> Json:
+def _write_weights(
+    create: Create, package: Path, stem: str, tensors: Mapping[str, torch.Tensor]
+) -> WeightFile:
     pieces, checksum = list(weights.serialize(tensors)), hashlib.sha256()
     for piece in pieces:
         checksum.update(piece)
     name = f"{stem}.{checksum.hexdigest()[:16]}.safetensors"
-    with staged.create(staged.package.parent / name) as file:
+    with staged(create, package, package.parent / name) as file:
         file.writelines(pieces)
-    return {"path": name, "bytes": sum(map(len, pieces)), "sha256": checksum.hexdigest()}
+    return WeightFile(name, sum(map(len, pieces)), checksum.hexdigest())
 
 
 def _write_archive(
     file: BinaryIO,
-    manifest: Json,
+    manifest: Manifest,
     programs: Sequence[Artifact],
     tensors: Mapping[str, torch.Tensor] | None,
 ) -> None:
-    header = {"format": FORMAT, "key": KEY, "manifest": manifest}
+    header = {"format": FORMAT, "key": KEY, "manifest": to_json(Manifest, manifest)}
     members = {MANIFEST: json.dumps(header, separators=(",", ":")).encode()}
     for index, program in enumerate(programs):
         members |= {f"programs/{index}/{name}": data for name, data in program.files.items()}
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = bytes(DIGEST_LENGTH)
-        for name, data in members.items():
-            _require_within_limit(name, len(data))
-            archive.writestr(zipfile.ZipInfo(name), data)
+    for name, data in members.items():
+        _require_within_limit(name, len(data))
+    with writing_archive(file) as archive:
+        add_members(archive, members)
         if tensors is not None:
             info = zipfile.ZipInfo(INTERNAL)
             start = file.tell() + LOCAL_HEADER.size + len(INTERNAL) + ZIP64_EXTRA_BYTES + 4
@@ -109,11 +121,6 @@ def _write_archive(
             info.extra = struct.pack("<HH", PADDING_FIELD, padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=True) as member:
                 member.writelines(weights.serialize(tensors))
-    file.flush()
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as body, memoryview(body) as view:
-        checksum = digest(view)
-    file.seek(-DIGEST_LENGTH, os.SEEK_END)
-    file.write(checksum)
 
 
 @contextlib.contextmanager
@@ -151,18 +158,19 @@ def read(path: Path) -> Contents:
         status = os.fstat(file.fileno())
         # Copy on write: a model may update its buffers, and the file must not change.
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        manifest = _read_manifest(archive)
+        version, data = _read_header(archive)
         for info in archive.infolist():
             _check_member(info, len(mapped))
-        located = [(_locate(path, entry), entry) for entry in manifest["weight_files"]]
         if mapped[-DIGEST_LENGTH:] != digest(memoryview(mapped)):
             raise PackageError("its checksum is wrong, so it was altered or damaged")
+        manifest: Manifest = from_json(Manifest, data if version == FORMAT else migrate(data))
+        located = [(_locate(path, entry), entry) for entry in manifest.weight_files]
         programs = [
-            Artifact(entry["manifest"], _program_files(archive, index, entry["files"]))
-            for index, entry in enumerate(manifest["programs"])
+            Artifact(entry.manifest, _program_files(archive, index, entry.files))
+            for index, entry in enumerate(manifest.programs)
         ]
         watched = [
-            MappedFile(os.path.realpath(found), found.stat(), entry["bytes"], entry["sha256"])
+            MappedFile(os.path.realpath(found), found.stat(), entry.bytes, entry.sha256)
             for found, entry in located
         ]
         files = [_map_weights(*pair) for pair in located]
@@ -173,11 +181,12 @@ def read(path: Path) -> Contents:
             files.append(torch.frombuffer(mapped, dtype=torch.uint8)[start:][: info.file_size])
             summed, checksum = len(mapped) - DIGEST_LENGTH, mapped[-DIGEST_LENGTH:].decode()
             watched.append(MappedFile(os.path.realpath(path), status, summed, checksum))
-    parts = {name: part for data in files for name, part in weights.split(data).items()}
-    return Contents(manifest, programs, parts, watched if parts else [])
+    parts = {name: part for body in files for name, part in weights.split(body).items()}
+    return Contents(version, manifest, programs, parts, watched if parts else [])
 
 
-def _read_manifest(archive: zipfile.ZipFile) -> Json:
+def _read_header(archive: zipfile.ZipFile) -> tuple[int, Json]:
+    """The format's number, and the manifest."""
     if MANIFEST not in archive.namelist():
         raise PackageError(f"it is not a package: it is a zip archive with no {MANIFEST}")
     info = archive.getinfo(MANIFEST)
@@ -195,9 +204,9 @@ def _read_manifest(archive: zipfile.ZipFile) -> Json:
             f"it has format version {version}, which is newer than the {FORMAT} that this "
             "torch-npu-backend reads; upgrade it, or export the model again"
         )
-    if version != FORMAT or header.get("key") != KEY:
+    if version not in (1, FORMAT) or header.get("key") != KEY:
         raise PackageError(f"it is not a package: its {MANIFEST} describes something else")
-    return header["manifest"]
+    return header["format"], header["manifest"]
 
 
 def _require_within_limit(name: str, size: int) -> None:
@@ -233,8 +242,8 @@ def _program_files(archive: zipfile.ZipFile, index: int, names: list[str]) -> di
     return files
 
 
-def _locate(package: Path, entry: Json) -> Path:
-    name, declared = entry["path"], entry["bytes"]
+def _locate(package: Path, entry: WeightFile) -> Path:
+    name, declared = entry.path, entry.bytes
     _require_inside(name)
     if declared > MAX_WEIGHT_FILE_BYTES:
         raise PackageError(
@@ -253,13 +262,13 @@ def _locate(package: Path, entry: Json) -> Path:
     raise PackageError(f"the weight file {name} is missing; it must be moved with the package")
 
 
-def _map_weights(path: Path, entry: Json) -> torch.Tensor:
+def _map_weights(path: Path, entry: WeightFile) -> torch.Tensor:
     # Unlike Python's mmap, this keeps no descriptor open, and there may be a thousand files.
     name: Any = os.fsencode(path)  # as a string, it would have to be valid UTF-8
     try:
-        data = torch.from_file(name, False, entry["bytes"], dtype=torch.uint8, device="cpu")
+        data = torch.from_file(name, False, entry.bytes, dtype=torch.uint8, device="cpu")
     except RuntimeError as error:
-        raise PackageError(f"the weight file {entry['path']} can't be mapped: {error}") from error
-    if hashlib.sha256(data.numpy().data).hexdigest() != entry["sha256"]:
-        raise PackageError(f"the checksum of the weight file {entry['path']} is wrong")
+        raise PackageError(f"the weight file {entry.path} can't be mapped: {error}") from error
+    if hashlib.sha256(data.numpy().data).hexdigest() != entry.sha256:
+        raise PackageError(f"the checksum of the weight file {entry.path} is wrong")
     return data

@@ -1,30 +1,28 @@
 """A loaded package."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
-from torch_npu_backend._base.report import Fallback, GraphRecord, ProgramRecord
+from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.resetting import add_record
-from torch_npu_backend._devices.contract import Device, Executable
+from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault
 from torch_npu_backend._run import files, settings, structure
-from torch_npu_backend._run.arguments import Signature
-from torch_npu_backend._run.expressions import Json
-from torch_npu_backend._run.padding import Padded
+from torch_npu_backend._run.launch import MAX_BINDINGS, bind
+from torch_npu_backend._run.manifest import FORWARD, Bucket, Manifest, Method, Trace
+from torch_npu_backend._run.mapped import MappedFile
+from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.replay import tried_here
-from torch_npu_backend._run.steps import Launcher, Plan
+from torch_npu_backend._run.runner import Compiled, Launcher, plan_function
+from torch_npu_backend._run.weights import Weights
 
 TOO_MANY = "export it with a larger max_programs, which limits the traces for sizes of 1"
-NO_VARIANTS = (
-    "an earlier version wrote this package, and at a size of 1 it takes the path that the model "
-    "takes at larger ones; export it again"
-)
 
 
 class Package:
@@ -32,72 +30,132 @@ class Package:
 
     def __init__(self, contents: files.Contents, options: Options) -> None:
         manifest = contents.manifest
-        names = {manifest["device"], *(entry["device"] for entry in manifest["programs"])}
+        names = {manifest.device, *(program.device for program in manifest.programs)}
         devices = {name: settings.open_for_use(name, options) for name in names}
-        settings.warn_of_ignored_options(manifest["device"], devices[manifest["device"]])
-        self._mapped = contents.mapped
-        executables = _load_programs(contents, devices)
-
-        def launcher(step: Json) -> Executable | None:
-            return executables[step["program"]]
-
-        self._general = Variant(manifest, contents.weights, launcher)
-        self._small: dict[frozenset[tuple[str, int]], Variant | str] = {
-            frozenset(entry["fixed"].items()): entry.get("refusal")
-            or Variant(entry, contents.weights, launcher)
-            for entry in manifest.get("variants", ())
+        settings.warn_of_ignored_options(manifest.device, devices[manifest.device])
+        self._mapped, self._weights = contents.mapped, Weights(contents.weights, manifest.state)
+        self._executables = _load_programs(contents, devices)
+        self._record = _record(manifest, devices[manifest.device], self._executables)
+        self._methods = {
+            name: self._load(method, lambda _, program: self._executables[program])
+            for name, method in manifest.methods.items()
         }
-        self._padded = _padded_variant(contents, executables)
-        self._record = _record(manifest, devices[manifest["device"]], executables)
-        self._reported: set[Plan] = set()
+        self._forward = self._methods[FORWARD]
         add_record(self._record)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+    def reset_state(self) -> None:
+        """Give the buffers the values that they had at export."""
+        _require_unchanged(self._mapped)
+        self._weights.reset_state()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        methods = vars(self).get("_methods", {})
+        if name not in methods:
+            raise AttributeError(f"the package has no method {name!r}, only {', '.join(methods)}")
+        return methods[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._methods]
+
+    def _load(
+        self, method: Method, executable_of: Callable[[Launch, int], Executable | None]
+    ) -> "LoadedMethod":
+        def launcher_of(launch: Launch) -> Launcher | None:
+            if launch.program is None:
+                return _launcher(launch, None)
+            executable = executable_of(launch, launch.program)
+            return executable and _launcher(launch, executable)
+
+        def function_of(bucket: Bucket) -> Compiled:
+            weights = {name: self._weights.view(w) for name, w in bucket.plan.weights.items()}
+            return plan_function(bucket.plan, weights, launcher_of)
+
+        return LoadedMethod(method, function_of, self._record, self._mapped)
+
+
+class LoadedTrace:
+    def __init__(self, trace: Trace, function_of: Callable[[Bucket], Compiled]) -> None:
+        self.signature = trace.signature
+        self.buckets = {
+            None if bucket.sizes is None else tuple(bucket.sizes): (bucket, function_of(bucket))
+            for bucket in trace.buckets
+        }
+
+
+class LoadedMethod:
+    """One entry point. It checks a call, and chooses the trace and the plan for its sizes."""
+
+    def __init__(
+        self,
+        method: Method,
+        function_of: Callable[[Bucket], Compiled],
+        record: GraphRecord,
+        mapped: Sequence[MappedFile],
+    ) -> None:
+        self._general = LoadedTrace(method.general, function_of)
+        self._variants = {
+            frozenset(v.fixed.items()): LoadedTrace(v.trace, function_of) if v.trace else v.refusal
+            for v in method.variants
+        }
+        self._record, self._mapped = record, mapped
+        self._reported: set[Compiled] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             leaves = self._general.signature.leaves(args, kwargs)
-            variant, sizes = self._choose(leaves)
-            values, copies = variant.signature.bind(leaves, sizes)
-            plan = variant.plans.get(None) or variant.plans[tuple(sizes.values())]
-            if plan not in self._reported:
-                self._reported.add(plan)
-                self._record.add_fallbacks(plan.fallbacks)
-            self._require_unchanged()
-            results = plan.run(values)
-            self._require_unchanged()
+            trace, sizes = self._choose(leaves)
+            values, copies = trace.signature.bind(leaves, sizes)
+            bucket, function = trace.buckets.get(None) or trace.buckets[tuple(sizes.values())]
+            if function not in self._reported:
+                self._reported.add(function)
+                self._record.add_fallbacks(bucket.fallbacks)
+            _require_unchanged(self._mapped)
+            results = function([values[name] for name in bucket.plan.inputs])
+            _require_unchanged(self._mapped)
             for argument, copy in copies:
                 argument.copy_(copy)
-        return structure.unflatten(variant.result, iter(results))
+        return structure.unflatten(trace.signature.result, iter(results))
 
-    def _choose(self, leaves: Sequence[Any]) -> tuple["Variant", dict[str, int]]:
+    def _choose(self, leaves: Sequence[Any]) -> tuple[LoadedTrace, dict[str, int]]:
         """The trace that holds for this call, and the values of its symbols."""
         signature = self._general.signature
         sizes = signature.sizes(leaves)
-        if self._padded and signature.has_size_one(sizes):
-            warn_once("package size 1", NO_VARIANTS)
-            return self._padded, sizes
         if not (small := signature.too_small(sizes)):
             return self._general, sizes
-        variant = self._small.get(frozenset(small.items()), TOO_MANY)
-        if isinstance(variant, str):
+        variant = self._variants.get(frozenset(small.items()), TOO_MANY)
+        if not isinstance(variant, LoadedTrace):
             raise ValueError(
                 f"the package takes no call in which {signature.describe(small)}: {variant}"
             )
         return variant, variant.signature.sizes(leaves)
 
-    def _require_unchanged(self) -> None:
-        for file in self._mapped:
-            file.require_unchanged()
+
+def _require_unchanged(mapped: Sequence[MappedFile]) -> None:
+    for file in mapped:
+        file.require_unchanged()
 
 
-class Variant:
-    """One trace of the model."""
+def _launcher(launch: Launch, executable: Executable | None) -> Launcher:
+    binding = functools.lru_cache(MAX_BINDINGS)(lambda s: bind(launch, s, executable, launch.sizes))
+    region = f"the region that starts at {launch.source}"
 
-    def __init__(self, data: Json, parts: dict[str, torch.Tensor], launcher: Launcher) -> None:
-        self.signature, self.result = Signature(data["signature"]), data["signature"]["result"]
-        self.plans: dict[tuple[int, ...] | None, Plan] = {}
-        for entry in data["plans"]:
-            sizes = None if entry["sizes"] is None else tuple(entry["sizes"])
-            self.plans[sizes] = Plan(entry, self.signature.names, parts, launcher)
+    def run(symbols: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            return binding(symbols)(inputs)
+        except Fault as fault:
+            raise fault.eager_type(f"{fault}, in {region}") from None
+        except Declined as declined:
+            if declined.origin:
+                note_overflow(declined.origin)
+            raise DeviceError(
+                f"{region} can't run this call: {declined}. "
+                "A package has no copy of its regions for the CPU to take over"
+            ) from None
+
+    return run
 
 
 def _load_programs(
@@ -105,55 +163,29 @@ def _load_programs(
 ) -> list[Executable | None]:
     """None for a CPU program that needs a compiler which is missing, if PyTorch can stand in."""
     manifest = contents.manifest
-    plans = [
-        p for entry in (manifest, *manifest.get("variants", ())) for p in entry.get("plans", ())
-    ]
-    needed = {s.get("program") for plan in plans for s in plan["steps"] if "in_pytorch" not in s}
+    steps = (s for m in manifest.methods.values() for b in m.buckets() for s in b.plan.steps)
+    needed = {s.program for s in steps if isinstance(s, Launch) and s.in_pytorch is None}
     executables: list[Executable | None] = []
-    for number, entry in enumerate(manifest["programs"]):
-        device = devices[entry["device"]]
+    for number, program in enumerate(manifest.programs):
+        device = devices[program.device]
         try:
             executables.append(tried_here(device, contents.programs[number]))
         except DeviceError:
-            if number in needed or entry["device"] != DEFAULT or device.info().available:
+            if number in needed or program.device != DEFAULT or device.info().available:
                 raise
             executables.append(None)
     return executables
 
 
-def _padded_variant(
-    contents: files.Contents, executables: Sequence[Executable | None]
-) -> Variant | None:
-    """For a package that lets a size of 1 reach programs which were built for larger ones."""
-    manifest = contents.manifest
-    if "variants" in manifest or not manifest["signature"]["symbols"]:
-        return None
-    stored = {name for plan in manifest["plans"] for name in plan["weights"]}
-
-    def launcher(step: Json) -> Executable | None:
-        executable, program = executables[step["program"]], manifest["programs"][step["program"]]
-        if executable is None or program["device"] != DEFAULT:
-            return executable  # an NPU gets a copy of each tensor
-        names = [port["value"].get("value") for port in step["inputs"]]
-        varying = [position for position, name in enumerate(names) if name not in stored]
-        return Padded(executable, varying, program["manifest"].get("updated", ()))
-
-    return Variant(manifest, contents.weights, launcher)
-
-
 def _record(
-    manifest: Json, device: Device, executables: Sequence[Executable | None]
+    manifest: Manifest, device: Device, executables: Sequence[Executable | None]
 ) -> GraphRecord:
-    name, plan = manifest["device"], manifest["plans"][0]
+    name = manifest.device
     mode = "cpu" if name == DEFAULT else device.info().mode  # asking would try the C++ compiler
-    record = GraphRecord(name, mode, plan["regions"], Counter(plan["ops"]))
-    record.add_fallbacks([Fallback(**fallback) for fallback in plan["fallbacks"]])
-    for entry, executable in zip(manifest["programs"], executables, strict=True):
-        if executable is None:
-            continue
-        kernels, peak = entry["manifest"]["kernels"], entry["manifest"]["peak_live_bytes"] or 0
-        workspace = executable.workspace_bytes(entry["example_sizes"])
-        listed = record.programs if entry["device"] == name else record.helper_programs
-        memory = entry["manifest"].get("memory", [])
-        listed.append(ProgramRecord(files.KEY, "package", kernels, workspace, peak, memory))
+    record = GraphRecord(name, mode, *manifest.placement())
+    for program, executable in zip(manifest.programs, executables, strict=True):
+        if executable:
+            workspace = executable.workspace_bytes(program.example_sizes)
+            listed = record.programs if program.device == name else record.helper_programs
+            listed.append(ProgramRecord.of(files.KEY, "package", program.manifest, workspace))
     return record

@@ -10,7 +10,7 @@ from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.registry import DEFAULT, device_names
 from torch_npu_backend._devices import open_device
 from torch_npu_backend._devices.contract import Device
-from torch_npu_backend._run.expressions import Json
+from torch_npu_backend._run.manifest import Manifest
 
 # The options that a package keeps, because a device reads them when it loads a program.
 KEPT_OPTIONS = ("soc", "power", "priority", "bandwidth", "op_packages")
@@ -29,9 +29,9 @@ def warn_of_ignored_options(name: str, device: Device) -> None:
             warn_once(f"{name} {option}", f"the {name} device ignores the option {option!r}")
 
 
-def package_options(manifest: Json, given: Mapping[str, Any]) -> Options:
+def package_options(manifest: Manifest, given: Mapping[str, Any]) -> Options:
     """`given` wins over what was set at export, and that over the environment."""
-    built, name = manifest["options"], manifest["device"]
+    built, name = manifest.options, manifest.device
     # The environment's device and chip are for what is compiled here.
     kept = {key: built[key] for key in read_options(built, environment={}).changed(*built)}
     options = read_options({"device": "auto", "soc": None, **kept, **given})

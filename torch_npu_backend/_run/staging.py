@@ -1,4 +1,4 @@
-"""Writing files so that each appears whole, and no less private than what it replaces."""
+"""Creates a package's files, each no less private than what it replaces."""
 
 import contextlib
 import os
@@ -6,10 +6,10 @@ import secrets
 import stat
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from torch_npu_backend._base.atomic import Create
 from torch_npu_backend._base.errors import PackageError
 
 ACCESS_LIST = "system.posix_acl_access"
@@ -22,42 +22,19 @@ def require_replaceable(path: Path) -> None:
         raise PackageError(f"can't write {path}: it is {kind}, and a package is made of files")
 
 
-@dataclass
-class Staging:
-    """Files under hidden names, until all of them are complete."""
-
-    package: Path  # if it exists, every file gets its permissions
-    targets: dict[Path, Path] = field(default_factory=dict)  # by hidden name
-
-    @contextlib.contextmanager
-    def create(self, path: Path) -> Iterator[BinaryIO]:
-        require_replaceable(path)
-        # A missing folder is made last, so that a failed export leaves none.
-        folder = path.parent if path.parent.is_dir() else self.package.parent
-        partial = folder / f".{secrets.token_hex(8)}.partial"
-        replaces = self.package.exists()
-        mode = 0o600 if replaces or path.exists() else 0o666
-        self.targets[partial] = path
-        with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if models := [model for model in (self.package, path) if model.exists()]:
-            _copy_access(models, partial)
-
-
 @contextlib.contextmanager
-def staging(package: Path) -> Iterator[Staging]:
-    """The files get their names in the order of their creation, or on an error not at all."""
-    staged = Staging(package)
-    try:
-        yield staged
-        for partial, path in staged.targets.items():
-            path.parent.mkdir(exist_ok=True)
-            partial.replace(path)
-    finally:
-        for partial in staged.targets:
-            partial.unlink(missing_ok=True)
+def staged(create: Create, package: Path, path: Path) -> Iterator[BinaryIO]:
+    """The file `path` of `package`, whose permissions it gets if that exists already."""
+    require_replaceable(path)
+    # A missing folder is made last, so that a failed export leaves none.
+    folder = path.parent if path.parent.is_dir() else package.parent
+    partial = folder / f".{secrets.token_hex(8)}.partial"
+    with create(path, partial, 0o600 if package.exists() or path.exists() else 0o666) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    if models := [model for model in (package, path) if model.exists()]:
+        _copy_access(models, partial)
 
 
 def _copy_access(models: list[Path], path: Path) -> None:

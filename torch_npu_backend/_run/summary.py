@@ -1,65 +1,73 @@
 """What a package holds, read without loading any of its code."""
 
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from torch_npu_backend._base.artifact import FORMAT
 from torch_npu_backend._run import files
-from torch_npu_backend._run.expressions import Json, format_size
+from torch_npu_backend._run.arguments import Input
+from torch_npu_backend._run.expressions import Expr, Json, format_size
+from torch_npu_backend._run.manifest import FORWARD, Method
 
 
 def summarize(path: Path) -> Json:
     with files.reading(path):
         contents = files.read(path)
         manifest = contents.manifest
-        signature, plan = manifest["signature"], manifest["plans"][0]
+        methods = {name: _method(method) for name, method in manifest.methods.items()}
+        regions, ops, fallbacks = manifest.placement()
         return {
             "path": str(path),
-            "format": FORMAT,
+            "format": contents.format,
             "bytes": path.stat().st_size,
-            "made_with": manifest["made_with"],
-            "device": manifest["device"],
-            "soc": manifest["options"]["soc"],
-            "inputs": list(map(_input, signature["inputs"])),
-            "symbols": {
-                n: {"min": s.get("smallest", s["min"]), "max": s["max"]}
-                for n, s in signature["symbols"].items()
-            },
-            "outputs": len(plan["results"]),
-            "plans": sum(
-                len(v.get("plans", ())) for v in (manifest, *manifest.get("variants", ()))
-            ),
-            **{key: plan[key] for key in ("regions", "ops", "fallbacks")},
+            "made_with": manifest.made_with,
+            "device": manifest.device,
+            "soc": manifest.options["soc"],
+            **methods[FORWARD],
+            "methods": methods,
+            "plans": sum(len(method.buckets()) for method in manifest.methods.values()),
+            "regions": regions,
+            "ops": dict(ops),
+            "fallbacks": list(map(asdict, fallbacks)),
             "programs": [
                 {
-                    "device": entry["device"],
+                    "device": entry.device,
                     "tasks": sum(kernel["launches"] for kernel in program.manifest["kernels"]),
                     "bytes": sum(map(len, program.files.values())),
                     "machine": program.manifest.get("machine"),
                 }
-                for entry, program in zip(manifest["programs"], contents.programs, strict=True)
+                for entry, program in zip(manifest.programs, contents.programs, strict=True)
             ],
             "weights": {
                 "tensors": len(contents.weights),
                 "bytes": sum(map(len, contents.weights.values())),
-                "files": [entry["path"] for entry in manifest["weight_files"]],
+                "files": [entry.path for entry in manifest.weight_files],
             },
+            "state": manifest.state,
         }
 
 
-def _input(entry: Json) -> Json:
-    if "dtype" not in entry:
-        value = entry.get("size", entry.get("constant"))
-        return {"name": entry["label"], "value": _plain(value)}
-    shape = list(map(_plain, entry["shape"]))
-    return {"name": entry["label"], "dtype": entry["dtype"], "shape": shape}
+def _method(method: Method) -> Json:
+    signature = method.general.signature
+    return {
+        "inputs": list(map(_input, signature.inputs)),
+        "symbols": {n: {"min": s.smallest, "max": s.max} for n, s in signature.symbols.items()},
+        "outputs": len(method.general.buckets[0].plan.results),
+    }
 
 
-def _plain(value: Json) -> Json:
-    return format_size(value) if isinstance(value, dict) else value
+def _input(entry: Input) -> Json:
+    if not entry.tensor:
+        return {"name": entry.label, "value": _plain(entry.value)}
+    shape = list(map(_plain, entry.tensor.shape))
+    return {"name": entry.label, "dtype": format_size(entry.tensor.dtype), "shape": shape}
+
+
+def _plain(value: Expr) -> Json:
+    return value if isinstance(value, int | float | str | None) else format_size(value)
 
 
 def format_summary(summary: Json) -> str:
@@ -74,25 +82,36 @@ def format_summary(summary: Json) -> str:
         ("regions", summary["regions"]),
         ("ops", ", ".join(f"{count} {place}" for place, count in summary["ops"].items())),
         ("weights", f"{weights['tensors']} tensors, {weights['bytes']:,} bytes, {where}"),
-        ("outputs", summary["outputs"]),
-        *(
-            (f"size {name}", f"{bounds['min']} to {bounds['max'] or 'any'}")
-            for name, bounds in summary["symbols"].items()
-        ),
+        ("state", ", ".join(summary["state"]) or "none"),
+    ]
+    methods = [
+        (name, method["outputs"], ", ".join(map(_format_range, method["symbols"].items())))
+        for name, method in summary["methods"].items()
     ]
     inputs = [
-        (entry["name"], f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]")
-        if "dtype" in entry
-        else (entry["name"], f"= {entry['value']}")
-        for entry in summary["inputs"]
+        (name, entry["name"], _format_type(entry))
+        for name, method in summary["methods"].items()
+        for entry in method["inputs"]
     ]
     programs = [(p["device"], p["tasks"], f"{p['bytes']:,}") for p in summary["programs"]]
     left = Counter((f["op"], f["source"], f["reason"]) for f in summary["fallbacks"])
     fallbacks = [(op, count, source, reason) for (op, source, reason), count in left.items()]
     tables: list[tuple[list[Any], tuple[str, ...]]] = [
-        (inputs, ("input", "type")),
+        (methods, ("method", "outputs", "dynamic sizes")),
+        (inputs, ("method", "input", "type")),
         (programs, ("program for", "tasks", "bytes")),
         (fallbacks, ("on the CPU", "count", "source", "reason")),
     ]
     shown = (tabulate(rows, headers) for rows, headers in tables if rows)
     return "\n\n".join([tabulate(facts, tablefmt="plain"), *shown])
+
+
+def _format_range(symbol: tuple[str, Json]) -> str:
+    name, bounds = symbol
+    return f"{name} from {bounds['min']} to {bounds['max'] or 'any'}"
+
+
+def _format_type(entry: Json) -> str:
+    if "dtype" not in entry:
+        return f"= {entry['value']}"
+    return f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]"

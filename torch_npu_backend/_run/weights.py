@@ -2,15 +2,16 @@
 another file nor stream one into it, and the format is a JSON header and then the bytes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torch_npu_backend._base.errors import PackageError
+from torch_npu_backend._base.memory import const_data_ptr, span
 from torch_npu_backend._base.watcher import mark_as_ours
-from torch_npu_backend._run.expressions import Json, torch_constant
+from torch_npu_backend._run.plan import Weight
 
 ALIGNMENT = 64  # of the data in a file, so that mapped weights start on a cache line
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -21,35 +22,80 @@ DTYPES = {
 }
 
 
-def span(tensor: torch.Tensor) -> int:
-    """The number of elements from a tensor's first in memory to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass
 class Store:
     """The tensors to save. Those that cover the same memory are saved once."""
 
+    written: Collection[torch.UntypedStorage]  # by any of the model's methods
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    _names: dict[tuple[int, int, torch.dtype], str] = field(default_factory=dict)
+    state: list[str] = field(default_factory=list)  # the names of those that are written to
+    _names: dict[tuple[int, int], str] = field(default_factory=dict)
 
-    def add(self, name: str, tensor: torch.Tensor) -> Json:
-        """Returns how to view what is saved as `tensor`."""
-        tensor = tensor.detach()
-        key = (tensor.data_ptr(), span(tensor), tensor.dtype)
-        if key not in self._names:
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self.written
+
+    def add(self, name: str, tensor: torch.Tensor) -> Weight:
+        """State is saved with all of its storage, so that a write shows through each view of it."""
+        tensor, is_state = tensor.detach(), self.is_state(tensor)
+        start, length = tensor.storage_offset(), span(tensor)
+        if is_state:
+            start, length = 0, tensor.untyped_storage().nbytes() // tensor.itemsize
+        flat = tensor.as_strided((length,), (1,), start)
+        if (key := (const_data_ptr(flat), flat.nbytes)) not in self._names:
             while name in self.tensors or name == "__metadata__":
                 name += "_"
             self._names[key] = name
-            flat = tensor.as_strided((span(tensor),), (1,))
-            self.tensors[name] = flat.view(tensor.shape) if tensor.is_contiguous() else flat
-        layout = {"shape": list(tensor.shape), "strides": list(tensor.stride())}
-        return {"tensor": self._names[key], "dtype": dtype_name(tensor.dtype), **layout}
+            is_whole = tensor.is_contiguous() and tensor.numel() == length
+            self.tensors[name] = flat.view(tensor.shape) if is_whole else flat
+            self.state += [name] if is_state else []
+        shape, strides = list(tensor.shape), list(tensor.stride())
+        return Weight(
+            self._names[key], tensor.dtype, shape, strides, tensor.storage_offset() - start
+        )
+
+
+class Weights:
+    """The one store of a loaded model. Its state is a copy, and the rest stays mapped."""
+
+    def __init__(self, parts: Mapping[str, torch.Tensor], state: Collection[str]) -> None:
+        """`parts` has the bytes of each stored tensor."""
+        self._exported = parts
+        self._state = {name: parts[name].numpy().copy() for name in state}
+        self._flat: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    def view(self, weight: Weight) -> torch.Tensor:
+        name, dtype = weight.tensor, weight.dtype
+        if name not in self._exported:
+            raise PackageError(f"the weight {name!r} is missing")
+        with torch.inference_mode(False):  # or state could be written to only in that mode
+            layout = torch.empty_strided(weight.shape, weight.strides, dtype=dtype, device="meta")
+            if not layout.numel():
+                return torch.empty_like(layout, device="cpu")
+            if (weight.offset + span(layout)) * dtype.itemsize > (
+                held := len(self._exported[name])
+            ):
+                raise PackageError(
+                    f"the weight {name!r} declares the size {weight.shape}, but has {held:,} bytes"
+                )
+            if (name, dtype) not in self._flat:
+                self._flat[name, dtype] = self._typed(name, dtype)
+            return self._flat[name, dtype].as_strided(weight.shape, weight.strides, weight.offset)
+
+    def _typed(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """All plans get this one storage, so they share what a device prepares from it."""
+        data = self._state[name] if name in self._state else self._exported[name].numpy()
+        if data.ctypes.data % dtype.itemsize:  # another zip tool has repacked the file
+            data = data.copy()
+        flat = torch.frombuffer(data, dtype=dtype, count=len(data) // dtype.itemsize)
+        mark_as_ours(flat)
+        return flat
+
+    def reset_state(self) -> None:
+        for name, data in self._state.items():
+            data[:] = self._exported[name].numpy()
+        for (name, _), flat in self._flat.items():
+            if name in self._state:
+                flat.data_ptr()  # tells the watcher of frozen weights
 
 
 def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
@@ -92,25 +138,3 @@ def split(data: torch.Tensor) -> dict[str, torch.Tensor]:
             raise PackageError(f"the weight {name!r} declares a size past the end of its file")
         parts[name] = body[start:end]
     return parts
-
-
-def view(entry: Json, parts: dict[str, torch.Tensor]) -> torch.Tensor:
-    """The weight that `Store.add` described."""
-    name, dtype = entry["tensor"], torch_constant("dtype", entry["dtype"])
-    if name not in parts:
-        raise PackageError(f"the weight {name!r} is missing")
-    layout = torch.empty_strided(entry["shape"], entry["strides"], dtype=dtype, device="meta")
-    data = parts[name]
-    if span(layout) * dtype.itemsize != len(data):
-        raise PackageError(
-            f"the weight {name!r} declares the size {entry['shape']}, but has {len(data):,} bytes"
-        )
-    if not len(data):
-        return torch.empty_like(layout, device="cpu")
-    if data.data_ptr() % dtype.itemsize:
-        # Another zip tool has repacked the file. All plans must see one copy of a buffer.
-        data = parts[name] = data.clone()
-    # A storage of its own, so that offsets within it mean what they did in the model.
-    weight = torch.frombuffer(data.numpy(), dtype=dtype)
-    mark_as_ours(weight)
-    return weight.as_strided(layout.shape, layout.stride())

@@ -1,6 +1,5 @@
 """The casts and checks of a call's tensors on their way to the NPU."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +21,9 @@ class Input:
 
     @staticmethod
     def read(port: dict[str, Any]) -> "Input":
-        limits = port["limits"]
-        if "is_mask" in limits:
-            limits = _from_format_1(limits, math.prod(port["shape"]))
-        return Input(port["name"], getattr(torch, port["dtype"]), port["shape"], Limits(**limits))
+        return Input(
+            port["name"], getattr(torch, port["dtype"]), port["shape"], Limits(**port["limits"])
+        )
 
     def clamped(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor, levels = tensor.detach(), self.limits.mask_levels
@@ -55,15 +53,6 @@ class Input:
             largest = runs.masked_fill(runs == 0, 1).min().item()
         if 0 < largest < SMALLEST_NORMAL:
             raise Declined("an input is too small for float16")
-
-
-def _from_format_1(limits: dict[str, Any], elements: int) -> dict[str, Any]:
-    return {
-        "largest": limits["largest"],
-        "mask_levels": (-1e4, -1e4, -2e4) if limits["is_mask"] else None,
-        "is_whole": False,
-        "run": 1 if limits["is_divisor"] else elements,
-    }
 
 
 def extremes(tensor: torch.Tensor) -> list[float]:

@@ -25,9 +25,9 @@ class HexagonExecutable:
         self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
         self._results, self._updates = manifest["results"], manifest["updates"]
         self._excesses = manifest["checks"]  # of indices
-        self._measurements = manifest.get("measurements", [])
-        self._watched = manifest.get("watched", True)
-        self._watch = [Check(**check) for check in manifest.get("watch", ())]
+        self._measurements = manifest["measurements"]
+        self._watched = manifest["watched"]
+        self._watch = [Check(**check) for check in manifest["watch"]]
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )

@@ -57,7 +57,7 @@ class HostExecutable:
         self._parallel_for = address_of(torch_library(), "torch_parallel_for")
 
         self._manifest = manifest = artifact.manifest
-        self._updated = manifest.get("updated", ())
+        self._updated = manifest["updates"]
         self._tensors: list[torch.Tensor] = []
         self._constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
         self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")

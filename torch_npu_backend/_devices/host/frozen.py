@@ -89,7 +89,7 @@ class FrozenWeights:
         # The program skips a packed matrix whose address is 0. It writes the other values even if
         # they exist already, since it may read them again, so those get memory that is dropped.
         described = enumerate(self._described)
-        spare = self._allocate([at for at, d in described if not (at in new or d.get("skippable"))])
+        spare = self._allocate([at for at, d in described if not (at in new or d["skippable"])])
         addresses = {at: value.address for at, value in (new | spare).items()}
         self._prepare([*weights, *(addresses.get(at, 0) for at in range(len(names)))])
         arenas.release()  # its workspace may be as large as a weight

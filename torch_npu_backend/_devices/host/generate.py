@@ -24,7 +24,7 @@ def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
     """With frozen weights, the artifact also holds the program that prepares them."""
     split = prepare_weights(graph, _frozen(graph, options), options.precision == "fp16")
     main = _artifact_of(split.main, options.streams, dump)
-    main.manifest["updated"] = [graph.inputs.index(update.target) for update in graph.updates]
+    main.manifest["updates"] = [graph.inputs.index(update.target) for update in graph.updates]
     if not split.preparation:
         return main
     preparation = _artifact_of(split.preparation, 1, dump.part("preparation"))
@@ -75,6 +75,7 @@ def _describe(program: Program, sources: dict[str, bytes]) -> Artifact:
         "symbols": len(program.symbols),
         "streams": program.streams,
         "constants": constants,
+        "updates": [],  # the positions of the inputs that it writes to
         "kernels": [
             {"name": entry.name, "kind": entry.kind, "launches": entry.launches}
             for entry in program.registry

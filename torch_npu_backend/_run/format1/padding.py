@@ -1,6 +1,6 @@
 """Runs a CPU program at a size of 1, though it was built on the assumption of 2 or more.
 
-Packages without `variants` ask for that. It is mostly right, but a slice such as x[:2] keeps its
+Packages of format 1 ask for that. It is mostly right, but a slice such as x[:2] keeps its
 two rows. So each tensor is put between margins, and sizes at which those matter are refused.
 """
 
@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from torch_npu_backend._base.memory import span
 from torch_npu_backend._devices.contract import Executable, Fault
 from torch_npu_backend._devices.host import arenas
-from torch_npu_backend._run.weights import span
 
 # Bytes that read as zero, as NaN or -1, and as numbers far above and far below zero.
 FILLS = (0x00, 0xFF, 0x7B, 0xFB)

@@ -1,0 +1,90 @@
+"""Divides a graph between a device and the CPU, and builds the regions."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+from torch import fx
+
+from torch_npu_backend._base.dump import Dump
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.registry import DEFAULT
+from torch_npu_backend._base.report import Fallback, GraphRecord
+from torch_npu_backend._compile.building import Part, build_parts
+from torch_npu_backend._compile.programs import Programs
+from torch_npu_backend._compile.trial import Trials
+from torch_npu_backend._devices import open_device
+from torch_npu_backend._devices.contract import Device
+from torch_npu_backend._frontend import offload
+from torch_npu_backend._frontend.digits import separate_state
+from torch_npu_backend._frontend.fallbacks import list_fallbacks
+from torch_npu_backend._frontend.partition import Region, format_partition, partition
+from torch_npu_backend._frontend.placement import Placement, place
+from torch_npu_backend._frontend.symbols import Source
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all compilations of one ATen graph share."""
+
+    device: Device
+    options: Options
+    record: GraphRecord
+    dump: Dump
+    guarded_inputs: bool
+    exports: bool = False  # whether its programs are stored, and not loaded
+
+
+@dataclass(frozen=True)
+class Division:
+    placement: Placement
+    steps: Sequence[Region | fx.Node]
+    parts: dict[Region, Part]
+    regions: int  # on the chosen device
+    fallbacks: list[Fallback]
+
+
+def divide(
+    job: Job,
+    module: fx.GraphModule,
+    refusal: str | None = None,
+    sources: dict[sympy.Symbol, Source] | None = None,
+    trials: Trials | None = None,
+) -> Division:
+    """Place each op, group the device's into regions, and build those."""
+    device, options = job.device, job.options
+    programs = Programs(device, options, job.record, job.dump, job.exports, trials)
+    smallest = options.min_region_size or 1
+    refused: dict[fx.Node, str] = {}
+    while True:  # again for as long as building blames some ops
+        placement = place(module, device, options, refusal, sources, refused)
+        if (
+            device.target.computes_in_float16
+            and not refusal
+            and separate_state(module, placement.heavy)
+        ):
+            continue
+        if device.target.few_regions:
+            steps = offload.partition_for_offload(placement, device, smallest)
+        else:
+            steps = partition(placement, smallest)
+        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
+        fallbacks = list_fallbacks(placement, device.info(), options.fallback)
+        parts = {s: Part(s, placement, programs) for s in steps if isinstance(s, Region)}
+        if not (blamed := build_parts(list(parts.values()))):
+            break
+        refused |= blamed
+    programs.trials = None  # it holds the first call's tensors
+    regions = len(parts)
+    if device.target.few_regions and fallbacks:
+        # The default device compiles what an NPU leaves, so far as it can take it.
+        helper = open_device(DEFAULT, options)
+        leftovers = offload.place_leftovers(placement, helper, options)
+        steps = offload.group_leftovers(steps, leftovers)
+        record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+        programs = Programs(helper, options, record, job.dump, job.exports)
+        helped = [step for step in steps if isinstance(step, Region) and step not in parts]
+        parts |= {region: Part(region, leftovers, programs) for region in helped}
+        build_parts([parts[region] for region in helped])
+    return Division(placement, steps, parts, regions, fallbacks)

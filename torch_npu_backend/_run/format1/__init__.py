@@ -1,0 +1,1 @@
+"""All that is known of the packages that the first release wrote."""
