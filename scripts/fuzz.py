@@ -19,6 +19,8 @@ from hypothesis import strategies
 
 import harness
 import torch_npu_backend as npu
+from npu_codegen.ir.graph import GRAPH_CHECKS
+from npu_codegen.ir.verifier import verify
 from torch_npu_backend._devices.toolchain import find_compiler, why_no_compiler
 
 DTYPES = ["float32"] * 4 + ["float64", "float16", "bfloat16"]
@@ -192,6 +194,7 @@ def main() -> None:
     if arguments.sanitize and "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_with_sanitizer()
     options = {"cache_dir": None} | harness.backend_options(arguments)
+    GRAPH_CHECKS.add(verify)
     fuzz(arguments.examples, arguments.seed, arguments.dynamic, options)
     print(f"{arguments.examples} programs gave eager's results, with no op on the CPU.")
 
