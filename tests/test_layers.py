@@ -1,6 +1,8 @@
 """Imports go only down these lists, so that neither package has a cycle between its parts."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,3 +58,17 @@ def test_no_device_imports_another(package, layer):
         for name in imports_under(folder):
             parent, _, rest = name.partition(".")[2].partition(".")
             assert parent not in ("_devices", "targets") or rest.partition(".")[0] not in others
+
+
+def test_an_npu_imports_no_compiler_until_it_builds():
+    """These are all that opening one, and loading a program, takes from `npu_codegen`."""
+    code = """
+import sys, torch_npu_backend
+before = set(sys.modules)
+import torch_npu_backend._devices.ascend.device, torch_npu_backend._devices.hexagon.device
+print(*(name for name in sys.modules.keys() - before if name.startswith("npu_codegen.")))
+"""
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    outside_ir = {name.rpartition(".")[2] for name in names if name.split(".")[1] != "ir"}
+    assert "checks" in outside_ir
+    assert outside_ir <= {"errors", "targets", "hexagon", "ascend", "target", "checks", "half"}

@@ -138,11 +138,11 @@ def test_a_package_is_built_without_cann_and_finished_with_it(huawei_compiler, n
     find_compiler().run([*strict, task_code, NATIVE / "runtime.cpp"], tmp_path)
 
 
-def test_a_package_whose_kernel_this_cann_refuses(refusing_compiler, monkeypatch, tmp_path):
+def test_a_package_whose_kernel_this_cann_rejects(refusing_compiler, monkeypatch, tmp_path):
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("ASCEND_HOME_PATH", str(tmp_path))
         npu.export(block(), (torch.randn(3, 16),), tmp_path / "model.npu", options=FOR_910B1)
-    with pytest.raises(npu.DeviceError, match=r"refuses the kernel fused_\w+: not today. Export"):
+    with pytest.raises(npu.DeviceError, match=r"rejects the kernel fused_\w+: not today. Export"):
         npu.load(tmp_path / "model.npu")
 
 

@@ -13,7 +13,7 @@ from support import placed
 from torch_npu_backend._devices.ascend import cann as discovery
 
 
-@pytest.mark.filterwarnings("error:.*refused a kernel")
+@pytest.mark.filterwarnings("error:.*rejected a kernel")
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_family(cann, family):
     assert_on_ascend(family, *FAMILIES[family](), streams=3)
@@ -21,7 +21,7 @@ def test_family(cann, family):
     assert not missing_from_bitcode(cann.kernels)
 
 
-@pytest.mark.filterwarnings("error:.*refused a kernel")
+@pytest.mark.filterwarnings("error:.*rejected a kernel")
 def test_shapes_that_huaweis_compiler_gets_wrong(cann):
     def traps(x, column, cube, plane):
         return x + column, x > column, (cube * plane).amax(-1)
@@ -36,11 +36,11 @@ def test_frozen_weights_in_halves(cann, dtype):
     assert_on_ascend(layer, torch.randn(2, 4, 18, dtype=dtype))
 
 
-def test_what_the_compiler_refuses_runs_as_library_ops(refusing_compiler):
+def test_what_the_compiler_rejects_runs_as_library_ops(refusing_compiler):
     called = set()
     for family, inputs in FAMILIES.items():
         torch.compiler.reset()
-        with pytest.warns(UserWarning, match="refused a kernel.*not today"):
+        with pytest.warns(UserWarning, match="rejected a kernel.*not today"):
             assert_on_ascend(family, *inputs(), streams=2)
         called |= launched()
     assert called == set(SIGNATURES) == set(OPERATORS)
@@ -88,7 +88,7 @@ def test_the_limits_of_convolution(cann, image, weight, settings, because):
     assert all(because in fallback.reason for fallback in npu.report().fallbacks)
 
 
-@pytest.mark.filterwarnings("error:.*refused a kernel")
+@pytest.mark.filterwarnings("error:.*rejected a kernel")
 def test_a_chip_that_the_compiler_knows_by_its_twin(cann):
     cann.chip = b"Ascend910_9363"
     discovery._start.cache_clear()

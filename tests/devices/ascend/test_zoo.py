@@ -32,6 +32,6 @@ def test_model_runs_whole_with_every_kernel_fused(cann, name):
     assert result.fallbacks == []
     assert (result.device, result.regions, result.aicore_share) == ("ascend", 1, 1)
     assert result.error <= 1e-4 and result.same_choice is not False
-    assert launched() - fused() <= LIBRARY_OPS, "Huawei's compiler refused a kernel"
+    assert launched() - fused() <= LIBRARY_OPS, "Huawei's compiler rejected a kernel"
     assert fused() and {kernel.name for kernel in cann.kernels} == fused()
     assert not missing_from_bitcode(cann.kernels)

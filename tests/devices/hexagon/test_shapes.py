@@ -3,6 +3,8 @@
 The trial would hide such a fault behind the guarded lowering, so these check that it was not used.
 """
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -101,7 +103,8 @@ def test_first_lowering_is_right(kind, soc, precision):
 @pytest.mark.parametrize("kind", KINDS)
 def test_guarded_lowering_is_right(kind, monkeypatch):
     """Its linear layers are the Gemm that goes wrong, so only the guards make those right."""
-    monkeypatch.setattr(HexagonDevice, "build", HexagonDevice.build_guarded)
+    guarded = functools.partialmethod(HexagonDevice.build, guarded=True)
+    monkeypatch.setattr(HexagonDevice, "build", guarded)
     check(kind, cache_dir=None)
 
 

@@ -1,4 +1,4 @@
-"""From a Graph to an artifact of sources, which needs no CANN, and from that to native code."""
+"""From a Graph to an artifact of sources, which needs no CANN."""
 
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.printer import format_graph
@@ -9,19 +9,11 @@ from npu_codegen.targets.ascend.mlir import Source
 from npu_codegen.targets.ascend.signatures import KEEP_DTYPE, USE_FP16
 from npu_codegen.targets.ascend.task_code import NATIVE, render_launch, render_task_code
 from torch_npu_backend._base.artifact import Artifact
-from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
-from torch_npu_backend._devices.ascend.cann import Cann
+from torch_npu_backend._devices.ascend.finish import TASKS
 from torch_npu_backend._devices.ascend.kernels import KernelCompiler
-from torch_npu_backend._devices.toolchain import Compiler, folder_of
-
-TASKS, RUNTIME = "tasks.cpp", "runtime.cpp"
-# This code only makes calls, so optimising it would gain nothing.
-FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-pipe", "-w")
 
 
 def build(
@@ -30,13 +22,13 @@ def build(
     def accepted(sources: list[Source]) -> set[Source]:
         verdicts = compiler.compile((source.text for source in sources), chip, options.cache)
         for source in sources:
-            refusal = verdicts[source.text].refusal
-            note = f"// Refused, and run as aclnn ops: {refusal}\n" if refusal else ""
+            rejection = verdicts[source.text].rejection
+            note = f"// Rejected, and run as aclnn ops: {rejection}\n" if rejection else ""
             dump.write(f"{source.name}.mlir", (note + source.text).__str__)
-            if refusal:
-                message = f"Huawei's compiler refused a kernel, so aclnn ops run it: {refusal}"
-                warn_once("ascend refusal", message)
-        return {source for source in sources if not verdicts[source.text].refusal}
+            if rejection:
+                message = f"Huawei's compiler rejected a kernel, so aclnn ops run it: {rejection}"
+                warn_once("ascend rejection", message)
+        return {source for source in sources if not verdicts[source.text].rejection}
 
     cube = USE_FP16 if options.precision == "fp16" else KEEP_DTYPE
     legalized = legalize(graph, cube, separate_ops=options.check_overflow)
@@ -76,37 +68,3 @@ def _describe(program: Program, fused: set[str]) -> dict[str, object]:
         "peak_live_bytes": memory.peak_live_bytes,
         "memory": memory.rows(),
     }
-
-
-def build_binaries(
-    artifact: Artifact, compiler: KernelCompiler, chip: str, cache: Cache
-) -> dict[str, bytes]:
-    names = artifact.manifest["binaries"]
-    texts = {name: artifact.files[f"kernels/{name}.mlir"].decode("ascii") for name in names}
-    verdicts = compiler.compile(texts.values(), chip, cache)
-    for name, text in texts.items():
-        if refusal := verdicts[text].refusal:
-            raise DeviceError(
-                f"this machine's {compiler.path} refuses the kernel {name}: {refusal}. "
-                "Export the model again here, and aclnn ops will run what it refuses"
-            )
-    return {name: verdicts[text].binary for name, text in texts.items()}
-
-
-def sources_of(artifact: Artifact, unit: str) -> tuple[tuple[str, bytes], ...]:
-    """`unit`, and then the headers."""
-    names = [f"src/{unit}", *(name for name in artifact.files if name.endswith(".h"))]
-    return tuple((name.removeprefix("src/"), artifact.files[name]) for name in names)
-
-
-def build_library(
-    sources: tuple[tuple[str, bytes], ...], compiler: Compiler, cann: Cann, cache: Cache
-) -> bytes:
-    key = cache_key(compiler.identity(), cann.identity(), repr(sources))
-    if (built := cache.get(key)) is None:
-        with folder_of(dict(sources)) as folder:
-            unit, include = sources[0][0], cann.root / "include"
-            compiler.run([*FLAGS, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
-            built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
-        cache.put(key, built)
-    return built.files["library"]

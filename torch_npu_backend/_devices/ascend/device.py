@@ -1,6 +1,6 @@
 """The `ascend` device's side of the contract.
 
-`auto` opens every device, so the renderer is imported only once this one is used.
+Loading a package needs no compiler of ours, so only `build` imports it.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError, OptionError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.options import Options, nearest
+from torch_npu_backend._devices.ascend import finish
 from torch_npu_backend._devices.ascend.cann import CHIPS, Cann, find_cann, open_session
 from torch_npu_backend._devices.ascend.executable import AscendExecutable
 from torch_npu_backend._devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
@@ -91,22 +92,20 @@ class AscendDevice(Device):
 
     def load(self, artifact: Artifact) -> AscendExecutable:
         """Finishes the build, for this machine's chip and CANN."""
-        from torch_npu_backend._devices.ascend import build
-
         session, compiler = open_session(), find_compiler(self.options.cache)
         cann, cache = self._cann, self.options.cache
         assert cann and compiler and self._kernel_compiler  # the device is available
 
         def library(unit: str) -> ctypes.CDLL:
-            sources = build.sources_of(artifact, unit)
-            return open_library(build.build_library(sources, compiler, cann, cache))
+            sources = finish.sources_of(artifact, unit)
+            return open_library(finish.build_library(sources, compiler, cann, cache))
 
-        binaries = build.build_binaries(artifact, self._kernel_compiler, session.chip, cache)
-        key = build.sources_of(artifact, build.RUNTIME), cann
+        binaries = finish.build_binaries(artifact, self._kernel_compiler, session.chip, cache)
+        key = finish.sources_of(artifact, finish.RUNTIME), cann
         with _loading:
             if key not in _runtimes:
-                _runtimes[key] = library(build.RUNTIME)
-        return AscendExecutable(artifact, session, _runtimes[key], library(build.TASKS), binaries)
+                _runtimes[key] = library(finish.RUNTIME)
+        return AscendExecutable(artifact, session, _runtimes[key], library(finish.TASKS), binaries)
 
     def note_selftest(self, passed: bool) -> None:
         assert self._cann

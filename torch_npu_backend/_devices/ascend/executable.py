@@ -33,7 +33,7 @@ Integer = ctypes.c_int64
 INVALID_PARAMETER, UNSUPPORTED_INSIDE = "161002", "561103"
 
 
-class Refused(Rejected, DeviceError):
+class RejectedByLibrary(Rejected, DeviceError):
     """The library won't run an op as it is given. In a program's trial, the CPU gets that op."""
 
 
@@ -113,7 +113,7 @@ class AscendExecutable:
         if report.message:
             planning = re.match(r"aclnn\w+GetWorkspaceSize returned (\d+)", report.problem())
             if planning and planning[1] in (INVALID_PARAMETER, UNSUPPORTED_INSIDE):
-                raise Refused(self._failure(report), planning[1] == INVALID_PARAMETER)
+                raise RejectedByLibrary(self._failure(report), planning[1] == INVALID_PARAMETER)
             raise DeviceError(self._failure(report))
         if checks.any():
             raise Fault("an index is out of range", IndexError)

@@ -40,7 +40,7 @@ REACHED_HIVMC = "External hivmc run fails"
 
 @dataclass(frozen=True)
 class Verdict:
-    refusal: str | None = None
+    rejection: str | None = None
     binary: bytes = b""  # there is none without CANN
 
 
@@ -64,7 +64,7 @@ class KernelCompiler:
             if known := cache.get(key):
                 return Verdict(None, known.files["kernel.o"])
             verdict = _compile(self, identity, chip, text)
-            if verdict.refusal is None:  # a refusal may be this process's environment's doing
+            if verdict.rejection is None:  # a rejection may be due to this process's environment
                 cache.put(key, Artifact({}, {"kernel.o": verdict.binary}))
             return verdict
 

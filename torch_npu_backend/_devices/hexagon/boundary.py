@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_codegen.targets.hexagon.checks import Limits
+from npu_codegen.targets.hexagon.checks import Limits, clamp_mask
 from npu_codegen.targets.hexagon.half import LARGEST_WHOLE, SMALLEST_NORMAL
-from npu_codegen.targets.hexagon.masks import clamp_mask
 from torch_npu_backend._devices.contract import Declined
 
 

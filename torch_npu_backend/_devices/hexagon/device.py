@@ -1,13 +1,13 @@
-"""The `hexagon` device's side of the contract."""
+"""The `hexagon` device's side of the contract.
+
+Loading a package needs no compiler, so that is imported by the methods that use it.
+"""
 
 import functools
 import hashlib
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.targets.hexagon.legalize import prepare
-from npu_codegen.targets.hexagon.objections import objections
-from npu_codegen.targets.hexagon.support import float16_refusal
 from npu_codegen.targets.hexagon.target import TARGET
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
@@ -15,7 +15,6 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device, DeviceInfo
 from torch_npu_backend._devices.hexagon import child, probe, provider
-from torch_npu_backend._devices.hexagon.build import build
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend._devices.hexagon.session import Session
@@ -55,16 +54,23 @@ class HexagonDevice(Device):
         return f"hexagon {self._info.mode} {chip} {provider.vendor_versions()} {packages}"
 
     def refusal(self, node: Node) -> str | None:
+        from npu_codegen.targets.hexagon.refusals import float16_refusal
+
         return float16_refusal(node) or super().refusal(node)
 
     def graph_refusals(self, graph: Graph) -> dict[Node, str]:
-        return objections(prepare(graph).graph, self._watched)
+        from npu_codegen.targets.hexagon.graph_refusals import graph_refusals
+        from npu_codegen.targets.hexagon.legalize import prepare
 
-    def build(self, graph: Graph, dump: Dump) -> Artifact:
-        return build(graph, self._provider, dump, self._watched, guarded=False)
+        return graph_refusals(prepare(graph).graph, self._watched)
+
+    def build(self, graph: Graph, dump: Dump, guarded: bool = False) -> Artifact:
+        from torch_npu_backend._devices.hexagon.build import build
+
+        return build(graph, self._provider, dump, self._watched, guarded)
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
-        return build(graph, self._provider, dump, self._watched, guarded=True)
+        return self.build(graph, dump, guarded=True)
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
         session = Session(artifact.files, self._provider)

@@ -25,14 +25,14 @@ class ContextModel:
     """Takes tensors in the model's order or by its names. Returns one tensor, or a tuple."""
 
     def __init__(self, path: Path, provider: Provider) -> None:
-        _refuse_a_fork()
+        _require_same_process()
         self._path, self._provider = path.absolute(), provider
         self._dtypes, binaries = _read_model(self._path)
         self._stamps = {file: _stamp(file) for file in (self._path, *binaries)}
         try:
             self._session = self._open()
         except DeviceError as error:
-            raise PackageError(f"Qualcomm's runtime refuses the context model: {error}") from error
+            raise PackageError(f"Qualcomm's runtime rejects the context model: {error}") from error
         self._shapes = {port.name: port.shape for port in self._session.get_inputs()}
 
     def __call__(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
@@ -44,7 +44,7 @@ class ContextModel:
             )
         given = dict(zip(names, args, strict=False)) | kwargs
         feeds = {name: self._array(name, tensor) for name, tensor in given.items()}
-        _refuse_a_fork()
+        _require_same_process()
         try:
             results = tuple(map(torch.from_numpy, self._run(feeds)))
         except Exception as error:  # ONNX Runtime's errors have no narrower base
@@ -77,7 +77,7 @@ class ContextModel:
         return tensor.contiguous().numpy(force=True)
 
 
-def _refuse_a_fork() -> None:
+def _require_same_process() -> None:
     if loading.is_forked():
         raise DeviceError(f"hexagon can't run a context model: {loading.FORKED}")
 

@@ -1,4 +1,4 @@
-"""A nest as `aclnn` calls, one for each op: for copies, and for what Huawei's compiler refuses."""
+"""A nest as `aclnn` calls, one for each op: for copies, and for what Huawei's compiler rejects."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,18 +1,17 @@
-"""Checks of a call's values, and the measurements that they need.
+"""Checks of a call's values. A loaded program needs these, so they import none of the compiler.
 
 The caller measures the extremes of its inputs and results. The program measures those of other
 tensors, and returns them as one more output. A check names measurements by their position in the
 list of all: two for each input, two for each result, and then the program's own.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Graph, Node, Origin, Output
+import numpy as np
+
+ABSORBS = -1e30  # a mask from here down, such as finfo.min, rounds away what is added to it
 
 
 @dataclass(frozen=True)
@@ -24,20 +23,6 @@ class Limits:
     is_whole: bool
     run: int  # no run of this many elements may be too small for float16, unless it is zeros
     is_compared_with_zero: bool = False  # so no element may round to zero
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What must hold of a node's values."""
-
-    node: Node
-    reason: str  # completes "a call where ..."
-    origin: Origin | None
-    low: float = -math.inf
-    high: float = math.inf
-    floor: float = 0  # of the largest magnitude, unless that is zero
-    # If this is set, a tensor of zeros passes only when one of these inputs is all zeros too.
-    zero_with: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,53 +45,7 @@ class Check:
         return any(not (measured[2 * at] or measured[2 * at + 1]) for at in self.zero_with)
 
 
-def whole_source(node: Node) -> Node:
-    """The tensor whose elements `node` holds, all of them and no others."""
-    while node.op in ("reshape", "permute", "expand") or (
-        node.op == "cast" and {node.dtype, node.inputs[0].dtype} <= FLOATS
-    ):
-        node = node.inputs[0]
-    return node
-
-
-def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[Check], bool]:
-    """`graph`, the checks, and whether the Graph has gained a last output of measurements."""
-    ports = [*graph.inputs, *graph.results]
-    places = {}
-    for position, node in reversed(list(enumerate(ports))):
-        places[whole_source(node), "minimum"] = 2 * position
-        places[whole_source(node), "maximum"] = 2 * position + 1
-    of_ports = set(places)
-    extremes: list[Node] = []
-
-    def place(node: Node, kind: str) -> int:
-        if (node, kind) not in places:
-            places[node, kind] = 2 * len(ports) + len(extremes)
-            extremes.append(_extreme(node, kind))
-        return places[node, kind]
-
-    checks = []
-    for d in demands:
-        node, kinds = whole_source(d.node), ["minimum", "maximum"]
-        if (d.floor or d.low == -d.high) and (node, "maximum") not in of_ports:
-            kinds = ["magnitude"]
-        elif not d.floor:  # each end is measured only if it has a limit
-            kinds = [k for k, end in zip(kinds, (d.low, d.high), strict=True) if math.isfinite(end)]
-        least, most = place(node, kinds[0]), place(node, kinds[-1])
-        low, high = max(d.low, -1e9), min(d.high, 1e9)  # JSON has no infinity
-        origins = [d.origin] if d.origin else []
-        checks.append(Check(d.reason, origins, least, most, low, high, d.floor, d.zero_with))
-    if extremes:
-        outputs = [*graph.outputs, Output(ops.concat(extremes, 0), (1,))]
-        graph = Graph(graph.inputs, outputs, graph.updates, graph.symbols)
-    return graph, checks, bool(extremes)
-
-
-def _extreme(node: Node, kind: str) -> Node:
-    """By the vendor's estimate, a residual sum's magnitude costs a thirtieth of its two ends."""
-    x = ops.cast(node, DType.f32)
-    if x.rank in (2, 3) and x.numel // x.shape[-1] % 8 == 0:  # as an image, in whole tiles
-        x = ops.reshape(x, (1, x.numel // x.shape[-1] // 8, 8, x.shape[-1]))
-    if kind == "magnitude":
-        x, kind = ops.pointwise("abs", x), "maximum"
-    return ops.reshape(ops.reduce(x, kind, range(x.rank)), (1,))
+def clamp_mask(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    masked, absorbing, hidden = map(np.float32, levels)
+    finite = np.where(values <= ABSORBS, absorbing, np.maximum(values, masked))
+    return np.where(values == -np.inf, hidden, finite)

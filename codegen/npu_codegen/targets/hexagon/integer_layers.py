@@ -2,7 +2,7 @@
 
 The rules add three ops to the IR: `to_integers` and `to_floats`, at the borders of what is in
 float16, and `integer_layer`. Their attributes hold the scales and weights, which must not be
-narrowed as other constants are. A `quantize` or `dequantize` that is left over is an objection.
+narrowed as other constants are. A `quantize` or `dequantize` that is left over is refused.
 """
 
 import functools
@@ -64,7 +64,7 @@ def find_integer_layers(graph: Graph) -> Graph:
     return rewrite(graph, find) if any(node.op in QUANTIZATION for node in graph.nodes) else graph
 
 
-def objections(graph: Graph) -> dict[Node, str]:
+def refusals(graph: Graph) -> dict[Node, str]:
     """A layer goes wherever its weight does, or it would run in floats."""
     reason = (
         "the NPU's quantized layers need frozen, symmetric 8-bit weights, "

@@ -14,7 +14,7 @@ from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import check_constant_index, clamp_indices, merge_indices
 from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import schemas  # noqa: F401 (it registers this target's ops)
-from npu_codegen.targets.hexagon.checks import Check, Limits, measure
+from npu_codegen.targets.hexagon.checks import Check, Limits
 from npu_codegen.targets.hexagon.formulas import use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
@@ -27,6 +27,7 @@ from npu_codegen.targets.hexagon.masks import (
     exceeds,
     hide,
 )
+from npu_codegen.targets.hexagon.measure import measure
 from npu_codegen.targets.hexagon.patterns import find_patterns
 from npu_codegen.targets.hexagon.target import OPS, TARGET
 from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands

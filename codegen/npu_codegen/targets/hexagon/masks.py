@@ -5,7 +5,7 @@ A value is clamped only if it reaches nothing but a softmax, through ops that ke
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,13 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, rebuild, users_of
 from npu_codegen.ir.ops import VIEWS, pointwise, where
+from npu_codegen.targets.hexagon.checks import ABSORBS
 from npu_codegen.targets.hexagon.half import LARGEST_HALF
 
 # Eager treats a row that is masked whole in three ways, so clamping keeps three kinds apart.
 MASKED = -4096  # an ordinary number, which leaves a row's differences as they are
 ABSORBING = -20000  # from ABSORBS down, as finfo.min: it rounds them away, and weights are equal
 HIDDEN = -30000  # -inf: attention gives zeros, and a plain softmax NaN
-ABSORBS = -1e30
 LEVELS = (MASKED, ABSORBING, HIDDEN)
 # Thresholds that still tell the kinds apart after scores from MASKED to -MASKED / 2 are added.
 ABOVE_ABSORBING, BELOW_ABSORBING, ABOVE_HIDDEN = -17000, -24576, -26000
@@ -36,12 +36,6 @@ class Masked:
     graph: Graph
     inputs: list[int]  # that the caller must clamp
     whole_inputs: list[int]  # that must hold whole numbers, since a mask is multiplied by them
-
-
-def clamp_mask(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
-    masked, absorbing, hidden = map(np.float32, levels)
-    finite = np.where(values <= ABSORBS, absorbing, np.maximum(values, masked))
-    return np.where(values == -np.inf, hidden, finite)
 
 
 def exceeds(largest: Node, level: float) -> Node:

@@ -185,7 +185,7 @@ def scatter(onnx: Builder, node: Node, x: Value, values: Value, index: Value) ->
 
 
 def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value:
-    if a.shape[-1] == 1:  # nothing is summed, and the vendor's compiler refuses some of these
+    if a.shape[-1] == 1:  # nothing is summed, and the vendor's compiler rejects some of these
         y = _broadcasting(onnx, "Mul", [a, b])
         return _broadcasting(onnx, "Add", [y, bias[0].reshape((1, y.shape[1]))]) if bias else y
     if node.rank != 2 or not isinstance(b.source, np.ndarray):

@@ -16,7 +16,7 @@ from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.targets.hexagon.half import SMALLEST_NORMAL
 from npu_codegen.targets.hexagon.masks import ABOVE_HIDDEN, MASKED, exceeds
-from npu_codegen.targets.hexagon.support import finds_masked_rows
+from npu_codegen.targets.hexagon.refusals import finds_masked_rows
 
 
 def find_patterns(graph: Graph) -> Graph:

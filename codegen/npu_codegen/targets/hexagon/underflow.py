@@ -14,9 +14,9 @@ from npu_codegen.analysis.intervals import constant_bounds
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.targets.hexagon.checks import Demand, whole_source
 from npu_codegen.targets.hexagon.half import FAINT, SMALLEST_NORMAL
 from npu_codegen.targets.hexagon.masks import is_whole
+from npu_codegen.targets.hexagon.measure import Demand, whole_source
 
 UNDERFLOW = "a tensor's values are too small for float16"
 IN_THE_TAIL = "an activation's values are all too near zero for float16"

@@ -13,7 +13,6 @@ from npu_codegen.ir import dtypes, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.ir.ops import VIEWS
-from npu_codegen.targets.hexagon.checks import Demand, whole_source
 from npu_codegen.targets.hexagon.half import (
     FAINT,
     LARGEST_DIVISOR,
@@ -32,6 +31,7 @@ from npu_codegen.targets.hexagon.masks import (
     Masked,
     exceeds,
 )
+from npu_codegen.targets.hexagon.measure import Demand, whole_source
 
 OVERFLOW = "a value is beyond float16's range"
 TOO_SMALL = "a divisor, or the argument of a logarithm or a power, is too small for float16"

@@ -16,8 +16,8 @@ from npu_codegen.targets.hexagon.half import (
 from npu_codegen.targets.hexagon.integers import LARGEST_INT, overflowing
 
 
-def objections(graph: Graph, watched: bool) -> dict[Node, str]:
-    if found := integer_layers.objections(graph):
+def graph_refusals(graph: Graph, watched: bool) -> dict[Node, str]:
+    if found := integer_layers.refusals(graph):
         return found
     constants = find_constants(graph)
     for node in (node for node in graph.nodes if node not in constants):
