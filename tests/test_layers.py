@@ -12,7 +12,7 @@ import torch_npu_backend
 
 LAYERS = {
     torch_npu_backend: ["_api", "_compile", "_frontend", "_run", "_devices", "_base"],
-    npu_codegen: ["targets", "program", "passes", "analysis", "ir"],
+    npu_codegen: ["targets", "formats", "program", "passes", "analysis", "ir"],
 }
 
 

@@ -47,14 +47,14 @@ def _check(results: list[np.ndarray]) -> None:
 
 def _build(provider: Provider) -> dict[str, bytes]:
     processes.start_early(provider)
-    from onnx import TensorProto, helper
+    from npu_codegen.formats.onnx import Port, Writer  # onnx takes a second to import
 
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, X.shape) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Add", ["x", "x"], ["y"])], "probe", [x], [y])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    x, y = (Port(name, X.dtype.name, X.shape) for name in "xy")
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        path.write_bytes(model.SerializeToString())
+        writer = Writer(path)
+        writer.output(writer.node("Add", ["x", "x"], {}), y)
+        writer.save([x], [y])
         try:
             child.compile_model(path, Path(folder, vendor.CONTEXT), provider)
         except Rejected as rejected:

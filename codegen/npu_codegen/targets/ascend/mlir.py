@@ -4,15 +4,13 @@ Each value is a tensor over only the axes that it varies along, and is broadcast
 """
 
 import hashlib
-import struct
 from dataclasses import dataclass, field
 
 from npu_codegen.errors import Unsupported
+from npu_codegen.formats.mlir import Axes, Value, Writer
 from npu_codegen.ir.dtypes import FLOATS, DType, Number
 from npu_codegen.ir.loops import Expr, Nest
 from npu_codegen.ir.ops import COMPARISONS, identity_of
-
-Axes = tuple[int, ...]
 
 # A boolean is a byte in memory, and 0.0 or 1.0 in a kernel. The hardware's own are packed bits,
 # which only go from a comparison to the selection that follows it.
@@ -51,13 +49,6 @@ class Source:
     loads: tuple[Expr, ...] = field(compare=False)
 
 
-@dataclass(frozen=True)
-class Value:
-    name: str
-    element: str
-    axes: Axes
-
-
 def varying_axes(nest: Nest) -> dict[Expr, Axes]:
     found: dict[Expr, Axes] = {}
     for expr in nest.expressions():
@@ -70,7 +61,7 @@ def varying_axes(nest: Nest) -> dict[Expr, Axes]:
 
 def render_nest(nest: Nest) -> Source:
     """Each load, and the target, must be dense in the order of the nest's axes."""
-    body = _Body(nest, varying_axes(nest))
+    body = _Body(nest)
     result = body.value(nest.value, body.axes[nest.target])
     if nest.value.dtype is DType.bool:
         result = body.cast(body.cast(result, "f16"), "i8")
@@ -84,13 +75,12 @@ def render_nest(nest: Nest) -> Source:
     return Source(name, f"func.func @{name}{rest}", loads)
 
 
-@dataclass
-class _Body:
-    nest: Nest
-    axes: dict[Expr, Axes]
-    lines: list[str] = field(default_factory=list)
-    parameters: dict[object, tuple[Expr, Value]] = field(default_factory=dict)
-    values: dict[tuple[Expr, Axes], Value] = field(default_factory=dict)
+class _Body(Writer):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest.shape)
+        self.nest, self.axes = nest, varying_axes(nest)
+        self.parameters: dict[object, tuple[Expr, Value]] = {}
+        self.values: dict[tuple[Expr, Axes], Value] = {}
 
     def value(self, expr: Expr, axes: Axes) -> Value:
         if expr.dtype not in COMPUTED:
@@ -111,7 +101,7 @@ class _Body:
         if op == "load":
             return self.load(expr, axes)
         if op == "reduce":
-            return self.reduce(expr, axes)
+            return self.reduction(expr, axes)
         if op == "where":
             condition, *choices = expr.args
             return self.select(self.test(condition, axes), *(self.value(x, axes) for x in choices))
@@ -131,7 +121,7 @@ class _Body:
         _, given = self.parameters.setdefault((expr.buffer, expr.address), (expr, fresh))
         return self.cast(self.cast(given, "f16"), "f32") if expr.dtype is DType.bool else given
 
-    def reduce(self, expr: Expr, axes: Axes) -> Value:
+    def reduction(self, expr: Expr, axes: Axes) -> Value:
         kind, shape = str(expr.value), self.nest.shape
         if expr.dtype not in FLOATS:
             raise Unsupported(f"kernels have no {kind} of {expr.dtype}")
@@ -140,12 +130,7 @@ class _Body:
         if not inner:
             return source
         start = self.fill(identity_of(kind, expr.dtype), source.element, axes)
-        made = Value(self.fresh(), source.element, axes)
-        self.lines.append(
-            f"{made.name} = linalg.reduce {{ {REDUCTIONS[kind]} }} {self.ports([source], start)} "
-            f"dimensions = {list(range(len(axes), len(source.axes)))}"
-        )
-        return made
+        return self.reduce(REDUCTIONS[kind], source, start)
 
     def test(self, condition: Expr, axes: Axes) -> Value:
         if condition.op in COMPARISONS:
@@ -166,47 +151,3 @@ class _Body:
         mode = "trunc" if element.startswith("i") and not x.element.startswith("i") else "rint"
         cast = f"hfusion.cast {{round_mode = #hfusion.round_mode<{mode}>}}"
         return self.emit(cast, [x], element, x.axes)
-
-    def fill(self, number: Number, element: str, axes: Axes) -> Value:
-        # By its bits, which is exact and covers inf and NaN.
-        text = f"0x{struct.pack('>f', number).hex()}" if element == "f32" else str(int(number))
-        scalar = self.fresh()
-        self.lines.append(f"{scalar} = arith.constant {text} : {element}")
-        empty = self.empty(element, axes)
-        made = Value(self.fresh(), element, axes)
-        self.lines.append(
-            f"{made.name} = linalg.fill ins({scalar} : {element}) "
-            f"outs({empty.name} : {self.type(empty)}) -> {self.type(made)}"
-        )
-        return made
-
-    def broadcast(self, x: Value, axes: Axes) -> Value:
-        empty = self.empty(x.element, axes)
-        made = Value(self.fresh(), x.element, axes)
-        added = [position for position, axis in enumerate(axes) if axis not in x.axes]
-        self.lines.append(
-            f"{made.name} = linalg.broadcast {self.ports([x], empty)} dimensions = {added}"
-        )
-        return made
-
-    def emit(self, op: str, operands: list[Value], element: str, axes: Axes) -> Value:
-        empty = self.empty(element, axes)
-        made = Value(self.fresh(), element, axes)
-        self.lines.append(f"{made.name} = {op} {self.ports(operands, empty)} -> {self.type(made)}")
-        return made
-
-    def empty(self, element: str, axes: Axes) -> Value:
-        made = Value(self.fresh(), element, axes)
-        self.lines.append(f"{made.name} = tensor.empty() : {self.type(made)}")
-        return made
-
-    def fresh(self) -> str:
-        """The name of the value that the next line defines."""
-        return f"%{len(self.lines)}"
-
-    def ports(self, operands: list[Value], out: Value) -> str:
-        names, types = (", ".join(map(f, operands)) for f in (lambda x: x.name, self.type))
-        return f"ins({names} : {types}) outs({out.name} : {self.type(out)})"
-
-    def type(self, x: Value) -> str:
-        return f"tensor<{''.join(f'{self.nest.shape[axis]}x' for axis in x.axes)}{x.element}>"

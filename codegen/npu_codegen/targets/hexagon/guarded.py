@@ -4,11 +4,12 @@ Most of that compiler's faults are in its rewrites, which merge an op with the r
 and layers around it. Here it finds no such neighbours, since a clamp stands between every two.
 """
 
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from npu_codegen.formats.onnx import Writer
 from npu_codegen.targets.hexagon.builder import LOWEST_HALF, Builder, Narrow
 
 GIVE_BOOL = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
@@ -17,9 +18,9 @@ GIVE_BOOL = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqua
 class GuardedBuilder(Builder):
     guarded = True
 
-    def __init__(self, weights: BinaryIO, narrow: Narrow, halves: set[str]) -> None:
+    def __init__(self, writer: Writer, narrow: Narrow, halves: set[str]) -> None:
         """`halves` names the inputs that are float16."""
-        super().__init__(weights, narrow)
+        super().__init__(writer, narrow)
         self._halves = set(halves)
 
     def _node(self, op: str, inputs: list[str], attrs: dict[str, Any]) -> str:

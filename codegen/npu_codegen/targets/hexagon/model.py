@@ -4,31 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from onnx import ValueInfoProto, helper
 
 from npu_codegen.analysis.constants import NUMPY_TYPES, compact, find_constants, value_of
+from npu_codegen.formats.onnx import Port, Writer
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.hexagon import operators, qdq
 from npu_codegen.targets.hexagon.builder import (
     Builder,
-    Dims,
     Narrow,
     Value,
     constant,
-    element_type,
     storable,
 )
 from npu_codegen.targets.hexagon.guarded import GuardedBuilder
-
-OPSET = 23  # the first with RMSNormalization
-IR_VERSION = 10
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    dtype: str  # NumPy's name for it
-    shape: Dims
 
 
 @dataclass(frozen=True)
@@ -48,23 +36,12 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
     """
     inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
     results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
-    with path.with_suffix(".weights").open("wb") as weights:
-        halves = {port.name for port in inputs if port.dtype == "float16"}
-        builder = GuardedBuilder(weights, narrow, halves) if guarded else Builder(weights, narrow)
-        for port, value in zip(results, _emit(builder, graph, inputs), strict=True):
-            builder.output(value, port.name)
-
-    read = [port if port.name in builder.read else None for port in inputs]
-    body = helper.make_graph(
-        builder.nodes,
-        "region",
-        [_declaration(port) for port in read if port],
-        [_declaration(port) for port in results],
-        builder.initializers,
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
-    path.write_bytes(model.SerializeToString())
+    writer, halves = Writer(path), {port.name for port in inputs if port.dtype == "float16"}
+    builder = GuardedBuilder(writer, narrow, halves) if guarded else Builder(writer, narrow)
+    for port, value in zip(results, _emit(builder, graph, inputs), strict=True):
+        writer.output(builder.name(value), port)
+    read = [port if port.name in writer.read else None for port in inputs]
+    writer.save([port for port in read if port], results)
     return Rendered(read, results)
 
 
@@ -97,7 +74,3 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
 
 def _port(name: str, node: Node) -> Port:
     return Port(name, np.dtype(NUMPY_TYPES[node.compute_type]).name, storable(node.shape))
-
-
-def _declaration(port: Port) -> ValueInfoProto:
-    return helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from npu_codegen.analysis.constants import NUMPY_TYPES, scalar_of
+from npu_codegen.formats.onnx import element_type
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.targets.hexagon import windows
@@ -21,7 +22,6 @@ from npu_codegen.targets.hexagon.builder import (
     Dims,
     Value,
     constant,
-    element_type,
     integers,
 )
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LOWEST_EXPONENT

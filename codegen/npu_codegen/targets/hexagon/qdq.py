@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from npu_codegen.formats.onnx import element_type
 from npu_codegen.ir.graph import Node
 from npu_codegen.targets.hexagon import operators, windows
-from npu_codegen.targets.hexagon.builder import Builder, Value, element_type
+from npu_codegen.targets.hexagon.builder import Builder, Value
 from npu_codegen.targets.hexagon.integer_layers import Grid, Layer, grid_of
 
 # A bias is an int32, in steps of the input's scale times the weight's.

@@ -1,0 +1,81 @@
+"""Writes an ONNX model. Large weights go to a file beside it, since a protobuf ends at 2 GB."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+OPSET = 23  # the first with RMSNormalization
+IR_VERSION = 10
+INLINE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the model."""
+
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: tuple[int, ...]
+
+
+def element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Writer:
+    """Values are known by their names."""
+
+    def __init__(self, path: Path) -> None:
+        self.read: set[str] = set()  # the values that some node reads
+        self._path, self._weights = path, path.with_suffix(".weights")
+        self._nodes: list[NodeProto] = []
+        self._constants: list[TensorProto] = []
+        self._names: dict[Hashable, str] = {}
+        self._weights.write_bytes(b"")
+
+    def node(self, op: str, inputs: Sequence[str], attrs: dict[str, Any]) -> str:
+        """Equal nodes are written once."""
+        key = (op, *inputs, repr(attrs))
+        if key not in self._names:
+            name = self._names[key] = f"{op}_{len(self._nodes)}"
+            self._append(op, inputs, name, attrs)
+        return self._names[key]
+
+    def constant(self, array: np.ndarray) -> str:
+        """`array` must be contiguous."""
+        name = f"constant_{len(self._constants)}"
+        write = numpy_helper.from_array if array.nbytes <= INLINE_BYTES else self._external
+        self._constants.append(write(array, name))
+        return name
+
+    def output(self, value: str, port: Port) -> None:
+        self._append("Identity", [value], port.name, {})
+
+    def save(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        given, results = (
+            [helper.make_tensor_value_info(p.name, element_type(p.dtype), p.shape) for p in ports]
+            for ports in (inputs, outputs)
+        )
+        graph = helper.make_graph(self._nodes, "region", given, results, self._constants)
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+        self._path.write_bytes(model.SerializeToString())
+
+    def _append(self, op: str, inputs: Sequence[str], name: str, attrs: dict[str, Any]) -> None:
+        self._nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
+        self.read.update(inputs)
+
+    def _external(self, array: np.ndarray, name: str) -> TensorProto:
+        with self._weights.open("ab") as file:
+            file.write(bytes(-file.tell() % 64))
+            place = {"location": self._weights.name, "offset": file.tell(), "length": array.nbytes}
+            file.write(array.data)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
