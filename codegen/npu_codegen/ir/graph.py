@@ -186,14 +186,13 @@ def rewrite(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
 def rebuild(
     graph: Graph,
     rule: Callable[[Node, Node, Mapping[Node, Node]], Node],
-    first: Container[Node] = (),
     more_inputs: Iterable[Node] = (),
 ) -> Graph:
-    """As `rewrite`, but `rule` gets the old node, its copy, and the replacements so far. The nodes
-    in `first`, which must read no others, come before the rest. `rule` may use `more_inputs`."""
+    """As `rewrite`, but `rule` gets the old node, its copy, and the replacements so far.
+    `rule` may use `more_inputs`."""
     new: dict[Node, Node] = {}
     settled: set[Node] = set()
-    for node in sorted(graph.nodes, key=lambda node: node not in first):
+    for node in graph.nodes:
         inputs = tuple(new[source] for source in node.inputs)
         copy = Node(node.op, inputs, node.type, node.attrs, node.origin)
         copy.name, copy.computed_in = node.name, node.computed_in

@@ -66,7 +66,9 @@ class FrozenWeights:
     def _make(self, key: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> Instance:
         instances, watch = self._instances, Watch(inputs, self._positions)
         contents = watch.contents
-        names = [(v["digest"], *map(contents.__getitem__, v["sources"])) for v in self._described]
+        names: list[Hashable] = [
+            (v["digest"], *map(contents.__getitem__, v["sources"])) for v in self._described
+        ]
         found = {name: value for name in names if (value := _shared.get(name))}
         instances.pop(key, None)  # frees the stale values before new ones are allocated
         found |= self._prepare_missing(names, found, key)
