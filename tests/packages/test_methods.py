@@ -124,6 +124,48 @@ def test_views_of_state_assignments_hooks_and_submodules(tmp_path):
         loaded.ad(x)
 
 
+class Delay(nn.Module):
+    """It keeps its state by assignment, in itself and in a submodule."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.plain = nn.Module(), torch.zeros(4)
+        self.register_buffer("oldest", torch.ones(4))
+        self.inner.register_buffer("older", torch.full((4,), 2.0))
+        self.inner.register_buffer("old", torch.full((4,), 3.0))
+
+    def forward(self, x):
+        inner, dropped = self.inner, self.oldest
+        self.oldest, inner.older, inner.old = inner.older, inner.old, x + self.plain
+        return dropped, self.oldest[1:]
+
+    def clear(self):
+        self.inner.old = torch.zeros(4)
+
+    def grow(self, x):
+        self.inner.old = torch.cat([self.inner.old, x])
+
+    def remember(self, x):
+        self.plain = x * 2
+
+
+def test_an_assignment_to_any_buffer_is_kept(tmp_path):
+    model = Delay()
+    loaded = npu.load(npu.export(model, (X,), tmp_path / "m.npu", methods={"clear": {}}))
+    for step in range(6):
+        if step == 2:
+            loaded.clear(), model.clear()
+        assert_close(loaded(X * step), model(X * step))
+    assert placed()["aicore"] and not model._forward_hooks and not model._forward_pre_hooks
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(("method", "tensor"), [("grow", "inner.old"), ("remember", "plain")])
+def test_state_that_a_package_cannot_keep_is_named(tmp_path, method, tensor):
+    with pytest.raises(npu.UnsupportedError, match=f"{method} replaces the tensor '{tensor}'"):
+        npu.export(Delay(), (X,), tmp_path / "m.npu", methods={method: {"args": (X,)}})
+
+
 @pytest.mark.parametrize(
     ("methods", "error", "message"),
     [

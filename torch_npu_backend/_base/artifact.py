@@ -36,7 +36,7 @@ def writing_archive(file: BinaryIO) -> Iterator[zipfile.ZipFile]:
         yield archive
     end = file.truncate(file.seek(-DIGEST_LENGTH, os.SEEK_END))
     file.seek(0)
-    checksum = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    checksum = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     file.seek(end)
     file.write(checksum.hexdigest().encode())
 

@@ -32,6 +32,7 @@ def build_methods(job: Job, examples: Mapping[str, Example]) -> tuple[dict[str, 
     for name, example in examples.items():
         with _naming(name):
             traced[name] = _trace_all_sizes(job, example)
+    _require_kept_state({name: general for name, (general, _) in traced.items()})
     traces = [t for general, small in traced.values() for t in (general, *(t for _, t in small))]
     written = (tensor for t in traces if isinstance(t, Traced) for tensor in t.written)
     bundle, methods = Bundle(Store({tensor.untyped_storage() for tensor in written})), {}
@@ -42,6 +43,17 @@ def build_methods(job: Job, examples: Mapping[str, Example]) -> tuple[dict[str, 
             methods[name] = Method(first, [_variant(job, *each, bundle) for each in small])
     job.record.compile_seconds = time.perf_counter() - start
     return methods, bundle
+
+
+def _require_kept_state(traces: Mapping[str, Traced]) -> None:
+    for (name, writer), (other, reader) in itertools.product(traces.items(), repeat=2):
+        for path, old in writer.replaced.items():
+            # Within one method, a plain attribute is mostly a cache, and PyTorch warns of it.
+            if (old.is_buffer or name != other) and reader.reads(old.tensor):
+                raise UnsupportedError(
+                    f"{name} replaces the tensor {path!r}, which {other} reads. A package keeps "
+                    "state only in buffers, whose shapes and dtypes must stay as they are"
+                )
 
 
 @contextlib.contextmanager

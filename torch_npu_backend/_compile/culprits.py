@@ -28,7 +28,7 @@ def blame(
 ) -> dict[fx.Node, str]:
     """The ops that must leave the region, each with its reason."""
     ops = [n for n in region.nodes if placement.places[n] in ON_DEVICE and not is_item(n)]
-    if (named := error.objections) is not None:
+    if (named := error.refusals) is not None:
         if blamed := {node: named[node.name] for node in region.nodes if node.name in named}:
             return blamed
         raise CompileError(f"a region can't be built: {error}") from error

@@ -46,13 +46,13 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
         graph = replace(graph, weights=frozenset())
     tried = tried and target.needs_trial
     too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
-    overflow = on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
+    on_cpu = on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
 
     def compile_fixed(module: fx.GraphModule, arguments: Sequence[Any]) -> Compiled:
         trials = Trials(Samples(module, dict(enumerate(arguments)))) if tried else None
         return compile_module(job, module, trials=trials)
 
-    return Specializer(graph, options, compile_fixed, overflow)
+    return Specializer(graph, options, compile_fixed, on_cpu)
 
 
 def compile_module(

@@ -29,18 +29,18 @@ log = logging.getLogger(__name__)
 
 
 class Unbuildable(Exception):
-    """The device won't have the region as it is. Some of its ops must be placed elsewhere."""
+    """The device refuses a region's Graph, or its program was rejected. Some ops must leave it."""
 
     def __init__(
         self,
         message: str,
         key: str | None = None,
-        objections: dict[str, str] | None = None,
+        refusals: dict[str, str] | None = None,
         in_trial: bool = False,
     ) -> None:
         super().__init__(message)
-        self.key = key  # of a cached verdict. Without one or objections, no op is to blame
-        self.objections = objections  # by the name of the ATen node, if the device can tell
+        self.key = key  # of a cached verdict. Without one or refusals, all ops leave
+        self.refusals = refusals  # by the name of the ATen node, if the device can tell
         self.in_trial = in_trial
 
 
@@ -146,9 +146,9 @@ class Programs:
         try:
             simplified = simplify(graph)
             dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
-            if objections := self.device.graph_refusals(simplified):
-                named = {node.origin.name: why for node, why in objections.items() if node.origin}
-                raise Unbuildable(next(iter(objections.values())), objections=named)
+            if refusals := self.device.graph_refusals(simplified):
+                named = {node.origin.name: why for node, why in refusals.items() if node.origin}
+                raise Unbuildable(next(iter(refusals.values())), refusals=named)
             return making.build(self.device, graph, simplified, dump)
         except (Rejected, Unbuildable):
             raise

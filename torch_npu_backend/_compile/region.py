@@ -120,7 +120,8 @@ class RegionRunner:
 
     def _fixing(self, fixed: Symbols, symbols: Symbols) -> Built:
         key = frozenset(fixed.items())
-        built = self._built[key] = self._built.pop(key, None) or self._part.build(fixed, symbols)
+        built = self._built.pop(key, None) or self._part.build(fixed, symbols)
+        self._built[key] = built
         if len(self._built) > self._programs.options.max_programs:
             oldest = self._built.pop(next(iter(self._built)))
             self._runners.clear()

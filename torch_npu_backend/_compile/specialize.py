@@ -56,11 +56,11 @@ class Specializer:
         graph: AtenGraph,
         options: Options,
         compile_fixed: Callable[[fx.GraphModule, Sequence[Any]], Compiled],
-        overflow: Compiled,
+        on_cpu: Compiled,
     ) -> None:
-        """`overflow` takes the calls whose sizes come after the first `max_programs`."""
+        """`on_cpu` takes the calls whose sizes come after the first `max_programs`."""
         self._module, self._limit = graph.module, options.max_programs
-        self._compile_fixed, self._overflow = compile_fixed, overflow
+        self._compile_fixed, self._on_cpu = compile_fixed, on_cpu
         self._weights = [] if options.freeze is False else freezable(graph.module, graph.weights)
         self._sources = find_sources(graph.module.graph)
         inputs = graph.module.graph.find_nodes(op="placeholder")
@@ -91,7 +91,7 @@ class Specializer:
     ) -> Compiled:
         if sizes not in instance.functions:
             if len(instance.functions) >= self._limit:
-                return self._overflow
+                return self._on_cpu
             symbols = dict(zip(self._sources, sizes, strict=True))
             module = freeze(self._module, symbols, instance.frozen)
             instance.functions[sizes] = self._compile_fixed(module, arguments)

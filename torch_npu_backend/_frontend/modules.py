@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,10 @@ def method_as_module(owner: Any, method: Callable[..., Any]) -> torch.nn.Module:
         return as_module(method)
     if isinstance(method, types.MethodType) and isinstance(method.__func__, types.FunctionType):
         method = types.MethodType(_named_forward(method.__func__), method.__self__)
-    members = dict.fromkeys(("forward", "_call_impl"), property(lambda _: method))
-    module = type(type(owner).__name__, (torch.nn.Module,), members)()
+    # A property wins over an attribute of the same name.
+    own = {"forward": method, "_forward_hooks": OrderedDict(), "_forward_pre_hooks": OrderedDict()}
+    members = {name: property(functools.partial(lambda n, _: own[n], name)) for name in own}
+    module: Any = object.__new__(type(type(owner).__name__, (torch.nn.Module,), members))
     object.__setattr__(module, "__dict__", vars(owner))
     return module
 

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.values import SYMBOLIC
+from torch_npu_backend._frontend.assignments import Attribute, keeping_assignments
 from torch_npu_backend._frontend.capture import tracing_rules
 from torch_npu_backend._frontend.example import Example, require_plain
 from torch_npu_backend._frontend.expressions import expression_of, spec_of
@@ -39,11 +40,18 @@ class Traced:
     signature: Signature
     example: Example
     written: list[torch.Tensor]  # the weights that it writes to
+    replaced: dict[str, Attribute]  # by assignments that a package can't repeat
+
+    def reads(self, tensor: torch.Tensor) -> bool:
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        used = (weight for at, (_, weight) in self.weights.items() if inputs[at].users)
+        return any(weight.untyped_storage() is tensor.untyped_storage() for weight in used)
 
 
 def trace(example: Example) -> Traced:
     positional = _positional_names(example.module, example.args, example.kwargs)
-    program = _export(example)
+    with keeping_assignments(example.module) as replaced:
+        program = _export(example)
     graph = program.graph_module.graph
     state = {**program.state_dict, **program.constants}
     weights, inputs, by_name = {}, {}, {}
@@ -81,7 +89,9 @@ def trace(example: Example) -> Traced:
     )
     placeholders = graph.find_nodes(op="placeholder")
     state_written = [tensor for at, (_, tensor) in weights.items() if placeholders[at] in written]
-    return Traced(program.graph_module, weights, sources, signature, example, state_written)
+    return Traced(
+        program.graph_module, weights, sources, signature, example, state_written, replaced
+    )
 
 
 def _positional_names(

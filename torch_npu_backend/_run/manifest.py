@@ -102,7 +102,7 @@ def to_json(kind: Any, value: Any) -> Json:
         if NoneType in members:
             return to_json(members[0], value)
         return {"kind": type(value).__name__.lower()} | to_json(type(value), value)
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(value):
         return {name: to_json(field, getattr(value, name)) for name, field in _fields(kind)}
     return encode(value)["dtype"] if kind is torch.dtype else value
 

@@ -67,7 +67,7 @@ class Package:
             if launch.program is None:
                 return _launcher(launch, None)
             executable = executable_of(launch, launch.program)
-            return executable and _launcher(launch, executable)
+            return _launcher(launch, executable) if executable else None
 
         def function_of(bucket: Bucket) -> Compiled:
             weights = {name: self._weights.view(w) for name, w in bucket.plan.weights.items()}

@@ -48,10 +48,8 @@ class Store:
             is_whole = tensor.is_contiguous() and tensor.numel() == length
             self.tensors[name] = flat.view(tensor.shape) if is_whole else flat
             self.state += [name] if is_state else []
-        shape, strides = list(tensor.shape), list(tensor.stride())
-        return Weight(
-            self._names[key], tensor.dtype, shape, strides, tensor.storage_offset() - start
-        )
+        offset = int(tensor.storage_offset() - start)
+        return Weight(self._names[key], tensor.dtype, [*tensor.shape], [*tensor.stride()], offset)
 
 
 class Weights:
