@@ -2,14 +2,15 @@
 
 import torch
 
+from npu_codegen.ir.sizes import extent
+
 # For reading. `data_ptr` tells the watcher of frozen weights that a tensor may be written to.
 const_data_ptr = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 
 
 def span(tensor: torch.Tensor) -> int:
     """The number of elements from a tensor's first in memory to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.numel() and extent(tensor.shape, tensor.stride())
 
 
 def addresses_of(tensor: torch.Tensor) -> range:

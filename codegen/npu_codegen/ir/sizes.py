@@ -77,6 +77,11 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def extent(shape: Shape, strides: Shape) -> Size:
+    """The elements from a tensor's first in memory to its last, gaps included. It has some."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def stride_order(strides: Shape) -> list[int]:
     """The axes from outermost to innermost in memory."""
     return sorted(range(len(strides)), key=lambda axis: -abs(nominal(strides[axis])))

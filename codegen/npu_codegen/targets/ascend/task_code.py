@@ -1,14 +1,14 @@
 """A Program as C++ for `native/runtime.cpp`: a function for each kernel, and the table of tasks."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from npu_codegen.ir.dtypes import DType, item_bytes
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.kernels import Kernel, View
-from npu_codegen.ir.sizes import Shape
+from npu_codegen.ir.sizes import extent
 from npu_codegen.program.program import Program
 from npu_codegen.targets.ascend import signatures
 from npu_codegen.targets.ascend.dispatch import padded
@@ -99,10 +99,10 @@ def render_task_code(program: Program, graph: Graph) -> str:
 
     used = {slot for task in program.tasks for slot in task.arguments}
     sizes = [
-        _extent(x.shape, x.attrs["strides"]) * item_bytes(x.dtype) if slot in used else 0
+        extent(x.shape, x.attrs["strides"]) * item_bytes(x.dtype) if slot in used else 0
         for slot, x in enumerate(graph.inputs)
     ]
-    sizes += [_extent(o.value.shape, o.strides) * item_bytes(o.value.dtype) for o in graph.outputs]
+    sizes += [extent(o.value.shape, o.strides) * item_bytes(o.value.dtype) for o in graph.outputs]
     *offsets, end = itertools.accumulate(map(padded, sizes), initial=program.memory.nbytes)
     starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
     tables: dict[tuple[str, str], list[Any]] = {
@@ -124,11 +124,6 @@ def render_task_code(program: Program, graph: Graph) -> str:
     fields = [*(name for _, name in tables), *counts]
     lines += ["", "}  // namespace", "", f"NPU_EXPORT const Program npu_program{_braced(fields)};"]
     return "\n".join(lines) + "\n"
-
-
-def _extent(shape: Shape, strides: Sequence[int]) -> int:
-    """The elements from the first to the last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _braced(items: Iterable[Any]) -> str:
