@@ -63,10 +63,9 @@ def test_no_device_imports_another(package, layer):
 def test_an_npu_imports_no_compiler_until_it_builds():
     """These are all that opening one, and loading a program, takes from `npu_codegen`."""
     code = """
-import sys, torch_npu_backend
-before = set(sys.modules)
+import sys
 import torch_npu_backend._devices.ascend.device, torch_npu_backend._devices.hexagon.device
-print(*(name for name in sys.modules.keys() - before if name.startswith("npu_codegen.")))
+print(*(name for name in sys.modules if name.startswith("npu_codegen.")))
 """
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     outside_ir = {name.rpartition(".")[2] for name in names if name.split(".")[1] != "ir"}
