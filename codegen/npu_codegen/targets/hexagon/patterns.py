@@ -50,9 +50,12 @@ def find_division_by_rms(node: Node) -> Node | None:
 
 def find_length(node: Node) -> Node | None:
     """sqrt(sum(x * x)), scaled so that the squares can't overflow."""
-    if node.op != "sqrt" or not _is_reduction(total := node.inputs[0], "sum"):
+    if node.op != "sqrt":
         return None
-    if (x := _squared(total.inputs[0])) is None:
+    total = node.inputs[0]
+    if x := _squared(total):  # along an axis of one element
+        return _with(ops.pointwise("abs", x), length_along=())
+    if not _is_reduction(total, "sum") or (x := _squared(total.inputs[0])) is None:
         return None
     axes = total.attrs["axes"]
     largest = ops.reduce(ops.pointwise("abs", x), "maximum", axes)

@@ -14,7 +14,7 @@ schemas.MARKS |= {
     "clamped": {"where", "cast"},  # it is a mask that has been clamped to fit float16
     "absorbed_rows": {"softmax"},  # a row that is masked whole gives equal weights
     "bounds": {"div"},  # the lowest and highest values
-    "length_along": {"mul"},  # it is the length of the vectors along these axes
+    "length_along": {"mul", "abs"},  # it is the length of the vectors along these axes
     "unit_along": {"div"},  # the vectors along these axes are no longer than 1
 }
 

@@ -17,8 +17,8 @@ from npu_codegen.targets.hexagon.builder import (
     integers,
 )
 
-# A sequence that the NPU pads by 7 or more comes out wrong. Images seldom need more than 3.
-WIDE_PADDING = 4
+# The NPU pads some sequences wrongly from 2 on. Images seldom need more than 3.
+WIDE_PADDING_OF_SEQUENCES, WIDE_PADDING = 2, 4
 
 
 @dataclass(frozen=True)
@@ -97,18 +97,19 @@ def convolve(
     rounded: Callable[[Value], Value] | None = None,
 ) -> Value:
     """For a quantized layer, `rounded` puts the input back on its grid after each step."""
-    if onnx.guarded or any(_is_padded_wrongly(axis, groups) for axis in axes):
+    wide = WIDE_PADDING if sum(axis.size > 1 for axis in axes) > 1 else WIDE_PADDING_OF_SEQUENCES
+    if onnx.guarded or any(_is_padded_wrongly(axis, groups, wide) for axis in axes):
         x, axes = _padded(onnx, x, axes, 0, rounded)
     shape = (x.shape[0], parameters[0].shape[0], *(axis.outputs for axis in axes))
     attrs = _attributes(axes) | {"dilations": [axis.dilation for axis in axes]}
     return onnx.add("Conv", [x, *parameters], shape, group=groups, **attrs)
 
 
-def _is_padded_wrongly(axis: Axis, groups: int) -> bool:
+def _is_padded_wrongly(axis: Axis, groups: int, wide: int) -> bool:
     """Whether the NPU's own padding is known to give wrong numbers, or not to compile."""
     padding = max(axis.before, axis.after)
     is_unusual = axis.outputs == 1 or (groups > 1 and axis.stride > 2)
-    return padding >= min(axis.span, WIDE_PADDING) or (padding > 0 and is_unusual)
+    return padding >= min(axis.span, wide) or (padding > 0 and is_unusual)
 
 
 def pool(onnx: Builder, node: Node, x: Value) -> Value:
