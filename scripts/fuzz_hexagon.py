@@ -8,15 +8,20 @@ import multiprocessing
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import harness
 import torch_npu_backend as npu
 from npu_programs import random_program
+from torch_npu_backend._base.options import read_options
+from torch_npu_backend._compile.pipeline import compile_graph
+from torch_npu_backend._frontend.capture import AtenGraph, tracing_rules
 
 TOLERANCE = 0.02
 HEAVY = re.compile(r"mm|mv|dot|convolution|attention")
@@ -30,12 +35,30 @@ VERDICTS = {
 }
 
 
-def judge(seed: int, options: harness.Options, tolerance: float = TOLERANCE) -> tuple[str, str]:
+def without_dynamo(function: Callable[..., Any], options: harness.Options) -> Callable[..., Any]:
+    """Gives the backend the ATen graph that one eager call runs, with the weights as constants."""
+
+    def call(*inputs: torch.Tensor) -> Any:
+        with tracing_rules() as decompositions:
+            module = make_fx(torch.func.functionalize(function), decompositions)(*inputs)
+        module.graph.eliminate_dead_code()
+        graph = AtenGraph(module, "inference", frozenset())
+        return compile_graph(graph, read_options(options))(list(inputs))
+
+    return call
+
+
+def judge(
+    seed: int, options: harness.Options, tolerance: float = TOLERANCE, dynamo: bool = True
+) -> tuple[str, str]:
     """A key of VERDICTS, and the details."""
     program = random_program(seed)
     function, inputs = program.function(), program.inputs.values()
     torch.compiler.reset()
-    fast = torch.compile(function, backend="npu", fullgraph=True, options=options)
+    if dynamo:
+        fast = torch.compile(function, backend="npu", fullgraph=True, options=options)
+    else:
+        fast = without_dynamo(function, options)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             error, _ = harness.compare(fast(*inputs), function(*inputs))
@@ -65,7 +88,7 @@ def prepare_worker() -> None:
 
 
 def verdicts(
-    seeds: range, options: harness.Options, tolerance: float
+    seeds: range, options: harness.Options, tolerance: float, dynamo: bool
 ) -> Iterator[tuple[int, str, str]]:
     """One process judges the programs, and another takes over if it dies."""
     pending = list(reversed(seeds))
@@ -74,7 +97,7 @@ def verdicts(
             try:
                 while pending:
                     seed = pending.pop()
-                    yield seed, *worker.submit(judge, seed, options, tolerance).result()
+                    yield seed, *worker.submit(judge, seed, options, tolerance, dynamo).result()
             except BrokenProcessPool:
                 yield seed, "fatal", "the process died"
 
@@ -84,12 +107,18 @@ def main() -> int:
     parser.add_argument("--examples", type=harness.positive_int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
     parser.add_argument("--show", action="store_true", help="print each program")
+    parser.add_argument(
+        "--no-dynamo",
+        dest="dynamo",
+        action="store_false",
+        help="trace with make_fx, since torch.compile's tracing takes most of a program's time",
+    )
     parser.set_defaults(device="hexagon", tolerance=TOLERANCE)
     arguments = parser.parse_args()
     options = {"cache_dir": None} | harness.backend_options(arguments)
     seeds = range(arguments.seed, arguments.seed + arguments.examples)
     found: dict[str, list[int]] = {verdict: [] for verdict in VERDICTS}
-    for seed, verdict, details in verdicts(seeds, options, arguments.tolerance):
+    for seed, verdict, details in verdicts(seeds, options, arguments.tolerance, arguments.dynamo):
         found[verdict].append(seed)
         if arguments.show:
             harness.progress(repr(random_program(seed)))
