@@ -80,6 +80,21 @@ def test_the_guarded_lowering_keeps_the_region_on_the_npu(monkeypatch, model):
         forbid_the_child(monkeypatch)
 
 
+def test_garbage_that_looks_like_an_overflow_gets_the_guarded_lowering(monkeypatch, model):
+    def tanh(onnx, node, x):
+        right = operators.pointwise(onnx, node, x)
+        return right if onnx.guarded else onnx.add("Div", [right, zeros(onnx, x)], right.shape)
+
+    def zeros(onnx, x):
+        return onnx.add("Floor", [onnx.add("Sigmoid", [x], x.shape)], x.shape)
+
+    monkeypatch.setitem(operators.BROADCASTING, "tanh", tanh)
+    layers = nn.Sequential(model[1], nn.Linear(16, 4))
+    layers[1].weight.data.fill_(1e3)
+    assert_near(on_npu(layers, fallback=False)(X.abs()), layers(X.abs()))
+    assert placed() == {"aicore": 2} and npu.report().guarded
+
+
 def test_ops_that_fail_only_together_lose_their_lightest(monkeypatch, model):
     def matmul(onnx, node, *operands):
         right = plain(onnx, node, *operands)

@@ -7,7 +7,7 @@ from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._compile.trial import Trial, Wrong
+from torch_npu_backend._compile.trial import Trial, Undecided, Wrong
 from torch_npu_backend._devices.contract import Device, Rejected
 
 
@@ -19,21 +19,24 @@ def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifa
     """`artifact` with its verdict, or else the device's guarded lowering of the same Graph."""
     try:
         return Artifact(artifact.manifest | trial.verdict(artifact), artifact.files)
-    except Wrong as wrong:
-        if not wrong.lasting or "guarded" in artifact.manifest:
+    except (Wrong, Undecided) as failure:
+        # A fault that leaves garbage can look like an overflow, whatever the inputs.
+        is_suspect = failure.lasting if isinstance(failure, Wrong) else failure.origin
+        if not is_suspect or "guarded" in artifact.manifest:
             raise
         try:
             guarded = trial.device.build_guarded(simplify(graph), dump.part("guarded"))
         except Rejected as rejected:
-            raise (wrong if rejected.lasting else rejected) from None
+            raise (failure if rejected.lasting else rejected) from None
         if guarded is None:
             raise
-        guarded.manifest["guarded"] = str(wrong)
+        guarded.manifest["guarded"] = str(failure)
     return passed(_with_origins(guarded, graph), graph, trial, dump)
 
 
 def why_guarded(manifest: dict[str, Any]) -> str:
-    start = next((f" at {origin['source']}" for origin in manifest["origins"]), "")
+    sources = (origin["source"] for origin in manifest["origins"])
+    start = next((f" at {source}" for source in sources if source != "unknown"), "")
     return f"the region{start} has a guarded lowering, since {manifest['guarded']}"
 
 

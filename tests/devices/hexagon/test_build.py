@@ -195,7 +195,8 @@ def test_only_a_real_crash_is_a_verdict(doubling, sabotage, monkeypatch, action,
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_an_interruption_blames_no_op_and_is_not_remembered(sabotage, tmp_path, name):
-    sabotage(f"os.kill(os.getpid(), signal.{name})")
+    # A test run in the background inherits an ignored SIGINT.
+    sabotage(f"signal.signal(signal.{name}, signal.SIG_DFL); os.kill(os.getpid(), signal.{name})")
     with pytest.raises(npu.DeviceError, match=f"interrupted.*{name}"):
         on_npu(layers, cache_dir=tmp_path)(X)
     assert not list(tmp_path.rglob("*.npu"))

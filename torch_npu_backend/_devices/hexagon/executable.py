@@ -80,4 +80,5 @@ class HexagonExecutable:
                 raise Declined(check.reason, next(origins, None))
         # The bounds rule this out, unless the NPU has a fault of its own.
         if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
-            raise Declined("a result is NaN or beyond float16's range")
+            last = Origin(**self._origins[-1]) if self._origins else None
+            raise Declined("a result is NaN or beyond float16's range", last)
