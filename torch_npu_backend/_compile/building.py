@@ -13,8 +13,8 @@ from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import progress
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._compile.culprits import blame
-from torch_npu_backend._compile.programs import Program, Programs, Unbuildable
+from torch_npu_backend._compile.culprits import ops_to_move
+from torch_npu_backend._compile.programs import OpsMustMove, Program, Programs
 from torch_npu_backend._frontend.expressions import expression_of
 from torch_npu_backend._frontend.lower import Lowering
 from torch_npu_backend._frontend.nodes import is_item, origin_of
@@ -64,19 +64,19 @@ def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:
     jobs = [functools.partial(_build_for_all_sizes, part) for part in static]
     if len(jobs) > 1:
         with progress("building regions", len(jobs)) as bar:
-            blamed = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
+            moved = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
     else:
-        blamed = [job() for job in jobs]
-    blamed += [_build_for_all_sizes(p) for p in parts if p.programs.exports and p not in static]
-    return {node: why for more in blamed for node, why in more.items()}
+        moved = [job() for job in jobs]
+    moved += [_build_for_all_sizes(p) for p in parts if p.programs.exports and p not in static]
+    return {node: why for more in moved for node, why in more.items()}
 
 
 def _build_for_all_sizes(part: Part) -> dict[fx.Node, str]:
     example = {symbol: source.example for symbol, source in part.placement.sources.items()}
     try:
         part.built = part.build({}, example)
-    except Unbuildable as error:
-        return blame(error, part.region, part.placement, part.programs)
+    except OpsMustMove as error:
+        return ops_to_move(error, part.region, part.placement, part.programs)
     except Unsupported as error:
         if part.programs.exports:  # otherwise a call meets it again, and PyTorch runs the region
             return _needing_fixed_sizes(part, error)

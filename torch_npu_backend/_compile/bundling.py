@@ -16,7 +16,7 @@ from torch_npu_backend._compile.dividing import Division, Job, divide
 from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._frontend.example import Example
-from torch_npu_backend._frontend.freeze import freezable, freeze, mark_weights
+from torch_npu_backend._frontend.freeze import freeze, mark_weights
 from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
@@ -111,9 +111,7 @@ def _divisions(
     if not job.device.target.fixed_sizes:
         yield None, divide(job, traced.module, sources=traced.sources)
         return
-    bakes = job.device.target.bakes_weights and job.options.freeze is not False
-    fixed = freezable(traced.module, steady) if bakes else []
-    frozen = {position: traced.weights[position][1] for position in fixed}
+    frozen = {at: traced.weights[at][1] for at in job.baked_weights(traced.module, steady)}
     for sizes in _all_sizes(job, traced):
         module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
         trials = _trials(job, traced, module, sizes) if job.device.target.needs_trial else None

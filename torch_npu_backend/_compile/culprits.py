@@ -1,4 +1,4 @@
-"""Finds the ops to blame when a vendor's compiler rejects a region, or it fails its trial."""
+"""Finds the ops at fault when a vendor's compiler rejects a region, or it fails its trial."""
 
 import bisect
 from collections.abc import Callable, Hashable
@@ -11,7 +11,7 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._compile import making
-from torch_npu_backend._compile.programs import Programs, Unbuildable
+from torch_npu_backend._compile.programs import OpsMustMove, Programs
 from torch_npu_backend._compile.trial import Undecided
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._frontend.nodes import is_item, mutates, op_name, tensors_of
@@ -23,25 +23,25 @@ from torch_npu_backend._frontend.symbols import Sizes
 Ops = list[fx.Node]
 
 
-def blame(
-    error: Unbuildable, region: Region, placement: Placement, programs: Programs
+def ops_to_move(
+    error: OpsMustMove, region: Region, placement: Placement, programs: Programs
 ) -> dict[fx.Node, str]:
     """The ops that must leave the region, each with its reason."""
     ops = [n for n in region.nodes if placement.places[n] in ON_DEVICE and not is_item(n)]
     if (named := error.refusals) is not None:
-        if blamed := {node: named[node.name] for node in region.nodes if node.name in named}:
-            return blamed
+        if moved := {node: named[node.name] for node in region.nodes if node.name in named}:
+            return moved
         raise CompileError(f"a region can't be built: {error}") from error
     if error.key is None:
         return dict.fromkeys(ops, str(error))
     try:
         return dict.fromkeys(_culprits(ops, placement, programs, error), str(error))
     except Rejected as passing:
-        programs.pass_over(passing)
+        programs.raise_if_exporting(passing)
         return dict.fromkeys(ops, f"{error}, and in the search for the op {passing}")
 
 
-def _culprits(ops: Ops, placement: Placement, programs: Programs, error: Unbuildable) -> Ops:
+def _culprits(ops: Ops, placement: Placement, programs: Programs, error: OpsMustMove) -> Ops:
     """The verdict is cached, so no process has to bisect the same region again."""
     key = cache_key(str(error.key), "culprits", *map(op_name, ops))
     if verdict := programs.options.cache.get(key):

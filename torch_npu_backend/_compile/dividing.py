@@ -1,7 +1,7 @@
 """Divides a graph between a device and the CPU, and builds the regions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -19,6 +19,7 @@ from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import offload
 from torch_npu_backend._frontend.digits import separate_state
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
+from torch_npu_backend._frontend.freeze import freezable
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
 from torch_npu_backend._frontend.symbols import Source
@@ -34,6 +35,11 @@ class Job:
     dump: Dump
     guarded_inputs: bool
     exports: bool = False  # whether its programs are stored, and not loaded
+
+    def baked_weights(self, module: fx.GraphModule, weights: Container[int]) -> list[int]:
+        """The positions of those of `weights` that become constants of the device's programs."""
+        bakes = self.device.target.bakes_weights and self.options.freeze is not False
+        return freezable(module, weights) if bakes else []
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ def divide(
     programs = Programs(device, options, job.record, job.dump, job.exports, trials)
     smallest = options.min_region_size or 1
     refused: dict[fx.Node, str] = {}
-    while True:  # again for as long as building blames some ops
+    while True:  # again for as long as building moves some ops off the device
         placement = place(module, device, options, refusal, sources, refused)
         if (
             device.target.computes_in_float16
@@ -72,9 +78,9 @@ def divide(
         job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
         fallbacks = list_fallbacks(placement, device.info(), options.fallback)
         parts = {s: Part(s, placement, programs) for s in steps if isinstance(s, Region)}
-        if not (blamed := build_parts(list(parts.values()))):
+        if not (moved := build_parts(list(parts.values()))):
             break
-        refused |= blamed
+        refused |= moved
     programs.trials = None  # it holds the first call's tensors
     regions = len(parts)
     if device.target.few_regions and fallbacks:

@@ -4,7 +4,6 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -39,11 +38,10 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
     target = device.target
     if target.inference_only and graph.role != "inference":
         return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
-    mark_weights(graph.module, graph.weights if graph.role == "inference" else ())
+    weights = graph.weights if graph.role == "inference" else frozenset()
+    mark_weights(graph.module, weights)
     if not target.fixed_sizes:
         return compile_module(job, graph.module, info.reason)
-    if not target.bakes_weights or graph.role != "inference":
-        graph = replace(graph, weights=frozenset())
     tried = tried and target.needs_trial
     too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
     on_cpu = on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
@@ -52,7 +50,8 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
         trials = Trials(Samples(module, dict(enumerate(arguments)))) if tried else None
         return compile_module(job, module, trials=trials)
 
-    return Specializer(graph, options, compile_fixed, on_cpu)
+    baked = job.baked_weights(graph.module, weights)
+    return Specializer(graph.module, baked, options.max_programs, compile_fixed, on_cpu)
 
 
 def compile_module(

@@ -28,7 +28,7 @@ from torch_npu_backend._frontend.placement import Placement
 log = logging.getLogger(__name__)
 
 
-class Unbuildable(Exception):
+class OpsMustMove(Exception):
     """The device refuses a region's Graph, or its program was rejected. Some ops must leave it."""
 
     def __init__(
@@ -91,10 +91,10 @@ class Programs:
         log.debug("program %s: %s", key, origin)
         return program
 
-    def pass_over(self, passing: Rejected) -> None:
-        """A fault that may pass sends a region to the CPU for this process, but a package lasts."""
+    def raise_if_exporting(self, rejected: Rejected) -> None:
+        """A temporary fault may send a region to the CPU in this process, but not in a package."""
         if self.exports:
-            raise DeviceError(f"the model can't be exported now: {passing}") from None
+            raise DeviceError(f"the model can't be exported now: {rejected}") from None
 
     def forget(self, program: Program) -> None:
         """Let a program be unloaded once no region holds it."""
@@ -103,13 +103,13 @@ class Programs:
     def _load(
         self, artifact: Artifact, key: str, is_new: bool, tried: Executable | None
     ) -> Executable | None:
-        """A new artifact is cached meanwhile: with weights in it, each takes seconds."""
+        """A new artifact is cached while it loads, since with weights in it both take seconds."""
         save = functools.partial(self.options.cache.put, key, artifact)
         if "rejected" in artifact.manifest:
             if is_new:
                 save()
             verdict = artifact.manifest
-            raise Unbuildable(verdict["rejected"], key, in_trial=verdict["in_trial"])
+            raise OpsMustMove(verdict["rejected"], key, in_trial=verdict["in_trial"])
 
         def load() -> Executable | None:
             return None if self.exports else tried or self.device.load(artifact)
@@ -132,11 +132,11 @@ class Programs:
             self.options.cache.put(key, artifact)  # other inputs may decide, in another process
             if undecided.origin:
                 note_overflow(undecided.origin)
-            raise Unbuildable(f"its region could pass no trial, since {undecided}") from None
+            raise OpsMustMove(f"its region could pass no trial, since {undecided}") from None
         except Rejected as rejected:
             if not rejected.lasting:
-                self.pass_over(rejected)
-                raise Unbuildable(str(rejected)) from None
+                self.raise_if_exporting(rejected)
+                raise OpsMustMove(str(rejected)) from None
             verdict = {"rejected": str(rejected), "in_trial": isinstance(rejected, Wrong)}
             artifact = Artifact(verdict, {})  # cached, so it is not tried again
         return "cache" if cached else "built", artifact, True
@@ -148,9 +148,9 @@ class Programs:
             dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
             if refusals := self.device.graph_refusals(simplified):
                 named = {node.origin.name: why for node, why in refusals.items() if node.origin}
-                raise Unbuildable(next(iter(refusals.values())), refusals=named)
+                raise OpsMustMove(next(iter(refusals.values())), refusals=named)
             return making.build(self.device, graph, simplified, dump)
-        except (Rejected, Unbuildable):
+        except (Rejected, OpsMustMove):
             raise
         except Exception as error:
             if isinstance(error, NpuError) and not isinstance(error, CompileError):

@@ -11,12 +11,10 @@ import torch
 from torch import fx
 
 from torch_npu_backend._base.memory import const_data_ptr
-from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
 from torch_npu_backend._base.watcher import Watch
-from torch_npu_backend._frontend.capture import AtenGraph
-from torch_npu_backend._frontend.freeze import freezable, freeze
+from torch_npu_backend._frontend.freeze import freeze
 from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._run.runner import Compiled
 
@@ -28,7 +26,7 @@ MAX_HISTORIES = 64
 
 
 @dataclass
-class Instance:
+class FrozenModel:
     """One model's weights as they were frozen, and its function for each set of sizes."""
 
     frozen: dict[int, torch.Tensor]  # by position among the arguments; borrowed from the model
@@ -40,7 +38,7 @@ class Instance:
 
 @dataclass
 class History:
-    """Of one model's weights, by position. It outlives an instance, which `.data = x` may free."""
+    """Of one model's weights, by position. It outlives a `FrozenModel`, as after `.data = x`."""
 
     digests: dict[int, bytes | None] = field(default_factory=dict)
     changes: Counter[int] = field(default_factory=Counter)
@@ -53,20 +51,21 @@ class History:
 class Specializer:
     def __init__(
         self,
-        graph: AtenGraph,
-        options: Options,
+        module: fx.GraphModule,
+        weights: list[int],
+        limit: int,
         compile_fixed: Callable[[fx.GraphModule, Sequence[Any]], Compiled],
         on_cpu: Compiled,
     ) -> None:
-        """`on_cpu` takes the calls whose sizes come after the first `max_programs`."""
-        self._module, self._limit = graph.module, options.max_programs
+        """`weights` are the positions of the inputs to bake in. The first `limit` sets of sizes
+        are compiled for, and `on_cpu` takes the calls that have others."""
+        self._module, self._weights, self._limit = module, weights, limit
         self._compile_fixed, self._on_cpu = compile_fixed, on_cpu
-        self._weights = [] if options.freeze is False else freezable(graph.module, graph.weights)
-        self._sources = find_sources(graph.module.graph)
-        inputs = graph.module.graph.find_nodes(op="placeholder")
+        self._sources = find_sources(module.graph)
+        inputs = module.graph.find_nodes(op="placeholder")
         self._readers = [(inputs.index(s.node), s.method, s.axis) for s in self._sources.values()]
         # Instances of a model share one graph, and are told apart by their weights' identities.
-        self._instances: dict[Key, Instance] = {}
+        self._instances: dict[Key, FrozenModel] = {}
         self._histories: dict[Key, History] = {}  # least recently used first
         self._lock = threading.Lock()
         holders.add(self)
@@ -87,7 +86,7 @@ class Specializer:
         self._histories.clear()
 
     def _function(
-        self, instance: Instance, sizes: tuple[int, ...], arguments: Sequence[Any]
+        self, instance: FrozenModel, sizes: tuple[int, ...], arguments: Sequence[Any]
     ) -> Compiled:
         if sizes not in instance.functions:
             if len(instance.functions) >= self._limit:
@@ -97,7 +96,7 @@ class Specializer:
             instance.functions[sizes] = self._compile_fixed(module, arguments)
         return instance.functions[sizes]
 
-    def _instance(self, arguments: Sequence[Any]) -> Instance:
+    def _instance(self, arguments: Sequence[Any]) -> FrozenModel:
         key = tuple((id(arguments[at]), arguments[at]._cdata) for at in self._weights)
         old = self._instances.get(key)
         if old and not _is_in_place(old.frozen, arguments):
@@ -121,10 +120,10 @@ class Specializer:
             self._instances[key] = self._freeze(key, arguments, steady)
         return self._instances[key]
 
-    def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> Instance:
+    def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> FrozenModel:
         instances, watch = self._instances, Watch(arguments, positions, needs_digests=True)
         storages = [arguments[position].untyped_storage() for position in positions]
-        return Instance(
+        return FrozenModel(
             {position: borrow(arguments[position]) for position in positions},
             watch,
             [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages],
