@@ -12,7 +12,7 @@ import torch
 
 import torch_npu_backend as npu
 from support import assert_like_eager
-from torch_npu_backend._base import cache
+from torch_npu_backend._base import atomic
 
 
 def double(x):
@@ -104,8 +104,8 @@ def test_the_bound_reaches_the_cache(tmp_path):
 
 @pytest.mark.parametrize("trouble", ["in the way", "full"])
 def test_an_unusable_folder_costs_one_warning(tmp_path, monkeypatch, trouble):
-    def full_disk(descriptor, mode):
-        os.close(descriptor)
+    def full_disk(*args, **kwargs):
+        open(*args, **kwargs).close()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def two_regions(x):
@@ -113,7 +113,7 @@ def test_an_unusable_folder_costs_one_warning(tmp_path, monkeypatch, trouble):
 
     folder = tmp_path / "cache"
     if trouble == "full":
-        monkeypatch.setattr(cache, "open", full_disk, raising=False)
+        monkeypatch.setattr(atomic, "open", full_disk, raising=False)
     else:
         folder.touch()
     options = {"cache_dir": folder, "cpu_ops": "tanh"}
