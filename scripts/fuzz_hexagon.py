@@ -42,6 +42,9 @@ def without_dynamo(function: Callable[..., Any], options: harness.Options) -> Ca
         with tracing_rules() as decompositions:
             module = make_fx(torch.func.functionalize(function), decompositions)(*inputs)
         module.graph.eliminate_dead_code()
+        for name, weight in list(module.named_parameters()):
+            delattr(module, name)
+            setattr(module, name, weight.detach())
         graph = AtenGraph(module, "inference", frozenset())
         return compile_graph(graph, read_options(options))(list(inputs))
 
