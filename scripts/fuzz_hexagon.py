@@ -22,6 +22,7 @@ from npu_programs import random_program
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._compile.pipeline import compile_graph
 from torch_npu_backend._frontend.capture import AtenGraph, tracing_rules
+from torch_npu_backend._frontend.nodes import mutates
 
 TOLERANCE = 0.02
 HEAVY = re.compile(r"mm|mv|dot|convolution|attention")
@@ -41,6 +42,8 @@ def without_dynamo(function: Callable[..., Any], options: harness.Options) -> Ca
     def call(*inputs: torch.Tensor) -> Any:
         with tracing_rules() as decompositions:
             module = make_fx(torch.func.functionalize(function), decompositions)(*inputs)
+        if any(map(mutates, module.graph.nodes)):  # inside an op, where only AOTAutograd sees it
+            return torch.compile(function, backend="npu", fullgraph=True, options=options)(*inputs)
         module.graph.eliminate_dead_code()
         for name, weight in list(module.named_parameters()):
             delattr(module, name)
