@@ -10,7 +10,7 @@ from hexagon_support import V75, V81
 
 # Half of each list are seeds that have caught a fault of the vendor's compiler.
 SEEDS = {
-    V75: [1, 2, 3, 4, 6, 7, 8, 93, 117, 130, 201, 242, 411, 446, 100056],
+    V75: [1, 2, 3, 4, 6, 7, 8, 93, 117, 130, 201, 242, 411, 446, 100056, 102509, 200110],
     V81: [9, 10, 11, 12, 13, 14, 15, 70, 185, 219, 229, 443, 452, 513],
 }
 

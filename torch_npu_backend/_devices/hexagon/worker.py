@@ -18,13 +18,15 @@ from typing import Any
 
 MARK = "torch-npu-backend reply: "
 PR_SET_PDEATHSIG = 1
+M_PERTURB = -6
+SOIL = 0xA3  # glibc fills fresh memory with its complement, which is 279 as a float16
 
 
 def serve(idle_seconds: float) -> None:
     _set_up_signals()
     vendor = runpy.run_path(str(Path(__file__).with_name("vendor.py")))
     vendor["provider_devices"]("CPU")  # loads the libraries while the parent writes the model
-    actions = {"compile": vendor["compile_model"], "run": vendor["run_saved"]}
+    actions = {"compile": vendor["compile_model"], "run": _in_soiled_memory(vendor["run_saved"])}
     while request := _next_request(idle_seconds):
         _reply(started=True)
         _reply(error=_attempt(actions[request["action"]], request), peak_bytes=_peak_bytes())
@@ -38,6 +40,23 @@ def _set_up_signals() -> None:
     if sys.platform == "linux":
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _in_soiled_memory(action: Callable[..., None]) -> Callable[..., None]:
+    """A program that reads memory which it never wrote could pass its trial on a fresh process's
+    zeros, or on an earlier run's results."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is None:
+        return action
+
+    def run(**arguments: Any) -> None:
+        mallopt(M_PERTURB, SOIL)
+        try:
+            action(**arguments)
+        finally:
+            mallopt(M_PERTURB, 0)
+
+    return run
 
 
 def _next_request(idle_seconds: float) -> dict[str, Any] | None:

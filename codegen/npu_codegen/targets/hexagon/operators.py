@@ -79,6 +79,11 @@ def cast(onnx: Builder, node: Node, x: Value) -> Value:
 def _broadcasting(onnx: Builder, op: str, operands: Sequence[Value], **attrs: Any) -> Value:
     columns = list(zip(*(operand.shape for operand in operands), strict=True))
     shape = tuple(map(max, columns))
+    # The vendor's compiler takes a column times a row, if both are reshapes of like tensors, for
+    # a product of those tensors. The rest of the result is then whatever was in memory.
+    if op == "Mul" and math.prod(operands[0].shape) == math.prod(operands[1].shape):
+        operands = [dense(onnx, operands[0], shape), operands[1]]
+        columns = list(zip(*(operand.shape for operand in operands), strict=True))
     if len(shape) < MAX_RANK:
         if op == "Add":
             operands = [_across_batch(onnx, x, shape[:1]) for x in operands]
