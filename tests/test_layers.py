@@ -1,6 +1,7 @@
 """Imports go only down these lists, so that neither package has a cycle between its parts."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import npu_codegen
 import torch_npu_backend
+from torch_npu_backend._base import torch_private
 
 LAYERS = {
     torch_npu_backend: ["_api", "_compile", "_frontend", "_run", "_devices", "_base"],
@@ -71,3 +73,12 @@ print(*(name for name in sys.modules if name.startswith("npu_codegen.")))
     outside_ir = {name.rpartition(".")[2] for name in names if name.split(".")[1] != "ir"}
     assert "checks" in outside_ir
     assert outside_ir <= {"errors", "targets", "hexagon", "ascend", "target", "checks", "half"}
+
+
+def test_pytorchs_private_names_are_in_one_file_and_all_exist():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|^ *from torch[.\w]* import _", re.MULTILINE)
+    for path in folder_of(torch_npu_backend).rglob("*.py"):
+        text = re.sub(r"torch\.ops\.\S+", "", path.read_text(encoding="utf-8"))
+        found = private.search(text.replace("torch_npu_backend", ""))
+        assert not found or path.name == "torch_private.py", f"{path}: {found[0]}"
+    assert all(getattr(torch_private, name) for name in torch_private.PLACES)

@@ -15,6 +15,7 @@ from npu_codegen.ir.graph import origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._api.quantization.losses import LayerLoss, format_losses, layer_losses
 from torch_npu_backend._api.quantization.scales import MASKED
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.registry import DEFAULT
@@ -106,10 +107,12 @@ def _uncompiled(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, torch.nn.Module):
         return model
-    from torch._dynamo.eval_frame import innermost_fn
 
     function = getattr(model.forward, "__func__", model.forward)
-    inner, bound = innermost_fn(function), getattr(model.forward, "__self__", None)
+    inner, bound = (
+        torch_private.eval_frame.innermost_fn(function),
+        getattr(model.forward, "__self__", None),
+    )
     if inner is not function or model._compiled_call_impl:
         model = copy.copy(model)  # shares the weights, and drops what `model.compile()` did
     if inner is not function:

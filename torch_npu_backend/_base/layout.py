@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_npu_backend._base import pages
-
-# As torch.empty_strided, without the dispatcher.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+from torch_npu_backend._base import pages, torch_private
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Layout:
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def allocate(self) -> torch.Tensor:
-        tensor = _empty_strided(self.shape, self.strides, self.dtype)
+        tensor = torch_private.empty_strided(self.shape, self.strides, self.dtype)
         if self._is_large:
             pages.prefer_huge_pages(tensor)
         return tensor

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.errors import OptionError
 from torch_npu_backend._base.notices import warn_once
@@ -103,7 +103,7 @@ def _device(value: Any) -> str:
 def _ops(value: Any) -> tuple[str, ...]:
     items = value.replace(",", " ").split() if isinstance(value, str) else value or ()
     # An op such as torch.ops.aten.add can be iterated too: it gives the names of its overloads.
-    one = isinstance(items, torch._ops.OpOverloadPacket) or not isinstance(items, Iterable)
+    one = isinstance(items, torch_private.OpOverloadPacket) or not isinstance(items, Iterable)
     return tuple(sorted({_op(item) for item in ([items] if one else items)}))
 
 
@@ -112,7 +112,7 @@ def _op(given: Any) -> str:
     text = str(given)
     word = text.strip().lower().replace("::", ".").removeprefix("torch.ops.")
     known = {}
-    for registered in torch._C._dispatch_get_all_op_names():
+    for registered in torch_private.all_op_names():
         name, _, overload = registered.replace("::", "/").partition(".")
         for spelling in (name, f"{name}.{overload or 'default'}"):
             known[spelling.replace("/", ".").lower()] = spelling.replace("/", ".")

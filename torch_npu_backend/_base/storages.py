@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
+from torch_npu_backend._base import torch_private
 
 
 class Fields(ctypes.Structure):
@@ -62,7 +62,7 @@ def has_known_layout() -> bool:
     plain = (fields.data, fields.context, fields.nbytes, fields.resizable)
     if plain != (tensor.data_ptr(), tensor.data_ptr(), 24, True):
         return False
-    torch._lazy_clone(tensor)
+    torch_private.lazy_clone(tensor)
     was_set = fields.has_checks and fields.materializer != 0
     tensor.data_ptr()
     return was_set and not fields.has_checks and not fields.materializer
@@ -76,7 +76,7 @@ def is_private(storage: torch.UntypedStorage) -> bool:
     # safetensors and torch.load(mmap=True) map a file, and give each tensor a slice of that.
     of_slice, of_mapping = _deleters()
     if fields.deleter == of_slice:
-        storage = torch.UntypedStorage._new_with_weak_ptr(fields.context)
+        storage = torch_private.storage_from_weak_pointer(fields.context)
     # A shared mapping keeps its file's name or descriptor. Windows has no descriptors.
     return (
         fields_of(storage).deleter == of_mapping
@@ -94,15 +94,17 @@ def _deleters() -> tuple[int, int]:
 
 def may_have_numpy_view(storage: torch.UntypedStorage, known_tensors: int) -> bool:
     """`numpy()` forbids resizing for good, and its array holds a tensor while it lives."""
-    tensors = _C._storage_Use_Count(storage._cdata) - 1  # one use is Python's storage object
+    tensors = (
+        torch_private.storage_use_count(storage._cdata) - 1
+    )  # one use is Python's storage object
     return not storage.resizable() and tensors > known_tensors
 
 
 def borrow(tensor: torch.Tensor) -> torch.Tensor:
     """A view that doesn't keep the memory alive, and whose readers never clear the flag."""
     storage = tensor.untyped_storage()
-    lent = _C._construct_storage_from_data_pointer(
-        _C._data_address(tensor), storage.device, storage.nbytes()
+    lent = torch_private.storage_at(
+        torch_private.storage_address(tensor), storage.device, storage.nbytes()
     )
     view, empty = (torch.empty(0, dtype=tensor.dtype, device=storage.device) for _ in range(2))
     view.set_(lent, tensor.storage_offset(), tensor.shape, tensor.stride())

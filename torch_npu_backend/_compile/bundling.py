@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import PLACES
+from torch_npu_backend._base.torch_private import pytree
 from torch_npu_backend._compile.dividing import Division, Job, divide
 from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._compile.trial import Trials
@@ -124,7 +124,7 @@ def _trials(job: Job, traced: Traced, module: fx.GraphModule, sizes: Sequence[in
     if list(sizes) == [source.example for source in traced.sources.values()]:
         count = len(module.graph.find_nodes(op="placeholder"))
         positions = (position for position in range(count) if position not in traced.weights)
-        leaves = tree_leaves((traced.example.args, traced.example.kwargs))
+        leaves = pytree.tree_leaves((traced.example.args, traced.example.kwargs))
         arguments |= dict(zip(positions, leaves, strict=True))
     info = job.device.info()
     # A chip that is named may be another than this machine's.

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from npu_codegen.errors import Unsupported
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._compile.building import Part
 from torch_npu_backend._compile.dividing import Division
@@ -170,7 +171,7 @@ class _Planner:
         if tensor.is_conj():
             tensor, value = tensor.conj(), Call(aten._conj.default, [value])
         if tensor.is_neg():
-            tensor, value = torch._neg_view(tensor), Call(aten._neg_view.default, [value])
+            tensor, value = torch_private.neg_view(tensor), Call(aten._neg_view.default, [value])
         self.weights[_name(node)] = self._bundle.store.add(label, tensor)
         return value
 
@@ -216,7 +217,7 @@ def _require_storable(node: fx.Node, call: Call, why_on_cpu: str | None) -> None
         if not function_name(call.function):
             reason = f"it leaves the device ({why_on_cpu}), and " if why_on_cpu else ""
             reason += "a package can call only ATen's ops between its programs"
-            if isinstance(call.function, torch._ops.OpOverload):
+            if isinstance(call.function, torch_private.OpOverload):
                 reason += ". Give it a kernel with npu.custom_kernel"
         raise UnsupportedError(
             f"{origin.op} at {origin.source} can't be exported: {reason}"

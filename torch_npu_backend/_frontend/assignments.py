@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_map_only
+
+from torch_npu_backend._base.torch_private import pytree
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def keeping_assignments(root: torch.nn.Module) -> Iterator[dict[str, Attribute]]
         if not writes:
             return result
         changing = {id(old.tensor) for old, _ in writes}
-        result = tree_map_only(
+        result = pytree.tree_map_only(
             torch.Tensor, lambda x: x.clone() if changing & {id(x), id(x._base)} else x, result
         )
         for old, value in writes:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._frontend.draws import return_unused_draws, without_last
 from torch_npu_backend._frontend.faithful import faithful_tracing
 from torch_npu_backend._frontend.nodes import NAME, is_item, is_random
@@ -42,7 +43,7 @@ class _Tracing:
     bare: Callable[[list[Any]], Any] | None = None  # the graph, if it can be called as it is
 
     def compile(self, role: str, module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
-        context = torch._guards.TracingContext.try_get()
+        context = torch_private.TracingContext.try_get()
         metadata = context.fw_metadata if context and role != "backward" else None
         weights = frozenset(metadata.static_input_indices if metadata else ())
         parameters = module.graph.find_nodes(op="placeholder")
@@ -77,18 +78,15 @@ def capture(
     compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
     """`compile_graph` returns a function of one list of arguments, which it may empty."""
-    # Imported here: Dynamo takes seconds, and a process that only loads packages never needs it.
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config as aot_config
 
     # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
-    plain_mode = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+    plain_mode = not (torch.is_grad_enabled() or torch_private.is_any_autocast_enabled())
     names = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
     tracing = _Tracing(example_inputs, names, compile_graph, plain_mode)
     draws = return_unused_draws(module)
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
-    with aot_config.patch(donated_buffer=False), tracing_rules() as decompositions:
-        traced = aot_autograd(
+    with torch_private.aot_config.patch(donated_buffer=False), tracing_rules() as decompositions:
+        traced = torch_private.aot_autograd(
             decompositions=decompositions,
             inference_compiler=partial(tracing.compile, "inference"),
             fw_compiler=partial(tracing.compile, "forward"),
@@ -106,11 +104,10 @@ def capture(
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Under activation checkpointing, keep what was drawn at random. Drawing it again would mean
     saving and restoring the generator, in Python, in the middle of both graphs."""
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch.utils.checkpoint import CheckpointPolicy
 
     for node in joint.graph.nodes:
         if "recompute" in node.meta and is_random(node):
             for drawn in (node, *filter(is_item, node.users)):
                 drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    return torch_private.min_cut_partition(joint, *args, **kwargs)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_npu_backend._base import torch_private
+
 
 def return_unused_draws(module: fx.GraphModule) -> int:
     """Appends them to the results of Dynamo's graph, and returns how many there are."""
@@ -51,7 +53,7 @@ def _may_draw(name: str) -> bool:
     if "dropout" in name or name == "gumbel_softmax":
         return True
     packet = getattr(torch.ops.aten, name, None)
-    return isinstance(packet, torch._ops.OpOverloadPacket) and any(
+    return isinstance(packet, torch_private.OpOverloadPacket) and any(
         torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
         for overload in packet.overloads()[:1]
     )

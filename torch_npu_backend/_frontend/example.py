@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.utils import _pytree as pytree
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
+from torch_npu_backend._base.torch_private import pytree
 from torch_npu_backend._frontend.nodes import why_not_plain
 
 # From a leaf's position, one of its axes and that axis's `Dim`, to a new `Dim`. An int has neither
@@ -46,14 +46,14 @@ class Example:
             at, rank = positions[id(leaf)], leaf.dim()
             return {axis: function(at, axis % rank, dim) for axis, dim in axes if dim is not None}
 
-        named: Any = _combine_args(self.module, self.args, self.kwargs)
+        named: Any = torch_private.combine_args(self.module, self.args, self.kwargs)
         shapes = self.dynamic_shapes
         # From PyTorch 2.14, the members of **kwargs may be named at the top level.
         if nest := getattr(torch.export.dynamic_shapes, "_normalize_dynamic_shapes", None):
             shapes = nest(shapes, self.module, self.args, self.kwargs)
         if not isinstance(shapes, dict):
             named = type(shapes)(named.values())
-        return _tree_map_with_path(of_leaf, named, shapes)
+        return torch_private.map_dynamic_shapes(of_leaf, named, shapes)
 
     def resized(self, sizes: Sequence[Any], dims: DimMap) -> "Example":
         """`sizes` has a smaller shape for each tensor, and a value or None for other leaves."""

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload
 
+from torch_npu_backend._base import torch_private
+from torch_npu_backend._base.torch_private import DispatchKey, OpOverload
 from torch_npu_backend._frontend.quantized.subclasses import torchao_tracing
 
 aten = torch.ops.aten
@@ -66,7 +65,7 @@ def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
         *align_corners, scales = rest
         if x.is_floating_point() and all(scale % 1 == 0 for scale in scales or ()):
             return decomposed(x, size, *rest)
-        output = upsample_compute_output_size(x.size(), size, scales)
+        output = torch_private.upsample_output_size(x.size(), size, scales)
         return whole(x, output, *align_corners, *(scales or ()))
 
     return resize

@@ -6,12 +6,12 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from npu_codegen.ir.graph import Role
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.quantized_ops import QUANTIZE
+from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
@@ -49,7 +49,7 @@ def freeze(
     module: fx.GraphModule, symbols: Mapping[sympy.Symbol, int], weights: Mapping[int, torch.Tensor]
 ) -> fx.GraphModule:
     """The result takes the same arguments, and ignores those that are `weights` or sizes."""
-    graph, sizes, fake_mode = fx.Graph(), Sizes(symbols), FakeTensorMode()
+    graph, sizes, fake_mode = fx.Graph(), Sizes(symbols), torch_private.fake_tensor.FakeTensorMode()
     attributes: dict[str, Any] = {}
     known: dict[fx.Node, Any] = {}
     new: dict[fx.Node, fx.Node] = {}
@@ -67,7 +67,7 @@ def freeze(
             return value
         shape, strides = sizes.type(value).shape, sizes.strides(value)
         meta = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
-        return FakeTensor(fake_mode, meta, value.device)
+        return torch_private.fake_tensor.FakeTensor(fake_mode, meta, value.device)
 
     def add(node: fx.Node, made: fx.Node) -> fx.Node:
         made.meta = dict(node.meta)

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from npu_codegen.errors import ShapeError, Unsupported
 from npu_codegen.ir import control, ops
@@ -15,6 +13,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, Output, Role, TensorType, Update, ancestors
 from npu_codegen.ir.sizes import dense_order, dense_strides
 from torch_npu_backend._base.errors import CompileError
+from torch_npu_backend._base.torch_private import OpOverload, pytree
 from torch_npu_backend._frontend.nodes import (
     DTYPES,
     NAME,
@@ -158,7 +157,7 @@ class Lowering:
                 inner.add_constant(node, attribute_of(node))
             elif node.op == "call_function" and node.target is not NO_OP and not self.is_size(node):
                 inner.add(node)
-        returned = tree_leaves(module.graph.output_node().args[0], lambda x: x is None)
+        returned = pytree.tree_leaves(module.graph.output_node().args[0], lambda x: x is None)
         if inner.updates or not all(result in inner.values for result in returned):
             raise Unsupported("a subgraph writes to its inputs, or returns more than tensors")
         outputs = [

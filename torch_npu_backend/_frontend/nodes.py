@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Origin
+from torch_npu_backend._base.torch_private import OpOverload
 
 DTYPES = {
     torch.bool: DType.bool,

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.memory import addresses_of, may_overlap
 from torch_npu_backend._base.notices import warn_once
 
-# As untyped_storage().data_ptr(), without making an object. A decoder has hundreds of inputs.
-_storage_address = torch._C._data_address  # type: ignore[attr-defined]
 NEW_OVERLAP = "PyTorch runs the calls that change how a written input overlaps another"
 
 
@@ -33,7 +32,7 @@ def guard_overlap(
 
     def sharing(arguments: Sequence[Any]) -> set[tuple[Any, ...]]:
         """How each written input lies against the others in its memory."""
-        storages = list(map(_storage_address, map(arguments.__getitem__, positions)))
+        storages = list(map(torch_private.storage_address, map(arguments.__getitem__, positions)))
         own = set(map(storages.__getitem__, places))
         if sum(map(own.__contains__, storages)) == len(own):
             return set()

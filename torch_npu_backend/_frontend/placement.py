@@ -14,6 +14,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import VIEWS, graph_input
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._devices.contract import Device
@@ -196,7 +197,7 @@ def _is_bookkeeping(node: fx.Node) -> bool:
 
 def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | None:
     """What keeps `node` off every device, whatever its op."""
-    if not isinstance(node.target, torch._ops.OpOverload) and not nodes.is_control(node):
+    if not isinstance(node.target, torch_private.OpOverload) and not nodes.is_control(node):
         return "it is not an ATen op"
     if not nodes.tensors_of(node):
         return "its result is not a tensor"

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from torch_npu_backend._base.quantized_ops import QUANTIZE
+from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
 

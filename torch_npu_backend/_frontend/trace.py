@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._frontend.assignments import Attribute, keeping_assignments
@@ -109,8 +110,6 @@ def _positional_names(
 
 
 def _export(example: Example) -> Any:
-    # Imported here, because they bring in Dynamo, which loading a package doesn't need.
-    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 
     with (
         torch.inference_mode(False),
@@ -124,7 +123,10 @@ def _export(example: Example) -> Any:
                 example.module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes
             )
             # Split only what eager itself splits, as AOTAutograd does for torch.compile.
-            table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+            table = {
+                op: torch_private.composite_decomposition(op)
+                for op in torch_private.composite_ops()
+            }
             return program.run_decompositions(table | decompositions)
         except Exception as error:  # torch.export's errors have no narrower base
             raise UnsupportedError(f"torch.export can't trace the model: {error}") from error

@@ -11,9 +11,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.export import Dim
 
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._frontend.trace import Traced, trace
@@ -80,7 +80,7 @@ def trace_variant(general: Traced, fixed: Fixed) -> Traced:
 @contextlib.contextmanager
 def _without_logs() -> Iterator[None]:
     """Many models refuse a size of 1, and PyTorch would print each refusal as a failure."""
-    logger = logging.getLogger(torch._subclasses.fake_tensor.__name__)
+    logger = logging.getLogger(torch_private.fake_tensor.__name__)
 
     def drop(record: logging.LogRecord) -> bool:
         return False

@@ -11,11 +11,11 @@ from fractions import Fraction
 from typing import Annotated, Any
 
 import torch
-from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
 from torch_npu_backend._base.errors import PackageError
 from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
+from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import copy_of_constant
 
 Json = Any

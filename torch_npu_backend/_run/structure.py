@@ -7,9 +7,8 @@ from collections import OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from torch_npu_backend._base.errors import UnsupportedError
+from torch_npu_backend._base.torch_private import pytree
 from torch_npu_backend._run.expressions import Json
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from torch_npu_backend._api.quantization.flow import RELU, watch
 from torch_npu_backend._api.quantization.layers import (
@@ -19,6 +18,7 @@ from torch_npu_backend._api.quantization.layers import (
 )
 from torch_npu_backend._api.quantization.scales import MASKED, Observer
 from torch_npu_backend._base.errors import OptionError
+from torch_npu_backend._base.torch_private import pytree
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Example:
 
 def _copies(values: Any) -> dict[int, Any]:
     """`deepcopy` refuses a tensor that has a gradient's history."""
-    return {id(x): x.detach().clone() for x in tree_leaves(values) if isinstance(x, Tensor)}
+    return {id(x): x.detach().clone() for x in pytree.tree_leaves(values) if isinstance(x, Tensor)}
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def read_examples(calibration: Iterable[Any] | None) -> list[Example]:
             example = Example((), dict(given))
         else:
             example = Example(tuple(given) if isinstance(given, tuple | list) else (given,), {})
-        leaves = tree_leaves((example.args, example.kwargs))
+        leaves = pytree.tree_leaves((example.args, example.kwargs))
         if any(isinstance(x, Tensor) and x.isnan().any() for x in leaves):
             raise OptionError(f"calibration example {index} holds NaN")
         examples.append(example)

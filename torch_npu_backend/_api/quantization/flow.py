@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from torch_npu_backend._base.torch_private import TorchDispatchMode, pytree
 
 RELUS = (torch.ops.aten.relu.default, torch.ops.aten.relu_.default)
 RELU, OTHER = "relu", "other"
@@ -40,7 +40,7 @@ class Flow(TorchDispatchMode):
         return result
 
     def read(self, values: Any, reader: nn.Module | str) -> None:
-        for value in tree_leaves(values):
+        for value in pytree.tree_leaves(values):
             source = self._results.get(value) if isinstance(value, Tensor) else None
             if isinstance(value, Tensor) and value in self._owners:
                 self.borrowed.add(self._owners[value])

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import _profiler_enabled
 
-from torch_npu_backend._base import tracing
+from torch_npu_backend._base import torch_private, tracing
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.memory import const_data_ptr
@@ -107,11 +106,11 @@ class HostExecutable:
             kernels = [task["name"] for task in self._manifest["tasks"]]
             self._tilings[:] = list(tuner.tilings(kernels, sizes, trial))
         table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
-        if not (tracing.recordings or _profiler_enabled()):
+        if not (tracing.recordings or torch_private.profiler_enabled()):
             return self._launch(table, values, 0, self._tilings_address)
         timings = np.zeros((len(self._manifest["tasks"]), 3), np.int64)
         trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
-        if _profiler_enabled():
+        if torch_private.profiler_enabled():
             hooks = (
                 address_of(torch_library(), f"aoti_record_function_{at}") for at in ("start", "end")
             )

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from torch_npu_backend._base.errors import OptionError, UnsupportedError
+from torch_npu_backend._base.torch_private import CustomOpDef, OpOverload, OpOverloadPacket
 from torch_npu_backend._frontend.nodes import is_random
 from torch_npu_backend._frontend.ops.table import Call
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir.composites import Argument, library_call
 from npu_codegen.ir.graph import Node, TensorType
+from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._frontend.nodes import DTYPES, TORCH_DTYPES
 
 # These say where and how to lay out a result, which is copied to its planned place anyway.

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.sizes import Shape
+from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES
 from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.symbols import Sizes

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
+from torch_npu_backend._base.torch_private import OpOverload
 
 # Others, such as float8 and uint16, stay as they are.
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)

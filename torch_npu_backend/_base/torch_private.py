@@ -1,0 +1,56 @@
+"""PyTorch's private names, which any release may move. Check these first when raising the pin.
+
+Each is looked up when it is first used, so one that has moved breaks only what needs it, and
+loading a package never imports Dynamo. Private attributes of tensors and ops are used in place.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+
+# As "module:attribute".
+PLACES = {
+    # Ops
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
+    "DispatchKey": "torch._C:DispatchKey",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "all_op_names": "torch._C:_dispatch_get_all_op_names",
+    # Tensors and their memory
+    "empty_strided": "torch._C:_dynamo.guards._empty_strided_cpu",  # without the dispatcher
+    "storage_address": "torch._C:_data_address",  # without making a storage object
+    "storage_use_count": "torch._C:_storage_Use_Count",
+    "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    "storage_from_weak_pointer": "torch:UntypedStorage._new_with_weak_ptr",
+    "lazy_clone": "torch:_lazy_clone",
+    "neg_view": "torch:_neg_view",
+    "pytree": "torch.utils._pytree",
+    # Modes
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "profiler_enabled": "torch.autograd:_profiler_enabled",
+    # Tracing
+    "fake_tensor": "torch._subclasses.fake_tensor",
+    "TracingContext": "torch._guards:TracingContext",
+    "eval_frame": "torch._dynamo.eval_frame",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "aot_config": "torch._functorch.config",
+    "OutputType": "torch._functorch._aot_autograd.schemas:OutputType",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "upsample_output_size": "torch._decomp.decompositions:upsample_compute_output_size",
+    # Exporting
+    "composite_ops": "torch._export.utils:_collect_all_valid_cia_ops",
+    "composite_decomposition": "torch._export.utils:_get_decomp_for_cia",
+    "combine_args": "torch.export.dynamic_shapes:_combine_args",
+    "map_dynamic_shapes": "torch.export.dynamic_shapes:_tree_map_with_path",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PLACES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, attribute = PLACES[name].partition(":")
+    return globals().setdefault(name, pkgutil.resolve_name(f"{module}:{attribute}"))
