@@ -190,3 +190,49 @@ def test_bad_methods(tmp_path, methods, error, message):
     with pytest.raises(error, match=message):
         npu.export(Table(), (X,), tmp_path / "m.npu", methods=methods)
     assert not list(tmp_path.iterdir())
+
+
+class Total(nn.Module):
+    def __init__(self, start, update):
+        super().__init__()
+        self.register_buffer("total", start)
+        self.update = update
+
+    def forward(self, x):
+        return self.step(x)
+
+    def step(self, x):
+        self.total = self.update(self.total, x)
+        return x + self.total
+
+
+@pytest.mark.parametrize(
+    ("start", "update"),
+    [(torch.tensor(0), lambda old, x: old + x.mean()), (torch.ones(4), lambda old, x: old.sum())],
+    ids=["dtype", "shape"],
+)
+def test_a_buffer_of_the_model_itself_must_keep_its_type(tmp_path, start, update):
+    with pytest.raises(npu.UnsupportedError, match="replaces the tensor 'total'"):
+        npu.export(Total(start, update), (torch.rand(4),), tmp_path / "m.npu")
+
+
+def test_a_buffer_that_is_never_read_may_change_its_shape(tmp_path):
+    model, x = Total(torch.zeros(1), lambda old, x: x.mean()), torch.rand(4)
+    loaded = npu.load(npu.export(model, (x,), tmp_path / "m.npu"))
+    assert torch.equal(model.total, torch.zeros(1))
+    assert_close(loaded(x), model(x))
+
+
+def test_a_bound_method_keeps_the_state_of_its_module(tmp_path):
+    model, x = Total(torch.ones(4), torch.add), torch.rand(4)
+    loaded = npu.load(npu.export(model.step, (x,), tmp_path / "m.npu"))
+    for _ in range(3):
+        assert_close(loaded(x), model.step(x))
+
+
+def test_state_behind_a_function_is_refused_and_left_whole(tmp_path):
+    model = Total(start := torch.ones(4), torch.add)
+    with pytest.raises(npu.UnsupportedError, match=r"replaces the tensor '<Total .*>\.total'"):
+        npu.export(lambda x: model(x), (torch.rand(4),), tmp_path / "m.npu")
+    assert model.total is start
+    assert torch.equal(start, torch.ones(4))

@@ -52,7 +52,8 @@ def _require_kept_state(traces: Mapping[str, Traced]) -> None:
             if (old.is_buffer or name != other) and reader.reads(old.tensor):
                 raise UnsupportedError(
                     f"{name} replaces the tensor {path!r}, which {other} reads. A package keeps "
-                    "state only in buffers, whose shapes and dtypes must stay as they are"
+                    "state only in the exported module's buffers, whose shapes and dtypes must "
+                    "stay as they are"
                 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_npu_backend._base.torch_private import pytree
+from torch_npu_backend._base.torch_private import fake_tensor, pytree
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def keeping_assignments(root: torch.nn.Module) -> Iterator[dict[str, Attribute]]
             old, new = before[path], after.get(path)
             if new and new.tensor is old.tensor:
                 continue
-            if new and old.is_buffer and (old.owner is root or _is_like(old.tensor, new.tensor)):
+            if new and old.is_buffer and _is_like(old.tensor, new.tensor):
                 writes.append((old, new.tensor.clone()))  # it may be another one's old value
             else:
                 lost[path] = real[path]
@@ -57,8 +57,27 @@ def keeping_assignments(root: torch.nn.Module) -> Iterator[dict[str, Attribute]]
                 old.tensor.copy_(value)
         return result
 
-    with root.register_forward_pre_hook(start, prepend=True), root.register_forward_hook(finish):
-        yield lost
+    # A function may call modules that are not under `root`. Tracing would leave its fakes in them.
+    inside = {id(vars(module)) for module in root.modules()}
+    outside: dict[str, Attribute] = {}
+
+    def assigned(owner: torch.nn.Module, name: str, value: Any) -> None:
+        old = owner._buffers.get(name)
+        is_traced = calls and fake_tensor.is_fake(value)
+        if is_traced and old is not None and id(vars(owner)) not in inside:
+            path = f"<{type(owner).__name__} at {id(owner):#x}>.{name}"
+            lost[path] = outside.setdefault(path, Attribute(owner, name, old))
+
+    with (
+        root.register_forward_pre_hook(start, prepend=True),
+        root.register_forward_hook(finish),
+        torch.nn.modules.module.register_module_buffer_registration_hook(assigned),
+    ):
+        try:
+            yield lost
+        finally:
+            for old in outside.values():
+                old.owner._buffers[old.name] = old.tensor
 
 
 def _attributes(root: torch.nn.Module) -> dict[str, Attribute]:

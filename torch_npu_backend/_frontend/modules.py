@@ -18,6 +18,8 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     model = unwrapped(model)
     if isinstance(model, torch.nn.Module):
         return model
+    if isinstance(model, types.MethodType) and isinstance(model.__self__, torch.nn.Module):
+        return method_as_module(model.__self__, model)
     module = torch.nn.Module()
     if isinstance(model, types.BuiltinFunctionType):  # such as torch.tanh, which has no signature
         module.forward = lambda *args, **kwargs: model(*args, **kwargs)

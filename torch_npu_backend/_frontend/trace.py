@@ -45,8 +45,14 @@ class Traced:
 
     def reads(self, tensor: torch.Tensor) -> bool:
         inputs = self.module.graph.find_nodes(op="placeholder")
-        used = (weight for at, (_, weight) in self.weights.items() if inputs[at].users)
+        used = (weight for at, (_, weight) in self.weights.items() if _is_read(inputs[at]))
         return any(weight.untyped_storage() is tensor.untyped_storage() for weight in used)
+
+
+def _is_read(node: fx.Node) -> bool:
+    """Being overwritten is no read."""
+    overwrites = (WRITE_INPUT, torch.ops.aten.copy.default)
+    return any(user.target not in overwrites or user.args[1] is node for user in node.users)
 
 
 def trace(example: Example) -> Traced:
@@ -110,7 +116,6 @@ def _positional_names(
 
 
 def _export(example: Example) -> Any:
-
     with (
         torch.inference_mode(False),
         torch.no_grad(),
