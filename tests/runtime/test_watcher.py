@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from torch_npu_backend._base import storages
-from torch_npu_backend._base.watcher import Watch
+from torch_npu_backend._base.watcher import WeightWatch
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def inference():
 
 
 def watch(weight):
-    return Watch([weight], [0], needs_digests=True)
+    return WeightWatch([weight], [0], needs_digests=True)
 
 
 def has_changed(earlier, weight):

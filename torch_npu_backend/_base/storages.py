@@ -94,9 +94,8 @@ def _deleters() -> tuple[int, int]:
 
 def may_have_numpy_view(storage: torch.UntypedStorage, known_tensors: int) -> bool:
     """`numpy()` forbids resizing for good, and its array holds a tensor while it lives."""
-    tensors = (
-        torch_private.storage_use_count(storage._cdata) - 1
-    )  # one use is Python's storage object
+    # One use is Python's storage object.
+    tensors = torch_private.storage_use_count(storage._cdata) - 1
     return not storage.resizable() and tensors > known_tensors
 
 

@@ -84,7 +84,7 @@ class Record:
         return content
 
 
-class Watch:
+class WeightWatch:
     """The weights among a call's arguments, as they were when it was made. It holds none alive.
 
     The caller checks that a later call's weights have the same addresses and layouts.

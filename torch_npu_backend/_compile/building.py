@@ -18,7 +18,7 @@ from torch_npu_backend._compile.programs import OpsMustMove, Program, Programs
 from torch_npu_backend._frontend.expressions import expression_of
 from torch_npu_backend._frontend.lower import Lowering
 from torch_npu_backend._frontend.nodes import is_item, origin_of
-from torch_npu_backend._frontend.overflow import Watch
+from torch_npu_backend._frontend.overflow import OverflowFinder
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import computes_nothing, lower_region, region_symbols
@@ -32,7 +32,7 @@ Symbols = Mapping[sympy.Symbol, int]
 class Built:
     program: Program | None  # None if there is nothing to compute
     sizes: list[Expr]  # of the program's size symbols
-    watched: Sequence[Origin] | None = None  # the ops among which it finds the first overflow
+    overflow_origins: Sequence[Origin] | None = None  # the ops that it checks for overflow
 
 
 @dataclass(eq=False)
@@ -48,14 +48,14 @@ class Part:
         """A program in which the symbols in `fixed` are plain numbers."""
         sizes, programs, device = Sizes(fixed), self.programs, self.programs.device
         adds_checks = programs.options.check_overflow and not device.target.finds_overflow
-        watch = Watch() if adds_checks else None
-        graph = lower_region(self.region, self.placement, device, sizes, watch)
+        finder = OverflowFinder() if adds_checks else None
+        graph = lower_region(self.region, self.placement, device, sizes, finder)
         if computes_nothing(graph):
             return Built(None, [])
         values = [int(evaluate(expr, example)) for expr in sizes.symbols]
         program = programs.obtain(graph, values, programs.trial_of(self.region, self.placement))
         exprs = list(map(expression_of, sizes.symbols))
-        return Built(program, exprs, watch.origins if watch else None)
+        return Built(program, exprs, finder.origins if finder else None)
 
 
 def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:

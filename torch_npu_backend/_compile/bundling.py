@@ -130,7 +130,7 @@ def _trials(job: Job, traced: Traced, module: fx.GraphModule, sizes: Sequence[in
     info = job.device.info()
     # A chip that is named may be another than this machine's.
     runs = info.available and not (info.mode == "hardware" and job.options.soc)
-    return Trials(Samples(module, arguments), runs, exports=True)
+    return Trials(Samples(module, arguments), runs, needs_replay=True)
 
 
 def _require_few_sizes(job: Job, signature: Signature) -> None:

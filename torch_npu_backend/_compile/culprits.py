@@ -36,9 +36,9 @@ def ops_to_move(
         return dict.fromkeys(ops, str(error))
     try:
         return dict.fromkeys(_culprits(ops, placement, programs, error), str(error))
-    except Rejected as passing:
-        programs.raise_if_exporting(passing)
-        return dict.fromkeys(ops, f"{error}, and in the search for the op {passing}")
+    except Rejected as temporary:
+        programs.raise_if_exporting(temporary)
+        return dict.fromkeys(ops, f"{error}, and in the search for the op {temporary}")
 
 
 def _culprits(ops: Ops, placement: Placement, programs: Programs, error: OpsMustMove) -> Ops:

@@ -22,8 +22,8 @@ from torch_npu_backend._frontend.regions import region_symbols
 from torch_npu_backend._frontend.symbols import PYTHON_TYPES
 from torch_npu_backend._run.expressions import Call, Expr, Ref, encode, function_name, symbols_in
 from torch_npu_backend._run.plan import (
-    Check,
     Copy,
+    InputCheck,
     Launch,
     Plan,
     Size,
@@ -183,9 +183,9 @@ class _Planner:
         call = Call(torch.scalar_tensor, [self.value(node)], kind)
         return self._add(node, Copy(f"{_name(node)}.tensor", call))
 
-    def _checks(self, part: Part) -> list[Check]:
+    def _checks(self, part: Part) -> list[InputCheck]:
         return [
-            Check(at, spec_of(value_of(node)), "{0.op} at {0.source}".format(origin_of(node)))
+            InputCheck(at, spec_of(value_of(node)), "{0.op} at {0.source}".format(origin_of(node)))
             for at, node in enumerate(part.region.inputs)
             if isinstance(value_of(node), torch.Tensor)
             and not (node.op == "placeholder" and self._guarded_inputs)

@@ -19,10 +19,7 @@ from torch_npu_backend._devices.contract import Declined, Executable, Fault
 from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
 from torch_npu_backend._frontend.placement import Place
-from torch_npu_backend._frontend.regions import (
-    region_symbols,
-    run_eagerly,
-)
+from torch_npu_backend._frontend.regions import region_symbols, run_eagerly
 from torch_npu_backend._run.launch import MAX_BINDINGS, bind
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Launcher
@@ -31,7 +28,7 @@ Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class Watched:
+class NotingOverflow:
     """Runs a program whose last output is the position in `origins` of the first op to overflow."""
 
     program: Executable
@@ -102,8 +99,8 @@ class RegionRunner:
         except Unsupported as unsupported:
             return self._fall_back(self._named(sizes), str(unsupported))
         executable = built.program.executable if built.program else None
-        if executable and built.watched is not None:
-            executable = Watched(executable, built.watched)
+        if executable and built.overflow_origins is not None:
+            executable = NotingOverflow(executable, built.overflow_origins)
         return bind(self._launch, sizes, executable, built.sizes)
 
     def _choose(self, symbols: Symbols) -> Built:

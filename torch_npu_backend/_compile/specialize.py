@@ -13,7 +13,7 @@ from torch import fx
 from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
-from torch_npu_backend._base.watcher import Watch
+from torch_npu_backend._base.watcher import WeightWatch
 from torch_npu_backend._frontend.freeze import freeze
 from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._run.runner import Compiled
@@ -30,7 +30,7 @@ class FrozenModel:
     """One model's weights as they were frozen, and its function for each set of sizes."""
 
     frozen: dict[int, torch.Tensor]  # by position among the arguments; borrowed from the model
-    watch: Watch
+    watch: WeightWatch
     # A weak reference to a weight itself would make `swap_tensors` refuse it.
     owners: list[weakref.ref[torch.UntypedStorage]]
     functions: dict[tuple[int, ...], Compiled] = field(default_factory=dict)
@@ -107,7 +107,7 @@ class Specializer:
         if len(self._histories) > MAX_HISTORIES:
             del self._histories[next(iter(self._histories))]
         steady = [at for at in self._weights if history.changes[at] < MAX_CHANGES]
-        watch = Watch(arguments, steady, needs_digests=True)
+        watch = WeightWatch(arguments, steady, needs_digests=True)
         history.note({at: c.digest for at, c in zip(steady, watch.contents, strict=True)})
         if old and old.watch.contents == watch.contents:  # they were only read
             old.watch = watch
@@ -121,7 +121,7 @@ class Specializer:
         return self._instances[key]
 
     def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> FrozenModel:
-        instances, watch = self._instances, Watch(arguments, positions, needs_digests=True)
+        instances, watch = self._instances, WeightWatch(arguments, positions, needs_digests=True)
         storages = [arguments[position].untyped_storage() for position in positions]
         return FrozenModel(
             {position: borrow(arguments[position]) for position in positions},

@@ -36,7 +36,7 @@ class Wrong(Rejected):
 
 
 class Undecided(Exception):
-    """The device, or eager, refused every input that was tried."""
+    """For every input that was tried, the device declined or eager raised."""
 
     def __init__(self, message: str, origin: Origin | None = None) -> None:
         super().__init__(message)
@@ -49,7 +49,7 @@ class Trials:
 
     samples: Samples
     runs: bool = True  # whether this machine can run them
-    exports: bool = False  # whether they need a trial that another machine can repeat
+    needs_replay: bool = False  # whether another machine must be able to repeat each trial
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Trial:
     loaded: Executable | None = None  # the program that passed, if it was tried in this process
 
     def is_settled(self, artifact: Artifact) -> bool:
-        return ("replay" if self.trials.exports else "passed_on") in artifact.manifest
+        return ("replay" if self.trials.needs_replay else "passed_on") in artifact.manifest
 
     def verdict(self, artifact: Artifact) -> dict[str, Any]:
         """What to add to the manifest. Raises `Wrong` or `Undecided` unless the program passes."""
@@ -81,10 +81,10 @@ class Trial:
         except Undecided as undecided:
             first = undecided
         is_proven = program is not None and not first and not any(little)
-        if is_proven and not self.trials.exports:
+        if is_proven and not self.trials.needs_replay:
             return None
-        # Noise replaces every input if the call was refused, or if a package will repeat the trial.
-        replaced = [True] * len(given) if first or self.trials.exports else little
+        # Noise replaces every input if the call decided nothing, or if a replay is needed.
+        replaced = [True] * len(given) if first or self.trials.needs_replay else little
         for attempt in range(noise.ATTEMPTS):
             recipes = [noise.noise_like(x, attempt) for x in given]
             inputs = [
@@ -100,10 +100,10 @@ class Trial:
                     raise
                 last = Undecided(str(wrong))  # noise may be harder on a model than its own data
             else:
-                if not self.trials.exports:
+                if not self.trials.needs_replay:
                     return None
                 return record_replay(recipes, answers, self._tolerance())
-        if first or self.trials.exports or all(little):
+        if first or self.trials.needs_replay or all(little):
             raise first or last
         return None
 

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from torch_npu_backend._base import torch_private
+from torch_npu_backend._frontend.corrections import corrected_tracing
 from torch_npu_backend._frontend.draws import return_unused_draws, without_last
-from torch_npu_backend._frontend.faithful import faithful_tracing
 from torch_npu_backend._frontend.nodes import NAME, is_item, is_random
 from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.overlap import guard_overlap
@@ -68,7 +68,7 @@ class _Tracing:
 def tracing_rules() -> Iterator[dict[Any, Callable[..., Any]]]:
     """How both `torch.compile` and `export` trace. It gives our decompositions, and none of
     PyTorch's: tracing those is slow, and some accept what eager refuses."""
-    with faithful_tracing():
+    with corrected_tracing():
         yield foreach.decompositions() | pt2e.decompositions()
 
 

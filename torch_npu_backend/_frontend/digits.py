@@ -1,4 +1,4 @@
-"""Keeps off a float16 device what needs more digits than it has, wherever that costs little."""
+"""Leaves on the CPU the ops for which float16 has too few digits, wherever that costs little."""
 
 from collections.abc import Container
 

@@ -22,7 +22,7 @@ CASTS = (WRITE_INPUT, torch.ops.aten._to_copy.default)
 
 
 @dataclass
-class Watch:
+class OverflowFinder:
     origins: list[Origin] = field(default_factory=list)
     # The position in `origins` of the first op to overflow.
     first: Node = field(default_factory=lambda: ops.full((), NO_OVERFLOW, DType.i32))

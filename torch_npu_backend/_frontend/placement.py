@@ -107,12 +107,12 @@ def place(
             inner = [place(sub, device, options, None, placement.sources) for sub in modules]
             placement.subgraphs[node] = inner
             _require_whole(inner)
-        trial = Lowering(sizes, placement.is_size, device.refusal)
+        lowering = Lowering(sizes, placement.is_size, device.refusal)
         for source in node.all_input_nodes:
             if not placement.is_size(source):
-                trial.add_input(source)
-        made = trial.add(node)
-        _require_tensors(trial, node, device)
+                lowering.add_input(source)
+        made = lowering.add(node)
+        _require_tensors(lowering, node, device)
         if any(_is_heavy(new, node) for new in made):
             placement.heavy.add(node)
         if is_view(node):
@@ -149,10 +149,10 @@ def place(
     return placement
 
 
-def _require_tensors(trial: Lowering, node: fx.Node, device: Device) -> None:
+def _require_tensors(lowering: Lowering, node: fx.Node, device: Device) -> None:
     """Any operand or result of an op may come to be a region's input."""
-    value = trial.values[node]
-    for tensor in (*trial.inputs.values(), *(value if isinstance(value, list) else [value])):
+    value = lowering.values[node]
+    for tensor in (*lowering.inputs.values(), *(value if isinstance(value, list) else [value])):
         if tensor and (reason := device.refusal(graph_input(tensor.type, ()))):
             raise Unsupported(reason)
 

@@ -12,7 +12,7 @@ from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.lower import WRITE_INPUT, Lowering
 from torch_npu_backend._frontend.nodes import attribute_of, value_of
-from torch_npu_backend._frontend.overflow import Watch, float_operands
+from torch_npu_backend._frontend.overflow import OverflowFinder, float_operands
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.symbols import Sizes, evaluate, symbols_of
@@ -28,23 +28,27 @@ def region_symbols(region: Region, placement: Placement) -> list[sympy.Symbol]:
 
 
 def lower_region(
-    region: Region, placement: Placement, device: Device, sizes: Sizes, watch: Watch | None = None
+    region: Region,
+    placement: Placement,
+    device: Device,
+    sizes: Sizes,
+    finder: OverflowFinder | None = None,
 ) -> Graph:
-    """With `watch`, the last output is the first op to overflow."""
+    """With `finder`, the last output is the first op to overflow."""
     lowering = Lowering(sizes, placement.is_size, device.refusal)
     for node in region.inputs:
         lowering.add_input(node)
     for node in region.nodes:
         if node.op == "get_attr":
             lowering.add_constant(node, attribute_of(node))
-        elif watch:
+        elif finder:
             operands = float_operands(node, lowering)
             lowering.add(node)
-            watch.add(node, lowering, operands)
+            finder.add(node, lowering, operands)
         else:
             lowering.add(node)
     outputs = [Output(lowering.values[n], sizes.strides(value_of(n))) for n in region.outputs]
-    outputs += [Output(watch.first, ())] if watch else []
+    outputs += [Output(finder.first, ())] if finder else []
     inputs, updates = list(lowering.inputs.values()), list(lowering.updates.values())
     return Graph(inputs, outputs, updates, list(sizes.symbols.values()))
 

@@ -13,7 +13,6 @@ PLAIN = (torch.Tensor, torch.nn.Parameter, torch_private.fake_tensor.FakeTensor,
 
 def needs_no_wrappers(module: fx.GraphModule, metadata: Any, inputs: Sequence[Any]) -> bool:
     """Whether the inference graph `module` takes `inputs` and gives its results as they are."""
-
     outputs = module.graph.output_node().args[0]
     return (
         isinstance(outputs, tuple | list)

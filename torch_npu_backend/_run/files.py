@@ -49,7 +49,7 @@ PADDING_FIELD = 0xD935  # as Android's zipalign uses
 
 @dataclass(frozen=True)
 class Contents:
-    format: int  # that the file has. The manifest is always of today's
+    format: int  # of the file. `manifest` has been migrated to the current one
     manifest: Manifest
     programs: list[Artifact]
     weights: dict[str, torch.Tensor]  # each one's bytes, mapped

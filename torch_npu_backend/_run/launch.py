@@ -9,7 +9,7 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._devices.contract import Executable
 from torch_npu_backend._run.expressions import Expr, evaluate
-from torch_npu_backend._run.plan import Check, Launch
+from torch_npu_backend._run.plan import InputCheck, Launch
 
 MAX_BINDINGS = 1024  # that are remembered for one launch
 
@@ -21,7 +21,7 @@ class Binding:
     executable: Executable | None  # None if there is nothing to compute
     sizes: Sequence[int]
     outputs: Sequence[Layout]
-    checks: Sequence[tuple[Check, Layout]]
+    checks: Sequence[tuple[InputCheck, Layout]]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.checks:

@@ -59,7 +59,7 @@ def step_kind(call: Call) -> type[View | Copy | Aten]:
 
 
 @dataclass(frozen=True)
-class Check:
+class InputCheck:
     """An input of a launch that PyTorch computes, so that it may differ from its trace."""
 
     position: int
@@ -77,7 +77,7 @@ class Launch:
     sizes: list[Expr]  # the value of each of the program's size symbols
     symbols: list[str]  # those that `sizes`, `checks` and `outputs` read
     inputs: list[Expr]
-    checks: list[Check]
+    checks: list[InputCheck]
     outputs: dict[str, TensorSpec]
     source: str  # the user's line at which the region starts
     # The region's ops, for a machine that can't build the CPU program of an NPU's package.

@@ -69,9 +69,8 @@ class Weights:
             layout = torch.empty_strided(weight.shape, weight.strides, dtype=dtype, device="meta")
             if not layout.numel():
                 return torch.empty_like(layout, device="cpu")
-            if (weight.offset + span(layout)) * dtype.itemsize > (
-                held := len(self._exported[name])
-            ):
+            held = len(self._exported[name])
+            if (weight.offset + span(layout)) * dtype.itemsize > held:
                 raise PackageError(
                     f"the weight {name!r} declares the size {weight.shape}, but has {held:,} bytes"
                 )

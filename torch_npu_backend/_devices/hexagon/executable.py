@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from npu_codegen.ir.graph import Origin
-from npu_codegen.targets.hexagon.checks import Check
+from npu_codegen.targets.hexagon.checks import RangeCheck
 from npu_codegen.targets.hexagon.half import LARGEST_HALF
 from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
@@ -24,10 +24,10 @@ class HexagonExecutable:
         self._run, self._origins = run, manifest["origins"]
         self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
         self._results, self._updates = manifest["results"], manifest["updates"]
-        self._excesses = manifest["checks"]  # of indices
+        self._index_flags = manifest["checks"]  # each is not zero if an index was out of range
         self._measurements = manifest["measurements"]
         self._watched = manifest["watched"]
-        self._watch = [Check(**check) for check in manifest["watch"]]
+        self._watch = [RangeCheck(**check) for check in manifest["watch"]]
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )
@@ -42,14 +42,14 @@ class HexagonExecutable:
         with tracing.span("copy", "inputs", bytes_moved=sum(x.nbytes for x in inputs)):
             feeds, measured = self._feeds(inputs, watched)
         with self._span():
-            arrays = iter(self._run(self._results + self._measurements + self._excesses, feeds))
+            arrays = iter(self._run(self._results + self._measurements + self._index_flags, feeds))
         results = [torch.from_numpy(next(arrays)) for _ in self._results]
         inner = [end for _ in self._measurements for end in next(arrays).tolist()]
         targets = [*outputs, *(inputs[position] for position in self._updates)]
         with tracing.span("copy", "outputs", bytes_moved=sum(x.nbytes for x in targets)):
             if watched:  # first, since an overflow can make a bad index
                 self._check(measured, results, inner)
-            if any(excess.any() for excess in arrays):
+            if any(flag.any() for flag in arrays):
                 raise Fault("an index is out of range", IndexError)
             for target, result in zip(targets, results, strict=True):
                 target.detach().copy_(result.view(target.shape))

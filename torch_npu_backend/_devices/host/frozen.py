@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_npu_backend._base.refresh import holders
-from torch_npu_backend._base.watcher import Watch, picker
+from torch_npu_backend._base.watcher import WeightWatch, picker
 from torch_npu_backend._devices.host import arenas
 
 ALIGNMENT = 128
@@ -27,7 +27,7 @@ class Value:
 class Instance:
     """What was prepared from one model's weights."""
 
-    watch: Watch
+    watch: WeightWatch
     values: list[Value]
     addresses: list[int]
     owners: list[weakref.ref[torch.UntypedStorage]]
@@ -64,7 +64,7 @@ class FrozenWeights:
         return found if found and found.watch.is_quiet(inputs) else None
 
     def _make(self, key: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> Instance:
-        instances, watch = self._instances, Watch(inputs, self._positions)
+        instances, watch = self._instances, WeightWatch(inputs, self._positions)
         contents = watch.contents
         names: list[Hashable] = [
             (v["digest"], *map(contents.__getitem__, v["sources"])) for v in self._described

@@ -26,7 +26,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Check:
+class RangeCheck:
     reason: str
     origins: list[Any]  # of the op to name, if it has one
     least: int

@@ -14,7 +14,7 @@ from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import check_constant_index, clamp_indices, merge_indices
 from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import schemas  # noqa: F401 (it registers this target's ops)
-from npu_codegen.targets.hexagon.checks import Check, Limits
+from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.formulas import use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
@@ -43,7 +43,7 @@ class Legal:
 
     graph: Graph
     limits: list[Limits]  # of each input
-    checks: list[Check]
+    checks: list[RangeCheck]
     measures: bool  # whether there is an output of measurements for the checks
 
 

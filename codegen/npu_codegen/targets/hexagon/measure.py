@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, Origin, Output
-from npu_codegen.targets.hexagon.checks import Check
+from npu_codegen.targets.hexagon.checks import RangeCheck
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def whole_source(node: Node) -> Node:
     return node
 
 
-def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[Check], bool]:
+def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[RangeCheck], bool]:
     """`graph`, the checks, and whether the Graph has gained a last output of measurements."""
     ports = [*graph.inputs, *graph.results]
     places = {}
@@ -59,7 +59,7 @@ def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[Check]
         least, most = place(node, kinds[0]), place(node, kinds[-1])
         low, high = max(d.low, -1e9), min(d.high, 1e9)  # JSON has no infinity
         origins = [d.origin] if d.origin else []
-        checks.append(Check(d.reason, origins, least, most, low, high, d.floor, d.zero_with))
+        checks.append(RangeCheck(d.reason, origins, least, most, low, high, d.floor, d.zero_with))
     if extremes:
         outputs = [*graph.outputs, Output(ops.concat(extremes, 0), (1,))]
         graph = Graph(graph.inputs, outputs, graph.updates, graph.symbols)

@@ -53,7 +53,7 @@ def overflow_demands(masked: Masked) -> list[Demand]:
     watch = _Watch(find_constants(graph), _read_for_their_kind(graph))
     for position, node in enumerate(graph.inputs):
         if position in masked.inputs:
-            watch.bounds[node], watch.veils[node] = Bounds(HIDDEN, LARGEST_HALF), MASKED
+            watch.bounds[node], watch.mask_highs[node] = Bounds(HIDDEN, LARGEST_HALF), MASKED
         elif node.dtype in FLOATS:
             watch.bounds[node] = Bounds(-LARGEST_HALF, LARGEST_HALF)
     for node in graph.nodes:
@@ -73,7 +73,7 @@ class _Watch:
     # The nodes that may have overflowed unseen, with the least magnitude that would show it.
     unsettled: dict[Node, float] = field(default_factory=dict)
     # The nodes that may hold a clamped mask, with the highest value that it may have become.
-    veils: dict[Node, float] = field(default_factory=dict)
+    mask_highs: dict[Node, float] = field(default_factory=dict)
     after_product: set[Node] = field(default_factory=set)  # computed from a matmul or convolution
     biases: set[tuple[Node, tuple[int, ...]]] = field(default_factory=set)  # checked along axes
     origin: Origin | None = None
@@ -132,7 +132,7 @@ class _Watch:
         if node.op == "softmax":
             return None  # too high a value is its row's largest, and too low a one has no weight
         passed = max(open_, key=lambda source: source.serial, default=None)
-        is_ceiling = node.op == "minimum" and node in self.veils
+        is_ceiling = node.op == "minimum" and node in self.mask_highs
         if not (node.op in ("add", "sub") or is_ceiling or _is_relu(node) or _is_view(node)):
             passed = None
         for source in open_:
@@ -217,7 +217,7 @@ class _Watch:
     def _check_rows(self, softmax: Node) -> None:
         """Limits each row's largest value, which is cheap: the NPU finds it for the softmax too."""
         (x,) = softmax.inputs
-        low = max(-LARGEST_SCORE, self.veils.get(x, -math.inf) - LOWEST_EXPONENT)
+        low = max(-LARGEST_SCORE, self.mask_highs.get(x, -math.inf) - LOWEST_EXPONENT)
         if self.of(x).low >= low and self.of(x).high <= LARGEST_SCORE:
             return
         largest = ops.reduce(x, "maximum", softmax.attrs["axes"])
@@ -248,7 +248,7 @@ class _Watch:
             if ((abs(rows) <= LARGEST_BIAS) | (rows <= MASKED)).all():
                 return
         largest = ops.reduce(ops.unexpanded(x), "maximum", axes)
-        if x in self.veils:  # `_check_rows` judges a row that is masked whole
+        if x in self.mask_highs:  # `_check_rows` judges a row that is masked whole
             largest = ops.where(largest > MASKED, largest, 0)
         reason = COARSE.format("a bias that is added before a softmax")
         self.demands.append(Demand(largest, reason, self.origin, -LARGEST_BIAS, LARGEST_BIAS))
@@ -257,23 +257,23 @@ class _Watch:
         """What is added to a clamped value must leave it far below the rest of its row."""
         for source in (*operands, node):
             if "clamped" in source.attrs:
-                self.veils[source] = MASKED
-        veiled = [source for source in operands if source in self.veils]
-        if "of_mask" in node.attrs and not veiled:
+                self.mask_highs[source] = MASKED
+        masks = [source for source in operands if source in self.mask_highs]
+        if "of_mask" in node.attrs and not masks:
             self.require(operands[0], NEAR_MASK, low=ABOVE_ABSORBING)
-        if not veiled or node.dtype not in FLOATS or node.op == "softmax":
+        if not masks or node.dtype not in FLOATS or node.op == "softmax":
             return
-        veil = max(map(self.veils.__getitem__, veiled))
-        plain = [source for source in operands if source not in self.veils]
+        high = max(map(self.mask_highs.__getitem__, masks))
+        plain = [source for source in operands if source not in self.mask_highs]
         if node.op in ("mul", "div"):
             if scale := scalar_of(plain[0]):
-                veil = veil * scale if node.op == "mul" else veil / scale
+                high = high * scale if node.op == "mul" else high / scale
             else:
                 self.require(plain[0], NEAR_MASK, low=0)
         elif node.op == "sub":
             highest = -MASKED if node in self.read_for_kind else math.inf
-            self.require(node.inputs[1], NEAR_MASK, veil / 2, highest)
-            veil -= min(self.of(node.inputs[1]).low, 0)
+            self.require(node.inputs[1], NEAR_MASK, high / 2, highest)
+            high -= min(self.of(node.inputs[1]).low, 0)
         else:
             for source in plain if node in self.read_for_kind else ():
                 if source not in self.constants:
@@ -281,9 +281,9 @@ class _Watch:
             if node.op == "add":
                 addends = plain or operands
                 for source in addends:
-                    self.require(source, NEAR_MASK, high=-veil / 2)
-                veil += max(0, *(self.of(source).high for source in addends))
-        self.veils[node] = veil
+                    self.require(source, NEAR_MASK, high=-high / 2)
+                high += max(0, *(self.of(source).high for source in addends))
+        self.mask_highs[node] = high
 
 
 def _read_for_their_kind(graph: Graph) -> set[Node]:

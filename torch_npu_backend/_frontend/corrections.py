@@ -29,7 +29,7 @@ Kernel = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def faithful_tracing() -> Iterator[None]:
+def corrected_tracing() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in RESIZES:
             packet = getattr(aten, name)
