@@ -16,11 +16,11 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.tracing import rehearsal
-from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._frontend import digits
 from torch_npu_backend._frontend.expressions import spec_of
-from torch_npu_backend._frontend.nodes import tensors_of, value_of
+from torch_npu_backend._frontend.lower import SCALAR_DTYPES
+from torch_npu_backend._frontend.nodes import TORCH_DTYPES, tensors_of, value_of
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import run_eagerly, written_inputs
@@ -110,9 +110,8 @@ class Trial:
     def _given(self, node: fx.Node) -> torch.Tensor:
         """The call's own value, or else zeros, which noise then replaces."""
         value = self.trials.samples.value(node)
-        if isinstance(value_of(node), SYMBOLIC):
-            dtype = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(value_of(node)))
-            return torch.tensor(value or 0, dtype=dtype or torch.float64, device="cpu")
+        if dtype := SCALAR_DTYPES.get(type(value_of(node))):
+            return torch.tensor(value or 0, dtype=TORCH_DTYPES[dtype], device="cpu")
         layout = spec_of(value_of(node)).layout({})
         fits = isinstance(value, torch.Tensor) and value.shape == layout.shape
         zeros = torch.zeros((), dtype=layout.dtype, device="cpu").expand(layout.shape)
