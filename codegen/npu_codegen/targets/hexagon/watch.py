@@ -263,17 +263,17 @@ class _Watch:
             self.require(operands[0], NEAR_MASK, low=ABOVE_ABSORBING)
         if not masks or node.dtype not in FLOATS or node.op == "softmax":
             return
-        high = max(map(self.mask_highs.__getitem__, masks))
+        mask_high = max(map(self.mask_highs.__getitem__, masks))
         plain = [source for source in operands if source not in self.mask_highs]
         if node.op in ("mul", "div"):
             if scale := scalar_of(plain[0]):
-                high = high * scale if node.op == "mul" else high / scale
+                mask_high = mask_high * scale if node.op == "mul" else mask_high / scale
             else:
                 self.require(plain[0], NEAR_MASK, low=0)
         elif node.op == "sub":
             highest = -MASKED if node in self.read_for_kind else math.inf
-            self.require(node.inputs[1], NEAR_MASK, high / 2, highest)
-            high -= min(self.of(node.inputs[1]).low, 0)
+            self.require(node.inputs[1], NEAR_MASK, mask_high / 2, highest)
+            mask_high -= min(self.of(node.inputs[1]).low, 0)
         else:
             for source in plain if node in self.read_for_kind else ():
                 if source not in self.constants:
@@ -281,9 +281,9 @@ class _Watch:
             if node.op == "add":
                 addends = plain or operands
                 for source in addends:
-                    self.require(source, NEAR_MASK, high=-high / 2)
-                high += max(0, *(self.of(source).high for source in addends))
-        self.mask_highs[node] = high
+                    self.require(source, NEAR_MASK, high=-mask_high / 2)
+                mask_high += max(0, *(self.of(source).high for source in addends))
+        self.mask_highs[node] = mask_high
 
 
 def _read_for_their_kind(graph: Graph) -> set[Node]:
