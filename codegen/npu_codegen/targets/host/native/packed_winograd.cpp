@@ -131,7 +131,7 @@ void compute_item(const void* closure, i64 item, i64 thread) {
       job.transformed + (item + 1) % job.filter_blocks * kBlockFilters / kPanel * stride;
   Product product = {nullptr, channels, channels, ceil_div(filters, kPanel)};
   product.sums_stride = kBlockFilters;
-  product.upcoming_bytes = stride / count_strips(squares, channels);
+  product.upcoming_bytes = stride / count_strips(squares, tall_rows(squares, channels));
   for (i64 point = 0; point < kPoints; point++) {
     product.panels = {own + point * matrix, stride};
     product.upcoming = {point + 1 < kPoints ? product.panels.data + matrix : next, stride};

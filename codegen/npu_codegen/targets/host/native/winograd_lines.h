@@ -9,7 +9,7 @@ namespace {
 
 // The one-dimensional transforms. They evaluate polynomials at a few points and interpolate the
 // product; the divisions that this needs are all left to `output`. The filter transforms
-// are also in passes/weights/winograd.py.
+// are also in ../weights/winograd.py.
 template <int kSize>
 struct Line;
 
