@@ -230,6 +230,22 @@ def test_a_bound_method_keeps_the_state_of_its_module(tmp_path):
         assert_close(loaded(x), model.step(x))
 
 
+@pytest.mark.parametrize("behind_a_function", [False, True])
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_state_in_a_plain_attribute_is_refused_and_left_whole(tmp_path, behind_a_function):
+    class Plain(nn.Module):
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    model = Plain()
+    model.total = start = torch.ones(4)
+    exported = (lambda x: model(x)) if behind_a_function else model
+    with pytest.raises(npu.UnsupportedError, match=r"replaces the tensor '.*total'"):
+        npu.export(exported, (torch.rand(4),), tmp_path / "m.npu")
+    assert model.total is start
+
+
 def test_state_behind_a_function_is_refused_and_left_whole(tmp_path):
     model = Total(start := torch.ones(4), torch.add)
     with pytest.raises(npu.UnsupportedError, match=r"replaces the tensor '<Total .*>\.total'"):

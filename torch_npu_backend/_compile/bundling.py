@@ -48,8 +48,7 @@ def build_methods(job: Job, examples: Mapping[str, Example]) -> tuple[dict[str, 
 def _require_kept_state(traces: Mapping[str, Traced]) -> None:
     for (name, writer), (other, reader) in itertools.product(traces.items(), repeat=2):
         for path, old in writer.replaced.items():
-            # Within one method, a plain attribute is mostly a cache, and PyTorch warns of it.
-            if (old.is_buffer or name != other) and reader.reads(old.tensor):
+            if reader.reads(old.tensor):
                 raise UnsupportedError(
                     f"{name} replaces the tensor {path!r}, which {other} reads. A package keeps "
                     "state only in the exported module's buffers, whose shapes and dtypes must "

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -61,23 +62,34 @@ def keeping_assignments(root: torch.nn.Module) -> Iterator[dict[str, Attribute]]
     inside = {id(vars(module)) for module in root.modules()}
     outside: dict[str, Attribute] = {}
 
-    def assigned(owner: torch.nn.Module, name: str, value: Any) -> None:
-        old = owner._buffers.get(name)
-        is_traced = calls and fake_tensor.is_fake(value)
-        if is_traced and old is not None and id(vars(owner)) not in inside:
+    def assigned(owner: torch.nn.Module, name: str) -> None:
+        old = owner._buffers.get(name, vars(owner).get(name))
+        if isinstance(old, torch.Tensor) and id(vars(owner)) not in inside:
             path = f"<{type(owner).__name__} at {id(owner):#x}>.{name}"
             lost[path] = outside.setdefault(path, Attribute(owner, name, old))
+
+    def set_attribute(owner: torch.nn.Module, name: str, value: Any) -> None:
+        if calls and isinstance(value, torch.Tensor) and fake_tensor.is_fake(value):
+            assigned(owner, name)
+        plain_set(owner, name, value)
+
+    def register_buffer(owner: torch.nn.Module, name: str, value: Any) -> None:
+        if calls and fake_tensor.is_fake(value):
+            assigned(owner, name)
+
+    plain_set = torch.nn.Module.__setattr__
 
     with (
         root.register_forward_pre_hook(start, prepend=True),
         root.register_forward_hook(finish),
-        torch.nn.modules.module.register_module_buffer_registration_hook(assigned),
+        torch.nn.modules.module.register_module_buffer_registration_hook(register_buffer),
+        mock.patch.object(torch.nn.Module, "__setattr__", set_attribute),
     ):
         try:
             yield lost
         finally:
             for old in outside.values():
-                old.owner._buffers[old.name] = old.tensor
+                (old.owner._buffers if old.is_buffer else vars(old.owner))[old.name] = old.tensor
 
 
 def _attributes(root: torch.nn.Module) -> dict[str, Attribute]:

@@ -1,4 +1,4 @@
-"""Seeded random inputs for a trial. A package keeps their recipes, which hold no user's data."""
+"""Seeded random inputs for a trial. A package keeps their recipes: a range for each input."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The second lowering, for a program that came out wrong or crashed the vendor's compiler.
+"""The second lowering, for a program that has failed its trial.
 
 Most of that compiler's faults are in its rewrites, which merge an op with the reshapes, transposes
 and layers around it. Here it finds no such neighbours, since a clamp stands between every two.
