@@ -48,7 +48,7 @@ def build_methods(job: Job, examples: Mapping[str, Example]) -> tuple[dict[str, 
 def _require_kept_state(traces: Mapping[str, Traced]) -> None:
     for (name, writer), (other, reader) in itertools.product(traces.items(), repeat=2):
         for path, old in writer.replaced.items():
-            if reader.reads(old.tensor):
+            if reader.reads(old):
                 raise UnsupportedError(
                     f"{name} replaces the tensor {path!r}, which {other} reads. A package keeps "
                     "state only in the exported module's buffers, whose shapes and dtypes must "

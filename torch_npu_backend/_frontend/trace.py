@@ -14,10 +14,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.values import SYMBOLIC
-from torch_npu_backend._frontend.assignments import Attribute, keeping_assignments
+from torch_npu_backend._frontend.assignments import keeping_assignments
 from torch_npu_backend._frontend.capture import tracing_rules
 from torch_npu_backend._frontend.example import Example, require_plain
 from torch_npu_backend._frontend.expressions import expression_of, spec_of
+from torch_npu_backend._frontend.holders import tracing_holders
 from torch_npu_backend._frontend.lower import WRITE_INPUT
 from torch_npu_backend._frontend.nodes import value_of
 from torch_npu_backend._frontend.symbols import Source
@@ -41,7 +42,7 @@ class Traced:
     signature: Signature
     example: Example
     written: list[torch.Tensor]  # the weights that it writes to
-    replaced: dict[str, Attribute]  # by assignments that a package can't repeat
+    replaced: dict[str, torch.Tensor]  # by assignments that a package can't repeat
 
     def reads(self, tensor: torch.Tensor) -> bool:
         inputs = self.module.graph.find_nodes(op="placeholder")
@@ -57,8 +58,9 @@ def _is_read(node: fx.Node) -> bool:
 
 def trace(example: Example) -> Traced:
     positional = _positional_names(example.module, example.args, example.kwargs)
-    with keeping_assignments(example.module) as replaced:
+    with keeping_assignments(example.module) as lost, tracing_holders(example.module) as replaced:
         program = _export(example)
+    replaced |= {path: attribute.tensor for path, attribute in lost.items()}
     graph = program.graph_module.graph
     state = {**program.state_dict, **program.constants}
     weights, inputs, by_name = {}, {}, {}
