@@ -23,7 +23,7 @@ I4, I8, U8, I16 = (-8, 7), (-128, 127), (0, 255), (-32768, 32767)
     [
         ("w8", (I8, None), 0.01),
         ("w4", (I4, None), 0.12),
-        ("w8a8", ((-64, 63), U8), 0.04),
+        ("w8a8", (I8, U8), 0.04),
         ("w8a16", (I8, I16), 0.01),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_language_model_generates_and_its_tied_table_is_held_once(family, sche
     quantized = npu.quantize(transformers.AutoModelForCausalLM.from_config(config), scheme=scheme)
     table, head = quantized.get_input_embeddings(), quantized.get_output_embeddings()
     assert table.weight_integers is head.weight_integers
-    assert head.weight_integers.nbytes == 96 * 32 * int(scheme[1]) // 8
+    assert (head.weight_integers.shape, head.weight_format[:2]) == ((96, 32), I8)
     ids = torch.tensor([[5, 9, 2]])
     assert quantized.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
     with layer_forms() as forms:
@@ -134,6 +134,14 @@ def test_a_language_model_generates_and_its_tied_table_is_held_once(family, sche
             lambda ids: quantized(ids, attention_mask=ids > 2, use_cache=False).logits, ids
         )
     assert sum(weight is not None for weight, _ in forms) == {"Llama": 8, "GPT2": 5}[family]
+
+
+def test_a_fifth_of_the_weights_keep_eight_bits_at_the_ends_and_in_small_layers():
+    widths = [128] * 8 + [32] + [128] * 8
+    model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+    quantized = npu.quantize(model, scheme="w4")
+    wide = [at for at, layer in enumerate(quantized) if layer.weight_format[:2] == I8]
+    assert wide == [0, 7, 8, 15]
 
 
 def test_pytorchs_own_encoder_is_quantized():

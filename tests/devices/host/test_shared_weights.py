@@ -47,7 +47,7 @@ class Language(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "bits"), [(None, 32), ("w8", 8), ("w4", 4 + 32 / 32), ("w8a8", 8)]
+    ("scheme", "bits"), [(None, 32), ("w8", 8), ("w4", (3 * (4 + 32 / 32) + 8) / 4), ("w8a8", 8)]
 )
 def test_all_lengths_share_one_packed_copy(scheme, bits, allocated):
     model, ids = Language(), torch.arange(128)

@@ -22,10 +22,9 @@ class Weight:
 
     integers: Tensor
     scale: Tensor
-    low: int
-    high: int
-    packed: bool
     error: float  # of the rounding: its norm over the weight's
+    bits: int = 8  # of integers that are one to a byte. Those that are two to a byte are uint8.
+    group_size: int | None = None  # if a state may hold this weight in either form
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,20 @@ class QuantizedLayer(nn.Module):
 
     weight_integers: Tensor
     weight_scale: Tensor
-    weight_format: tuple[int, int, bool, torch.dtype]
+    weight_bits: int
+    weight_group_size: int | None
+    weight_dtype: torch.dtype
     weight_transposed: bool
     weight_error: float | None  # None after loading a state that has lost its metadata
     rounded: tuple[str, ...]  # which of "input" and "output" become integers
     rectified: bool
+
+    @property
+    def weight_format(self) -> tuple[int, int, bool, torch.dtype]:
+        """It follows the integers, which a load into a tied layer may have changed."""
+        packed = self.weight_integers.dtype == torch.uint8
+        half = 8 if packed else 2 ** (self.weight_bits - 1)
+        return -half, half - 1, packed, self.weight_dtype
 
     def expanded_weight(self) -> Tensor:
         weight = DEQUANTIZE(self.weight_integers, self.weight_scale, None, *self.weight_format)
@@ -90,9 +98,8 @@ class QuantizedLayer(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """`model.half()` changes what the weight expands to. Scales stay in float32."""
         scales = {n: b for n, b in self._buffers.items() if b is not None and n.endswith("_scale")}
-        dtype = fn(self.weight_scale.new_empty(0, dtype=self.weight_format[3])).dtype
+        self.weight_dtype = fn(self.weight_scale.new_empty(0, dtype=self.weight_dtype)).dtype
         super()._apply(fn, recurse)
-        self.weight_format = (*self.weight_format[:3], dtype)
         self._buffers.update({n: b.to(self.weight_integers.device) for n, b in scales.items()})
         return self
 
@@ -112,6 +119,7 @@ class QuantizedLayer(nn.Module):
             errors = rest[-1]
             errors.append(f"{misfit}: quantize with the scheme and reduce_range that were saved")
             return
+        self._take_form(state.get(f"{prefix}weight_integers"), state.get(f"{prefix}weight_scale"))
         # Layers that share a range here may not in `state`, so none is overwritten. Those that
         # still agree go on sharing.
         for name in self._range_names():
@@ -126,6 +134,25 @@ class QuantizedLayer(nn.Module):
                 self.weight_error = rest[0].get("weight_error")
         super()._load_from_state_dict(state, prefix, *rest)
 
+    def _take_form(self, integers: Any, scale: Any) -> None:
+        """In "w4", the state decides whether a layer that was chosen for 8 bits has 4 or 8."""
+        size, own = self.weight_group_size, self.weight_integers
+        if not (size and isinstance(integers, Tensor) and isinstance(scale, Tensor)):
+            return
+        rows, columns = len(own), own.shape[1] * (2 if own.dtype == torch.uint8 else 1)
+        forms = {
+            torch.uint8: ((rows, columns // 2), (rows, columns // size)),
+            torch.int8: ((rows, columns), (rows, 1)),
+        }
+        if integers.dtype != own.dtype and forms.get(integers.dtype) == (
+            integers.shape,
+            scale.shape,
+        ):
+            # In place, for the sake of tied layers: safetensors stores only one of them.
+            with torch.inference_mode(False):
+                own.data = own.new_zeros(integers.shape, dtype=integers.dtype)
+                self.weight_scale.data = self.weight_scale.new_zeros(scale.shape)
+
     def _misfit(self, state: Any, prefix: str) -> str | None:
         """Other schemes have the same keys and shapes, and kernels trust this layer's format."""
         for side in self.rounded:
@@ -133,9 +160,10 @@ class QuantizedLayer(nn.Module):
             given, own = state.get(prefix + name), getattr(self, name)
             if isinstance(given, Tensor) and given.dtype != own.dtype:
                 return f"{prefix}{name} is {given.dtype}, but the layer rounds to {own.dtype}"
-        low, high, packed, _ = self.weight_format
+        low, high = -(2 ** (self.weight_bits - 1)), 2 ** (self.weight_bits - 1) - 1
         given = state.get(f"{prefix}weight_integers")
-        if not packed and _has_values(given) and (given.clamp(low, high) != given).any():
+        unpacked = _has_values(given) and given.dtype != torch.uint8
+        if unpacked and (given.clamp(low, high) != given).any():
             return f"{prefix}weight_integers goes beyond the layer's {low}..{high}"
         return None
 
@@ -163,7 +191,8 @@ def install(layer: nn.Module, name: str, weight: Weight, found: Activations | No
     assert isinstance(layer, QuantizedLayer)
     layer.register_buffer("weight_integers", weight.integers)
     layer.register_buffer("weight_scale", weight.scale)
-    layer.weight_format = weight.low, weight.high, weight.packed, dtype
+    layer.weight_bits, layer.weight_group_size = weight.bits, weight.group_size
+    layer.weight_dtype = dtype
     layer.weight_transposed, layer.weight_error = transposed, weight.error
     layer.rounded, layer.rectified = tuple(ranges), bool(found and found.rectified)
     for side, chosen in ranges.items():

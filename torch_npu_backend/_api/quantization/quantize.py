@@ -3,8 +3,8 @@
 import copy
 import importlib.util
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,19 +21,12 @@ from torch_npu_backend._api.quantization.layers import (
     is_transposed,
     weight_name,
 )
-from torch_npu_backend._api.quantization.selection import exempted
+from torch_npu_backend._api.quantization.selection import exempted, most_sensitive
 from torch_npu_backend._base.errors import OptionError, UnsupportedError
 from torch_npu_backend._base.options import one_of
 
 # The bits of weights, and of activations.
 SCHEMES = {"w8": (8, None), "w4": (4, None), "w8a8": (8, 8), "w8a16": (8, 16)}
-
-
-@dataclass(frozen=True)
-class Format:
-    bits: int
-    group_size: int
-    reduce_range: bool
 
 
 @torch.inference_mode(False)  # tensors made in that mode can't be written to outside it
@@ -51,11 +44,10 @@ def quantize(
     `scheme` is "w8" or "w4" (weights only), or "w8a8" or "w8a16", which need `calibration`: tuples
     of arguments, or dicts of keyword arguments. `exempt` names modules to leave as they are, and
     may use `*`. `group_size` weights share a scale in "w4". `reduce_range` keeps 8-bit weights
-    within -64..63, which lets a CPU multiply bytes. It is the default for "w8a8".
+    within -64..63, which makes "w8a8" faster on a CPU without VNNI.
     """
     scheme = _check_arguments(model, scheme, group_size, reduce_range)
     bits, activation_bits = SCHEMES[scheme]
-    reduce_range = scheme == "w8a8" if reduce_range is None else reduce_range
     examples = read_examples(calibration)
     if activation_bits and not examples:
         raise OptionError(
@@ -76,7 +68,17 @@ def quantize(
             if not layers:
                 raise OptionError("there is nothing to quantize: calibration called no layer")
             _warn("stay in floats, since calibration didn't call them as layers", missed)
-        _replace_weights(model, layers, spared, found, Format(bits, group_size, reduce_range))
+        tables = _tied_tables(model, layers, spared)
+        groupable = _groupable(layers, group_size) if bits == 4 else []
+        narrow = _four_bit_layers(groupable, tables)
+
+        def round_weight(layer: nn.Module) -> Weight:
+            if layer in narrow:
+                return scales.in_groups(_outputs_first(layer), group_size)
+            rounded = scales.per_channel(_outputs_first(layer), 7 if reduce_range else 8)
+            return replace(rounded, group_size=group_size if layer in groupable else None)
+
+        _replace_weights(layers, tables, found, round_weight)
     return model
 
 
@@ -137,40 +139,55 @@ def _layers(model: nn.Module, spared: set[nn.Module]) -> dict[nn.Module, str]:
     return layers
 
 
+def _weight(layer: nn.Module) -> Tensor:
+    return getattr(layer, str(weight_name(layer)))
+
+
+def _outputs_first(layer: nn.Module) -> Tensor:
+    return _weight(layer).t() if is_transposed(layer) else _weight(layer)
+
+
+def _tied_tables(
+    model: nn.Module, layers: Iterable[nn.Module], spared: set[nn.Module]
+) -> list[nn.Embedding]:
+    """They share their layers' integers, or they would keep all the floats alive."""
+    weights = {_weight(layer) for layer in layers if not is_transposed(layer)}
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding) and m not in spared)
+    return [t for t in tables if not t.max_norm and t._parameters.get("weight") in weights]
+
+
+def _groupable(layers: Mapping[nn.Module, str], size: int) -> list[nn.Module]:
+    shapes = {layer: _outputs_first(layer).shape for layer in layers}
+    fits = {layer: len(shape) == 2 and shape[1] % size == 0 for layer, shape in shapes.items()}
+    why = f"they are convolutions, or group_size={size} doesn't divide their inputs"
+    _warn(f"have 8-bit weights, since {why}", [layers[each] for each in layers if not fits[each]])
+    return [layer for layer in layers if fits[layer]]
+
+
+def _four_bit_layers(groupable: list[nn.Module], tables: list[nn.Embedding]) -> list[nn.Module]:
+    """An error in a table goes into every layer after it, so a tied one keeps 8 bits."""
+    tied = {table.weight for table in tables}
+    others = [weight for weight in dict.fromkeys(map(_weight, groupable)) if weight not in tied]
+    wide = tied | most_sensitive(others)
+    return [layer for layer in groupable if _weight(layer) not in wide]
+
+
 def _replace_weights(
-    model: nn.Module,
-    layers: Mapping[nn.Module, str],
-    spared: set[nn.Module],
+    layers: Iterable[nn.Module],
+    tables: list[nn.Embedding],
     found: Mapping[nn.Module, Activations],
-    format: Format,
+    round_weight: Callable[[nn.Module], Weight],
 ) -> None:
-    rounded: dict[Tensor, Weight] = {}  # tensors hash by identity
-    wider = []
-    for layer, name in layers.items():
-        attribute = str(weight_name(layer))
-        parameter, seen = getattr(layer, attribute), found.get(layer)
-        weight = parameter.t() if is_transposed(layer) else parameter
-        chosen = rounded[weight] = rounded.get(weight) or _round(weight, format)
+    rounded: dict[tuple[Tensor, bool], Weight] = {}  # tensors hash by identity
+    for layer in layers:
+        key, seen = (_weight(layer), is_transposed(layer)), found.get(layer)
+        chosen = rounded[key] = rounded.get(key) or round_weight(layer)
         if seen and isinstance(bias := layer.bias, Tensor):
-            shift = scales.mean_error(weight, chosen, seen.input_mean)
+            shift = scales.mean_error(_outputs_first(layer), chosen, seen.input_mean)
             layer.bias = nn.Parameter((bias - shift).to(bias.dtype), requires_grad=False)
-        if format.bits == 4 and not chosen.packed:
-            wider.append(name)
-        install(layer, attribute, chosen, seen)
-    # A table that is tied to a layer would otherwise keep all its floats alive.
-    for module in model.modules():
-        if not isinstance(module, nn.Embedding) or module in spared or module.max_norm:
-            continue
-        if module._parameters.get("weight") in rounded:
-            install(module, "weight", rounded[module.weight], None)
-    why = f"they are convolutions, or group_size={format.group_size} doesn't divide their inputs"
-    _warn(f"have 8-bit weights, since {why}", wider)
-
-
-def _round(weight: Tensor, format: Format) -> Weight:
-    if format.bits == 4 and weight.dim() == 2 and weight.shape[1] % format.group_size == 0:
-        return scales.in_groups(weight, format.group_size)
-    return scales.per_channel(weight, 7 if format.reduce_range else 8)
+        install(layer, str(weight_name(layer)), chosen, seen)
+    for table in tables:
+        install(table, "weight", rounded[table.weight, False], None)
 
 
 def _warn(what: str, names: list[str]) -> None:

@@ -32,7 +32,7 @@ def per_channel(weight: Tensor, bits: int) -> Weight:
     )
     scale = scale.view(-1, *[1] * (weight.dim() - 1))
     integers = quantize_affine(weight, block, scale, zero_point, torch.int8, low, high)
-    return Weight(integers, scale, low, high, False, _error(integers * scale, weight))
+    return Weight(integers, scale, _error(integers * scale, weight), bits)
 
 
 def in_groups(weight: Tensor, size: int) -> Weight:
@@ -47,7 +47,7 @@ def in_groups(weight: Tensor, size: int) -> Weight:
     integers = quantize_affine(groups, (1, size), scale, zero_point, torch.int8, low, high)
     packed = pack(integers.view(weight.shape), size, low)
     error = _error(integers * scale, groups)
-    return Weight(packed, scale.view(len(weight), -1), low, high, True, error)
+    return Weight(packed, scale.view(len(weight), -1), error)
 
 
 def _best_scale(groups: Tensor, low: int, high: int) -> Tensor:
