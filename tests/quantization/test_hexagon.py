@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torchao import quantization as ao
 
 import torch_npu_backend as npu
 from hexagon_support import on_npu, reasons
@@ -60,10 +61,10 @@ def test_pt2e_layers_need_no_scale_for_their_output(tmp_path):
     assert error(run_as_integers(model, x, tmp_path, layers=4), model(x)) < 0.015
 
 
-@pytest.mark.parametrize("scheme", ["w8", "w4"])
-def test_a_scheme_that_it_lacks_is_an_error(scheme, tmp_path):
-    model, x = npu.quantize(mlp(), scheme=scheme), torch.randn(2, 64)
-    message = f"hexagon has no quantization scheme '{scheme}'.*'w8a8' or 'w8a16'"
+def test_a_scheme_that_it_lacks_is_an_error(tmp_path):
+    model, x = mlp(), torch.randn(2, 64)
+    ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    message = "hexagon has no quantization scheme 'dynamic w8a8'.*'w8a8' or 'w8a16'"
     with pytest.raises(npu.UnsupportedError, match=message):
         on_npu(model)(x)
     with pytest.raises(npu.UnsupportedError, match=message):

@@ -21,7 +21,7 @@ from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
 from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, value_of
-from torch_npu_backend._frontend.quantized.schemes import require_schemes
+from torch_npu_backend._frontend.quantized.schemes import require_schemes, weight_expansions
 from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
@@ -35,7 +35,7 @@ class Place(StrEnum):
     custom = "custom"
     cpu = "cpu"
     # The rest compute nothing, and are not counted.
-    free = "free"  # a view or a constant: repeated wherever it is needed, in or out of regions
+    free = "free"  # a view, constant or quantized weight: made in every place that needs it
     size = "size"  # a function of the inputs' sizes
     python = "python"  # other bookkeeping, which runs between regions
 
@@ -146,6 +146,9 @@ def place(
                 places[node] = place_op(node)
             except Unsupported as unsupported:
                 placement.move_to_cpu(node, str(unsupported))
+    # They go wherever their layer does, or a whole weight would cross between regions as floats.
+    for node in weight_expansions(module.graph):
+        places[node] = Place.free if places[node] in ON_DEVICE else places[node]
     return placement
 
 

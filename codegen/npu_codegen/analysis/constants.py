@@ -44,6 +44,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cast": np.asarray,
 }
 FOLDABLE = FUNCTIONS.keys() | {"constant", "full", "iota", "reshape", "permute", "slice", "expand"}
+FOLDABLE |= {"integer_weight"}
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -121,6 +122,8 @@ def _evaluate(node: Node, operands: list[np.ndarray]) -> np.ndarray:
             return bits.view(np.float32).reshape(node.shape)
         case "constant":
             return np.frombuffer(attrs["blob"].data, dtype).reshape(node.shape)
+        case "integer_weight":
+            return attrs["weight"].floats()
         case "full":
             return np.asarray(attrs["value"]).astype(dtype)
         case "iota":

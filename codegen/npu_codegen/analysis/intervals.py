@@ -1,16 +1,15 @@
 """Bounds on the values of a float node, given bounds on its operands. Sizes must be numbers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from npu_codegen.analysis.constants import compact, is_constant, value_of
 from npu_codegen.ir.graph import Node
+from npu_codegen.ir.integer_weights import BLOCK, integer_weight_of, weight_read_by
 from npu_codegen.ir.ops import VIEWS
-
-BLOCK = 1 << 20  # elements of a weight that are read at a time, so that no large copy is made
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Bounds:
 
 
 def constant_bounds(node: Node) -> Bounds:
+    if weight := integer_weight_of(node) or integer_weight_of(node, transposed=True):
+        return Bounds(*weight.extremes)
     values = compact(value_of(node))
     return Bounds(float(values.min()), float(values.max()))
 
@@ -152,10 +153,12 @@ def _normalized(node: Node, weight: float = 1, bias: float = 0) -> Bounds:
 
 def _contraction(node: Node, a: Bounds, b: Bounds) -> float:
     weight, is_matmul = node.inputs[1], node.op == "matmul"
-    if is_constant(weight):
+    if quantized := weight_read_by(node):
+        total, length = _row_norms(block.floats() for block in quantized.blocks())
+    elif is_constant(weight):
         values = value_of(weight)
         rows = values.swapaxes(-1, -2) if is_matmul else values.reshape(len(values), -1)
-        total, length = _row_norms(rows)
+        total, length = _row_norms(_blocks(rows))
     else:
         terms = weight.shape[-2] if is_matmul else math.prod(weight.shape[1:])
         total, length = terms * b.largest, math.sqrt(terms) * b.largest
@@ -163,12 +166,17 @@ def _contraction(node: Node, a: Bounds, b: Bounds) -> float:
     return min((_times(a.largest, total), *by_rows))
 
 
-def _row_norms(rows: np.ndarray) -> tuple[float, float]:
+def _blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """A few rows at a time, so that no large copy is made."""
+    step = max(BLOCK // (rows.size // len(rows)), 1)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _row_norms(blocks: Iterable[np.ndarray]) -> tuple[float, float]:
     """The largest sum of magnitudes, and the largest length, along the last axis."""
     total = square = 0.0
-    step = max(BLOCK // (rows.size // len(rows)), 1)
-    for start in range(0, len(rows), step):
-        block = np.abs(rows[start : start + step], dtype=np.float32)
+    for rows in blocks:
+        block = np.abs(rows, dtype=np.float32)
         total = max(total, float(block.sum(-1).max()))
         square = max(square, float(np.einsum("...i,...i", block, block).max()))
     return total, math.sqrt(square)

@@ -61,7 +61,8 @@ class Writer:
             for ports in (inputs, outputs)
         )
         graph = helper.make_graph(self._nodes, "region", given, results, self._constants)
-        opsets = [helper.make_opsetid("", OPSET)]
+        others = sorted({node.domain for node in self._nodes} - {""})
+        opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(d, 1) for d in others)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
         self._path.write_bytes(model.SerializeToString())
 

@@ -16,6 +16,7 @@ from npu_codegen.ir import composites, control, ops, quantization
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import DType, item_bytes
 from npu_codegen.ir.graph import Graph, Node, Role, TensorType
+from npu_codegen.ir.integer_weights import IntegerWeight
 from npu_codegen.ir.sizes import Shape, Size, exceeds, may_agree
 
 Axes = tuple[int, ...]
@@ -286,6 +287,11 @@ def _quantize(
 ) -> TensorType:
     require_like(scale, DType.f32, (zero or scale).shape)
     return quantization.quantize(x, scale, zero, low, high, node.dtype).type
+
+
+@schema("integer_weight")
+def _integer_weight(node: Node, *, weight: IntegerWeight) -> TensorType:
+    return TensorType(DType.f32, weight.shape)
 
 
 @schema("dequantize")

@@ -57,6 +57,20 @@ def gather_before_dequantizing(node: Node) -> Node | None:
     return ops.cast(with_operands(table, *rows), node.dtype)
 
 
+def slice_before_dequantizing(node: Node) -> Node | None:
+    """Attention's projections are the rows of one weight."""
+    if node.op != "slice" or node.attrs["axis"] != 0 or node.rank != 2:
+        return None
+    whole = _unrounded(node.inputs[0])
+    if whole.op != "dequantize" or is_requantized(whole):
+        return None
+    if whole.inputs[1].shape[:1] not in ((), whole.shape[:1]):
+        return None
+    rows = node.attrs["start"], node.shape[0], node.attrs["step"]
+    parts = (ops.slice_axis(x, 0, *rows) if x.rank else x for x in whole.inputs)
+    return ops.cast(with_operands(whole, *parts), node.dtype)
+
+
 def multiply_dequantized(node: Node) -> Node | None:
     """PyTorch repeats a weight over the batch of some inputs, and a model in halves rounds it."""
     if node.op not in ("matmul", "convolution"):
@@ -97,5 +111,6 @@ def _unrounded(node: Node) -> Node:
 RULES: list[Callable[[Node], Node | None]] = [
     reshape_before_quantizing,
     gather_before_dequantizing,
+    slice_before_dequantizing,
     multiply_dequantized,
 ]

@@ -6,7 +6,7 @@ from torch import fx
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
 from torch_npu_backend._devices.contract import Device
-from torch_npu_backend._frontend.nodes import is_view, origin_of, value_of
+from torch_npu_backend._frontend.nodes import is_item, is_view, origin_of, value_of
 
 aten = torch.ops.aten
 # The position of each op's input, which its weight follows.
@@ -16,6 +16,7 @@ LAYERS = {
     aten.addmm.default: 1,
     aten.convolution.default: 0,
 }
+WEIGHTS = {op: at + 1 for op, at in LAYERS.items()} | {aten.embedding.default: 0}
 COPIES = (aten.clone.default, aten._to_copy.default)
 
 
@@ -55,16 +56,38 @@ def stays_integer(node: fx.Node) -> bool:
     return source.target is DEQUANTIZE and not _is_activation(source)
 
 
+def weight_expansions(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that lead from the integers of a layer or an embedding to its float weight."""
+    if not graph.find_nodes(op="call_function", target=DEQUANTIZE):
+        return []
+    found = []
+    for op, position in WEIGHTS.items():
+        for layer in graph.find_nodes(op="call_function", target=op):
+            chain = _views_back_from(layer.args[position])
+            if chain[-1].target is DEQUANTIZE and not _is_activation(chain[-1]):
+                found += chain
+    return found
+
+
 def _dequantization_of(node: object) -> fx.Node | None:
-    assert isinstance(node, fx.Node)
     source = _viewed(node)
     return source if source.target is DEQUANTIZE else None
 
 
-def _viewed(node: fx.Node) -> fx.Node:
-    while is_view(node) or node.target in COPIES:
-        node = node.all_input_nodes[0]
-    return node
+def _viewed(node: object) -> fx.Node:
+    return _views_back_from(node)[-1]
+
+
+def _views_back_from(node: object) -> list[fx.Node]:
+    assert isinstance(node, fx.Node)
+    chain = [node]
+    while is_view(node) or node.target in COPIES or _is_part_of_view(node):
+        chain.append(node := node.all_input_nodes[0])
+    return chain
+
+
+def _is_part_of_view(node: fx.Node) -> bool:
+    return is_item(node) and is_view(node.all_input_nodes[0])
 
 
 def _is_activation(dequantized: fx.Node) -> bool:

@@ -2,7 +2,8 @@
 
 The rules add three ops to the IR: `to_integers` and `to_floats`, at the borders of what is in
 float16, and `integer_layer`. Their attributes hold the scales and weights, which must not be
-narrowed as other constants are. A `quantize` or `dequantize` that is left over is refused.
+narrowed as other constants are. The weights of the other layers, whose inputs are floats, become
+constants. A `quantize` or `dequantize` that is left over is refused.
 """
 
 import functools
@@ -12,10 +13,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npu_codegen.analysis.constants import compact, is_constant, scalar_of, value_of
-from npu_codegen.ir import ops
+from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, DType, item_bytes, limits
-from npu_codegen.ir.graph import Graph, Node, TensorType, rewrite
+from npu_codegen.ir.graph import Graph, Node, TensorType, rebuild, rewrite
+from npu_codegen.ir.integer_weights import weight_read_by
 from npu_codegen.ir.quantization import QUANTIZATION, as_primitives
+from npu_codegen.passes.legalize.integer_weights import find_integer_weights, lifted
 from npu_codegen.passes.quantized import is_requantized
 from npu_codegen.targets.hexagon.masks import MASKED
 
@@ -61,14 +64,19 @@ def find_integer_layers(graph: Graph) -> Graph:
     def find(node: Node) -> Node:
         return next(filter(None, (rule(node) for rule in RULES)), node)
 
-    return rewrite(graph, find) if any(node.op in QUANTIZATION for node in graph.nodes) else graph
+    if not any(node.op in QUANTIZATION for node in graph.nodes):
+        return graph
+    graph = rewrite(graph, find)
+    graph = find_integer_weights(graph, spared=_weights_for_integers(graph))
+    spared = _weights_for_integers(graph)
+    return rebuild(graph, lambda old, node, _: node if old in spared else _in_floats(node))
 
 
 def refusals(graph: Graph) -> dict[Node, str]:
     """A layer goes wherever its weight does, or it would run in floats."""
     reason = (
-        "the NPU's quantized layers need frozen, symmetric 8-bit weights, "
-        "and inputs with one fixed scale"
+        "the NPU's quantized layers need frozen weights. If their inputs are quantized too, they "
+        "need symmetric 8-bit weights, and one fixed scale for each input"
     )
     return {
         node: reason
@@ -141,17 +149,39 @@ def fold_bias(node: Node) -> Node | None:
     return ops.reshape(_changed(source, bias=bias), node.shape)
 
 
-def expand_small(node: Node) -> Node | None:
-    """A quantized bias, and the rows that an embedding has read."""
-    if node.op != "dequantize" or node.attrs["packed"]:
+def expand_bias(node: Node) -> Node | None:
+    return _expanded(node) if node.rank == 1 else None
+
+
+RULES: list[Callable[[Node], Node | None]] = [find_rounding, find_layer, fold_bias, expand_bias]
+
+
+def _weights_for_integers(graph: Graph) -> set[Node]:
+    """The weights of the layers that have a quantized input, which must not run in floats."""
+    found = set()
+    for layer in (node for node in graph.nodes if node.op in LAYERS):
+        x = layer.inputs[0]
+        while x.op in ("reshape", "cast"):
+            x = x.inputs[0]
+        if x.op == "to_floats" or is_requantized(x):
+            found.add(_untransposed(layer.inputs[1]))
+    return found
+
+
+def _in_floats(node: Node) -> Node:
+    """A node of a layer whose input is floats. No convolution of those takes integer weights."""
+    if node.op != "matmul" or not (weight := weight_read_by(node)):
+        return _expanded(node) or node
+    weight, factor = lifted(weight)
+    x, matrix = ops.cast(node.inputs[0], DType.f32), ops.permute(weight.as_node(), (1, 0))
+    return node if factor == 1 else composites.matmul(x, matrix) * factor
+
+
+def _expanded(node: Node) -> Node | None:
+    """A `dequantize` as a constant."""
+    if node.op != "dequantize" or node.attrs["packed"] or not all(map(is_constant, node.inputs)):
         return None
-    source = node.inputs[0]
-    is_bias = node.rank == 1 and all(map(is_constant, node.inputs))
-    is_rows = source.op == "gather" and item_bytes(source.dtype) == 1
-    return as_primitives(node) if is_bias or is_rows else None
-
-
-RULES: list[Callable[[Node], Node | None]] = [find_rounding, find_layer, fold_bias, expand_small]
+    return as_primitives(node)
 
 
 def _grid(quantized: Node) -> Grid | None:

@@ -8,7 +8,8 @@ import numpy as np
 from npu_codegen.analysis.constants import NUMPY_TYPES, compact, find_constants, value_of
 from npu_codegen.formats.onnx import Port, Writer
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.targets.hexagon import operators, qdq
+from npu_codegen.ir.integer_weights import weight_read_by
+from npu_codegen.targets.hexagon import operators, qdq, weight_only
 from npu_codegen.targets.hexagon.builder import (
     Builder,
     Narrow,
@@ -63,7 +64,9 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
     for node in graph.nodes:
         if node in constants or node.op == "input":
             continue
-        if node.op in qdq.OPERATORS:
+        if weight := weight_read_by(node):
+            values[node] = weight_only.emit(builder, node, weight, read_dense)
+        elif node.op in qdq.OPERATORS:
             values[node] = qdq.OPERATORS[node.op](builder, node, read_dense(node.inputs[0]))
         elif node.op in operators.BROADCASTING:
             values[node] = operators.BROADCASTING[node.op](builder, node, *map(read, node.inputs))

@@ -13,6 +13,7 @@ from npu_codegen.analysis.constants import compact, find_constants, is_constant,
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
+from npu_codegen.ir.integer_weights import weight_read_by
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.targets.hexagon.half import SMALLEST_NORMAL
 from npu_codegen.targets.hexagon.masks import ABOVE_HIDDEN, MASKED, exceeds
@@ -186,6 +187,8 @@ def _fold(node: Node, read_once: Container[Node]) -> Node | None:
             case ("convolution", "add", (x, weight, *bias)):
                 inputs = (x, weight, bias[0] + vector if bias else vector)
             case ("matmul", "add", (x, weight)) if y.rank == 2 and is_constant(weight):
+                if weight_read_by(y):  # the NPU's op for it takes no bias
+                    continue
                 inputs = (x, weight, vector)
             case ("rms_norm", "mul", (x,)) if y.attrs["axes"] == (y.rank - 1,):
                 inputs = (x, vector)
