@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import generation
+import state_support
 import torch_npu_backend as npu
 import zoo
 from support import placed
@@ -44,3 +45,10 @@ def test_static_cache_is_updated_in_place():
     # An index check, the row's write, and attention; and nowhere to hold a copy.
     assert report.tasks == 3
     assert report.workspace_bytes < 1024
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_prompt_longer_than_the_cache(exported, tmp_path):
+    path = exported and tmp_path / "m.npu"
+    close = torch.testing.assert_close
+    state_support.assert_a_long_prompt_changes_nothing({"device": "host"}, close, path)

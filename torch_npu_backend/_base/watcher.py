@@ -48,9 +48,11 @@ class Record:
         self._versions: dict[int, int] = {}
         self.contents: weakref.WeakValueDictionary[range, Content] = weakref.WeakValueDictionary()
 
-    def update(self, storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) -> None:
+    def update(
+        self, storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor], versioned: bool = True
+    ) -> None:
         """Count an alarm if there was one, and set the flag again. `tensors` lie in `storage`."""
-        versions = {id(x): x._version for x in tensors if not x.is_inference()}
+        versions = {id(x): x._version for x in tensors if versioned and not x.is_inference()}
         counted = any(self._versions.get(key, n) != n for key, n in versions.items())
         if counted or self.flagged is None or self.flagged != bytes(self.fields):
             self.alarms.value += 1
@@ -153,6 +155,15 @@ def _record_of(storage: torch.UntypedStorage) -> Record:
         _records[storage._cdata] = Record(storage)
         weakref.finalize(storage, _records.pop, storage._cdata).atexit = False
     return _records[storage._cdata]
+
+
+def stamp_of(state: torch.Tensor) -> int | None:
+    """A number that stays the same until `state` may have been written to. None if nothing can
+    tell. Versions don't count here, since PyTorch raises them around each call that writes."""
+    with _lock:
+        record = _record_of(storage := state.untyped_storage())
+        record.update(storage, [state], versioned=False)
+        return record.alarms.value if record.flagged else None
 
 
 def mark_as_ours(weight: torch.Tensor) -> None:

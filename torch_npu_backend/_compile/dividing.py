@@ -17,11 +17,11 @@ from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import open_device
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import offload
-from torch_npu_backend._frontend.digits import separate_state
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import freezable
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
+from torch_npu_backend._frontend.state import separate_state
 from torch_npu_backend._frontend.symbols import Source
 
 
@@ -66,9 +66,9 @@ def divide(
     while True:  # again for as long as building moves some ops off the device
         placement = place(module, device, options, refusal, sources, refused)
         if (
-            device.target.computes_in_float16
+            device.target.few_regions
             and not refusal
-            and separate_state(module, placement.heavy)
+            and separate_state(placement, device.target.computes_in_float16)
         ):
             continue
         if device.target.few_regions:

@@ -15,10 +15,11 @@ from torch_npu_backend._compile.dividing import Division
 from torch_npu_backend._compile.programs import Program
 from torch_npu_backend._frontend.expressions import expression_of, spec_of
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT
-from torch_npu_backend._frontend.nodes import TORCH_DTYPES, attribute_of, origin_of, value_of
+from torch_npu_backend._frontend.nodes import NAME, TORCH_DTYPES, attribute_of, origin_of, value_of
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place
 from torch_npu_backend._frontend.regions import region_symbols
+from torch_npu_backend._frontend.state import indexed_state
 from torch_npu_backend._frontend.symbols import PYTHON_TYPES
 from torch_npu_backend._run.expressions import Call, Expr, Ref, encode, function_name, symbols_in
 from torch_npu_backend._run.plan import (
@@ -128,8 +129,9 @@ class _Planner:
         sources = (origin_of(node).source for node in region.nodes)
         source = next((source for source in sources if source != "unknown"), "unknown")
         checks = self._checks(part)
+        hint = self._bad_index_hint(region)
         self.steps.append(
-            Launch(program, sizes, symbols, inputs, checks, outputs, source, in_pytorch)
+            Launch(program, sizes, symbols, inputs, checks, outputs, source, in_pytorch, hint)
         )
         self._known |= {node: Ref(_name(node)) for node in region.outputs}
         for write in (node for node in region.nodes if node.target is WRITE_INPUT):
@@ -191,6 +193,17 @@ class _Planner:
             and not (node.op == "placeholder" and self._guarded_inputs)
             and part.placement.places.get(node) not in ON_DEVICE
         ]
+
+    def _bad_index_hint(self, region: Region) -> str:
+        by_shape: dict[str, str] = {}
+        for node in indexed_state(region.nodes):
+            name = self._weights[node][0] if node in self._weights else node.meta.get(NAME)
+            by_shape.setdefault(str(list(value_of(node).shape)), name or node.name)
+        listed = " and ".join(f"{name} {shape}" for shape, name in by_shape.items())
+        return listed and (
+            f"The call writes rows of {listed}. If that is a KV cache, the tokens may not fit: "
+            "shorten the prompt, reset the cache, or make it longer"
+        )
 
     def _in_pytorch(self, region: Region) -> list[Any] | None:
         known, first = dict(self._known), len(self.steps)

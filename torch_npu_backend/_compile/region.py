@@ -73,7 +73,12 @@ class RegionRunner:
             except Fault as fault:
                 message, eager_type = str(fault), fault.eager_type
             # Eager meets the same data and raises its own error, of its own type.
-            run_eagerly(self._region, self._placement, inputs, self._named(sizes), writes=False)
+            try:
+                run_eagerly(self._region, self._placement, inputs, self._named(sizes), writes=False)
+            except (IndexError, RuntimeError) as error:
+                if eager_type is IndexError and self._launch.bad_index_hint:
+                    error.add_note(self._launch.bad_index_hint)
+                raise
             if any(is_random(node) or mutates(node) for node in self._region.nodes):
                 raise eager_type(message)  # the replay met other draws, or inputs already written
             raise DeviceError(f"{message}, where eager raises nothing")

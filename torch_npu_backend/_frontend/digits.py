@@ -6,54 +6,13 @@ import torch
 from torch import fx
 
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.lower import WRITE_INPUT
-from torch_npu_backend._frontend.nodes import IS_STATE, is_view, tensors_of
+from torch_npu_backend._frontend.nodes import is_view, tensors_of
 from torch_npu_backend._frontend.placement import ON_DEVICE, Placement
 
 CAST = torch.ops.aten._to_copy.default
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "frac"})
-# These add a product to their first operand.
-ACCUMULATING = frozenset({"addmm", "addmv", "addbmm", "baddbmm"})
 WIDE = (torch.float32, torch.bfloat16)  # float16 can't hold every value of these
-
-
-def separate_state(module: fx.GraphModule, heavy: Container[fx.Node]) -> bool:
-    """Gives each write to wide state a copy of the ops that carry the old values into it, marked to
-    stay off the device. The device then gives only what is new, such as a cache's rows, and may
-    still compute the new state for its own use. Returns whether the graph has changed."""
-    graph = module.graph
-    writes = [
-        write
-        for write in graph.find_nodes(op="call_function", target=WRITE_INPUT)
-        if tensors_of(write)[0].dtype in WIDE and IS_STATE not in write.meta
-    ]
-    if not writes:
-        return False
-    carriers = {write.all_input_nodes[0] for write in writes}
-    for node in graph.nodes:
-        carried = node.all_input_nodes
-        if node in heavy:
-            carried = carried[:1] if _name(node) in ACCUMULATING else []
-        if not carriers.isdisjoint(carried):
-            carriers.update([node] if _has_floats(node) and not nodes.is_random(node) else [])
-    needed = set(writes)
-    for node in reversed(graph.nodes):
-        if node in needed:
-            needed.update(filter(carriers.__contains__, node.all_input_nodes))
-    chain = [n for n in graph.nodes if n in needed and n.op != "placeholder" and n not in writes]
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in chain:
-        with graph.inserting_after(node):
-            copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
-    for reader in (*writes, graph.output_node()):
-        reader.args = fx.node.map_arg(reader.args, lambda source: copies.get(source, source))
-    for node in (*copies.values(), *writes):
-        node.meta[IS_STATE] = True
-    for node in reversed(chain):
-        if not node.users:
-            graph.erase_node(node)
-    return True
 
 
 def keep_digits(placement: Placement, late: Container[fx.Node], may_fall_back: bool) -> None:
@@ -70,7 +29,7 @@ def keep_digits(placement: Placement, late: Container[fx.Node], may_fall_back: b
             reason = "rounding its input to float16 could change its result"
         if reason and is_early:
             rounded.add(node)
-        elif is_early and _name(node) in ("sin", "cos"):
+        elif is_early and short_name(node) in ("sin", "cos"):
             reason = "float16 can't resolve large angles"
         if reason and place in ON_DEVICE:
             placement.move_to_cpu(node, reason)
@@ -78,26 +37,26 @@ def keep_digits(placement: Placement, late: Container[fx.Node], may_fall_back: b
 
 def is_step(node: fx.Node) -> bool:
     """Whether the least change of a float operand can change the result by much."""
-    if not any(map(_has_floats, node.all_input_nodes)):
+    if not any(map(has_floats, node.all_input_nodes)):
         return False
     if node.target is CAST:
-        return not _has_floats(node)
-    return _name(node) in COMPARISONS | ROUNDINGS | {"sign", "sgn"}
+        return not has_floats(node)
+    return short_name(node) in COMPARISONS | ROUNDINGS | {"sign", "sgn"}
 
 
 def _is_moved_by_rounding(step: fx.Node) -> bool:
     """Not if the operands are float16, or only a sign is tested: rounding keeps that, and the
     device declines an input that it would turn to zero."""
     is_bool = tensors_of(step)[0].dtype is torch.bool
-    tests_sign = _name(step) in ("sign", "sgn") or (is_bool and step.args[1:] in ((), (0,)))
+    tests_sign = short_name(step) in ("sign", "sgn") or (is_bool and step.args[1:] in ((), (0,)))
     return not tests_sign and any(dtype in WIDE for dtype in _operand_types(step))
 
 
 def _rounds_on_purpose(node: fx.Node) -> bool:
     """A cast to a narrower float that is cast back, or a comparison of bfloat16 values."""
-    if _name(node) in COMPARISONS:
+    if short_name(node) in COMPARISONS:
         return torch.bfloat16 in _operand_types(node) and _is_moved_by_rounding(node)
-    if node.target is not CAST or not _has_floats(node):
+    if node.target is not CAST or not has_floats(node):
         return False
     narrow = tensors_of(node)[0].dtype
     if narrow.itemsize != 2 or _operand_types(node) in ([narrow], [torch.float16]):
@@ -106,17 +65,17 @@ def _rounds_on_purpose(node: fx.Node) -> bool:
     for reader in readers:  # it grows as it is walked
         readers += reader.users if is_view(reader) else []
     source = node.all_input_nodes[0]
-    return _has_floats(source) and any(
-        (reader.target is CAST and _has_floats(reader)) or source in reader.all_input_nodes
+    return has_floats(source) and any(
+        (reader.target is CAST and has_floats(reader)) or source in reader.all_input_nodes
         for reader in readers
     )
 
 
-def _name(node: fx.Node) -> str:
+def short_name(node: fx.Node) -> str:
     return nodes.op_name(node).removeprefix("aten.").partition(".")[0]
 
 
-def _has_floats(node: fx.Node) -> bool:
+def has_floats(node: fx.Node) -> bool:
     return any(tensor.is_floating_point() for tensor in tensors_of(node))
 
 

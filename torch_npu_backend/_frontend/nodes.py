@@ -30,6 +30,7 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 ROLE, NAME = "npu_role", "npu_name"  # in the meta of an input: its Role, and the user's name for it
 IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
+BY_ROWS = "npu_rows"  # in that of each op of an update that changes only some rows of an input
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default

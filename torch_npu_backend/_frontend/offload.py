@@ -7,7 +7,7 @@ from torch import fx
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.digits import keep_digits
-from torch_npu_backend._frontend.nodes import is_item, is_subgraph, mutates
+from torch_npu_backend._frontend.nodes import BY_ROWS, is_item, is_subgraph, mutates
 from torch_npu_backend._frontend.partition import Region, partition, region_of
 from torch_npu_backend._frontend.placement import (
     KEEPS_STATE,
@@ -22,13 +22,11 @@ from torch_npu_backend._frontend.placement import (
 def partition_for_offload(
     placement: Placement, device: Device, min_region_size: int
 ) -> list[Region | fx.Node]:
-    late = set(placement.heavy)
-    for node in placement.places:
-        if not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
+    late = placement.late()
     if device.target.computes_in_float16:
         keep_digits(placement, late, device.options.fallback)
     _move_preparation(placement, late)
+    _keep_updates_together(placement)
     steps = partition(placement, min_region_size)
     regions = [step for step in steps if isinstance(step, Region)]
     light = [region for region in regions if placement.heavy.isdisjoint(region.nodes)]
@@ -57,6 +55,15 @@ def _move_preparation(placement: Placement, late: Container[fx.Node]) -> None:
         moves = node in early or (is_item(node) and node.all_input_nodes[0] in early)
         if moves and where in ON_DEVICE:
             placement.move_to_cpu(node, "it prepares the input of an op that runs on the CPU")
+
+
+def _keep_updates_together(placement: Placement) -> None:
+    """A part of an update by rows would return the whole tensor, and might round it."""
+    members = [node for node in placement.places if BY_ROWS in node.meta]
+    if any(node in placement.reasons for node in members):
+        for node in members:
+            if placement.places[node] in ON_DEVICE:
+                placement.move_to_cpu(node, "another part of the state's update runs on the CPU")
 
 
 def place_leftovers(placement: Placement, helper: Device, options: Options) -> Placement:

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from torch_npu_backend._frontend.nodes import is_item, is_random, mutates, op_name, value_of
+from torch_npu_backend._frontend.nodes import (
+    BY_ROWS,
+    is_item,
+    is_random,
+    is_view,
+    mutates,
+    op_name,
+    value_of,
+)
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
 
 
@@ -46,15 +54,18 @@ def _stages(placement: Placement) -> dict[int, list[fx.Node]]:
     stages: dict[int, list[fx.Node]] = defaultdict(list)
     # The CPU goes first, so that what it prepares from the inputs doesn't split a region.
     latest = after_write = after_effect = 1
+    updates = [n for n, at in placement.places.items() if BY_ROWS in n.meta and at in ON_DEVICE]
     for node, place in placement.places.items():
         if place is Place.size:
             continue
+        if updates and node is updates[0]:
+            after_write = max(after_write, _stage_of_updates(placement, stage_of, stages))
         stage = max([after_write, *(stage_of.get(source, 0) for source in node.all_input_nodes)])
         if place is not Place.free:
             # Random draws keep their order, and stay behind assertions and unknown ops, which
             # may draw too.
             ordered = is_random(node) or place is Place.cpu
-            if mutates(node):
+            if mutates(node) and not (updates and BY_ROWS in node.meta):
                 stage = latest
             elif ordered:
                 stage = max(stage, after_effect)
@@ -65,6 +76,22 @@ def _stages(placement: Placement) -> dict[int, list[fx.Node]]:
             stages[stage].append(node)
         stage_of[node] = stage
     return stages
+
+
+def _stage_of_updates(
+    placement: Placement, stage_of: dict[fx.Node, int], stages: dict[int, list[fx.Node]]
+) -> int:
+    """Updates by rows share the last region, so that a bad index stops them all. They don't wait
+    for the CPU's ops after that, unless those compute their operands or read the old state."""
+    members = [node for node in placement.places if BY_ROWS in node.meta]
+    before = [source for node in members for source in node.all_input_nodes]
+    old = [node.all_input_nodes[0] for node in members if mutates(node)]
+    for node in old:  # it grows as it is walked
+        before += node.users
+        old += [user for user in node.users if is_view(user) or is_item(user)]
+    regions = [stage for stage in stages if stage % 2 == 0]
+    stage = max([1, *regions, *(stage_of.get(node, 0) for node in before)])
+    return stage + stage % 2
 
 
 def region_of(members: list[fx.Node], placement: Placement) -> Region:

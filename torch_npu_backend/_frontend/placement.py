@@ -62,6 +62,14 @@ class Placement:
                 counts[str(place)] += 1
         return counts
 
+    def late(self) -> set[fx.Node]:
+        """The heavy ops, and all that they lead to."""
+        late = set(self.heavy)
+        for node in self.places:
+            if not late.isdisjoint(node.all_input_nodes):
+                late.add(node)
+        return late
+
     def is_size(self, node: fx.Node) -> bool:
         """Whether `node` is an integer that lowering knows as an expression."""
         value = value_of(node)

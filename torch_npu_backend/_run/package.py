@@ -146,7 +146,8 @@ def _launcher(launch: Launch, executable: Executable | None) -> Launcher:
         try:
             return binding(symbols)(inputs)
         except Fault as fault:
-            raise fault.eager_type(f"{fault}, in {region}") from None
+            hint = launch.bad_index_hint if fault.eager_type is IndexError else ""
+            raise fault.eager_type(f"{fault}, in {region}{hint and '. '}{hint}") from None
         except Declined as declined:
             if declined.origin:
                 note_overflow(declined.origin)

@@ -82,6 +82,7 @@ class Launch:
     source: str  # the user's line at which the region starts
     # The region's ops, for a machine that can't build the CPU program of an NPU's package.
     in_pytorch: list[Size | View | Copy | Aten] | None = None
+    bad_index_hint: str = ""  # what to tell the user of the caches that it writes to
 
 
 @dataclass(frozen=True)

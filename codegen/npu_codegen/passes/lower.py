@@ -8,7 +8,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.composites import ROW_OPS, SEVERAL
 from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Node, users_of
+from npu_codegen.ir.graph import Graph, Node, ancestors, users_of
 from npu_codegen.ir.kernels import Kernel, KernelList, View
 from npu_codegen.ir.loops import (
     Affine,
@@ -35,6 +35,9 @@ MAX_INLINED = 96
 # Arithmetic on counters alone, up to this size, is cheaper to repeat than to load.
 MAX_REPEATED = 5
 
+# What positions are computed with. These can run in any order.
+LIGHT = ops.POINTWISE | ops.VIEWS | {"input", "constant", "full", "iota", "check_index"}
+
 # Emits the kernels that leave a node's value in memory.
 Lowering = Callable[[Values, Node], None]
 
@@ -53,10 +56,12 @@ def lower(graph: Graph, own_ops: Mapping[str, Lowering] | None = None) -> Kernel
         values.outputs.setdefault(output.value, []).append(view)
     _lower_nodes({**STORED, **(own_ops or {})}, values, graph)
 
-    in_place = _scattered_in_place(graph, users_of(graph))
-    done = {(scatter.inputs[0], scatter) for scatter in in_place}  # others may copy its value
     values.overwrite(
-        [(u.value, targets[u.target]) for u in graph.updates if (u.target, u.value) not in done]
+        [
+            (update.value, targets[update.target])
+            for update in graph.updates
+            if not values.is_in(update.value, targets[update.target])
+        ]
     )
     return KernelList(values.kernels, inputs, outputs, values.constants, graph.symbols)
 
@@ -72,10 +77,21 @@ def _scattered_in_place(graph: Graph, users: dict[Node, list[Node]]) -> set[Node
     }
 
 
+def _checks_first(graph: Graph, in_place: set[Node]) -> list[Node]:
+    """The nodes, with the positions of all writes in place ahead of the first. So a prompt that is
+    too long for one layer's cache changes no other layer's."""
+    first: dict[Node, None] = {}
+    for scatter in sorted(in_place, key=lambda node: node.serial):
+        needed = ancestors(scatter.inputs[2:])
+        if all(n.op in LIGHT for n in needed):
+            first |= dict.fromkeys(needed)
+    return [*first, *(node for node in graph.nodes if node not in first)]
+
+
 def _lower_nodes(stored: Mapping[str, Lowering], values: Values, graph: Graph) -> None:
     shared, users = shared_nodes(graph), users_of(graph)
     in_place = _scattered_in_place(graph, users)
-    for node in graph.nodes:
+    for node in _checks_first(graph, in_place):
         if node.op == "constant":
             buffer = values.constants.setdefault(node.attrs["blob"], Buffer(node.dtype))
             values.define(node, load(buffer, Affine.of(node.shape, dense_strides(node.shape))))

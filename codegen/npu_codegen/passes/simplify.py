@@ -95,6 +95,9 @@ def share_repeated_heads(node: Node) -> Node | None:
 
 
 def _before_repeat(heads: Node) -> Node | None:
+    if heads.op == "cast":  # attention widens halves
+        shared = _before_repeat(heads.inputs[0])
+        return shared and ops.cast(shared, heads.dtype)
     if heads.op != "reshape" or heads.inputs[0].op != "expand" or heads.inputs[0].rank != 5:
         return None
     repeated = heads.inputs[0]

@@ -45,6 +45,11 @@ class Values:
         if 0 not in node.shape:
             self.emit(self.copy(node, target), node)
 
+    def is_in(self, node: Node, target: View) -> bool:
+        expr = self[node]
+        is_there = expr.buffer is target.buffer and expr.address == target.address
+        return is_there and is_plain_load(expr)
+
     def overwrite(self, writes: list[tuple[Node, View]]) -> None:
         """Write several values as if at once: each is complete before any target that it reads
         changes."""

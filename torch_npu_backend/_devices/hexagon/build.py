@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Output, TensorType
+from npu_codegen.ir.dtypes import FLOATS, DType
+from npu_codegen.ir.graph import Graph, Node, Output, Role, TensorType
 from npu_codegen.ir.printer import format_graph
+from npu_codegen.passes.updates import is_row_major, return_rows
 from npu_codegen.targets.hexagon.legalize import legalize
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
@@ -34,6 +35,8 @@ def _build(
     graph: Graph, provider: Provider, dump: Dump, watched: bool = False, guarded: bool = False
 ) -> Artifact:
     processes.start_early(provider)
+    updates = [graph.inputs.index(update.target) for update in graph.updates]
+    graph, rows = return_rows(graph)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         # It imports onnx, which takes a second. The child is starting meanwhile.
         from npu_codegen.targets.hexagon.model import render
@@ -57,11 +60,25 @@ def _build(
         "watched": watched,
         "watch": [vars(check).copy() for check in legal.checks],
         "checks": added[legal.measures :],
-        "updates": [graph.inputs.index(update.target) for update in graph.updates],
+        "updates": updates,
+        "rows": rows,
+        "mirrored": [
+            at
+            for at, node in enumerate(graph.inputs)
+            if _can_mirror(node, graph) and not legal.limits[at].mask_levels
+        ],
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
         "peak_live_bytes": None,
     }
     return Artifact(manifest, files)
+
+
+def _can_mirror(node: Node, graph: Graph) -> bool:
+    """Whether a float16 copy of an input can be kept from call to call."""
+    is_replaced = any(update.target is node for update in graph.updates)
+    return (
+        node.role is Role.state and node.dtype in FLOATS and is_row_major(node) and not is_replaced
+    )
 
 
 def _as_text(model: Path) -> str:

@@ -59,10 +59,10 @@ class HexagonDevice(Device):
         return float16_refusal(node) or super().refusal(node)
 
     def graph_refusals(self, graph: Graph) -> dict[Node, str]:
-        from npu_codegen.targets.hexagon.graph_refusals import graph_refusals
+        from npu_codegen.targets.hexagon.graph_refusals import graph_refusals, rounding_state
         from npu_codegen.targets.hexagon.legalize import prepare
 
-        return graph_refusals(prepare(graph).graph, self._watched)
+        return rounding_state(graph) or graph_refusals(prepare(graph).graph, self._watched)
 
     def build(self, graph: Graph, dump: Dump, guarded: bool = False) -> Artifact:
         from torch_npu_backend._devices.hexagon.build import build

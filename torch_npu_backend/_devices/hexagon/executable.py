@@ -13,6 +13,9 @@ from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._devices.contract import Declined, Fault, declining
 from torch_npu_backend._devices.hexagon.boundary import Input, extremes
+from torch_npu_backend._devices.hexagon.state import bring_up_to_date, write_rows
+from torch_npu_backend._devices.mirrors import Mirror, mark_current_after_writes, mirrors_of
+from torch_npu_backend._devices.rows import RowWriter
 
 # Takes the names of the outputs and the inputs by name.
 Run = Callable[[Sequence[str], Mapping[str, np.ndarray]], list[np.ndarray]]
@@ -24,6 +27,8 @@ class HexagonExecutable:
         self._run, self._origins = run, manifest["origins"]
         self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
         self._results, self._updates = manifest["results"], manifest["updates"]
+        self._writer = RowWriter(manifest)
+        self._mirrored, self._mirrors = manifest.get("mirrored", []), mirrors_of("hexagon")
         self._index_flags = manifest["checks"]  # each is not zero if an index was out of range
         self._measurements = manifest["measurements"]
         self._watched = manifest["watched"]
@@ -40,27 +45,39 @@ class HexagonExecutable:
     ) -> None:
         watched = self._watched and declining.get()
         with tracing.span("copy", "inputs", bytes_moved=sum(x.nbytes for x in inputs)):
-            feeds, measured = self._feeds(inputs, watched)
+            mirrors = {at: self._mirrors.of(inputs[at]) for at in self._mirrored}
+            # A program that only writes to a tensor keeps up the copy that another has made.
+            mirrors = {at: m for at, m in mirrors.items() if self._inputs[at] or m.is_current}
+            feeds, measured = self._feeds(inputs, mirrors, watched)
         with self._span():
             arrays = iter(self._run(self._results + self._measurements + self._index_flags, feeds))
         results = [torch.from_numpy(next(arrays)) for _ in self._results]
         inner = [end for _ in self._measurements for end in next(arrays).tolist()]
-        targets = [*outputs, *(inputs[position] for position in self._updates)]
+        returned, whole = self._writer.allocate(), [inputs[at] for at in self._writer.whole]
+        targets = [*outputs, *returned, *whole]
         with tracing.span("copy", "outputs", bytes_moved=sum(x.nbytes for x in targets)):
             if watched:  # first, since an overflow can make a bad index
                 self._check(measured, results, inner)
             if any(flag.any() for flag in arrays):
                 raise Fault("an index is out of range", IndexError)
-            for target, result in zip(targets, results, strict=True):
-                target.detach().copy_(result.view(target.shape))
+            fresh = len(targets) - len(whole)
+            _fill(targets[:fresh], results[:fresh])
+            write_rows(self._writer.rows(inputs, returned), inputs, mirrors)
+            _fill(whole, results[fresh:])
+            mark_current_after_writes(mirrors, inputs, self._updates)
 
     def _feeds(
-        self, inputs: Sequence[torch.Tensor], watched: bool
+        self, inputs: Sequence[torch.Tensor], mirrors: Mapping[int, Mirror], watched: bool
     ) -> tuple[dict[str, np.ndarray], list[float]]:
         feeds, measured = {}, []
-        for port, given in zip(self._inputs, inputs, strict=True):
+        for position, (port, given) in enumerate(zip(self._inputs, inputs, strict=True)):
             ends = [0.0, 0.0]
-            if port:
+            if port and position in mirrors:
+                narrowed = bring_up_to_date(mirrors[position], given)
+                ends, feeds[port.name] = narrowed.ends, port.narrowed(narrowed.values)
+                if watched:
+                    port.admit(given.detach(), max(ends[1], -ends[0]))
+            elif port:
                 tensor = port.clamped(given)
                 if watched or (declining.get() and not tensor.is_floating_point()):
                     ends = extremes(tensor)
@@ -82,3 +99,8 @@ class HexagonExecutable:
         if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
             last = Origin(**self._origins[-1]) if self._origins else None
             raise Declined("a result is NaN or beyond float16's range", last)
+
+
+def _fill(targets: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    for target, result in zip(targets, results, strict=True):
+        target.detach().copy_(result.view(target.shape))

@@ -62,6 +62,7 @@ def _launch(old: Json, symbols: list[str]) -> Json:
         "checks": [{"position": at, "spec": port, "maker": maker} for at, port in checked],
         "outputs": {port["name"]: port for port in old["outputs"]},
         "in_pytorch": None,
+        "bad_index_hint": "",
     }
 
 

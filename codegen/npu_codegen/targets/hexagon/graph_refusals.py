@@ -6,6 +6,8 @@ from npu_codegen.analysis.constants import compact, find_constants, value_of
 from npu_codegen.analysis.intervals import constant_bounds
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.ir.ops import VIEWS
+from npu_codegen.passes.updates import writes_of
 from npu_codegen.targets.hexagon import integer_layers
 from npu_codegen.targets.hexagon.half import (
     LARGEST_DIVISOR,
@@ -25,6 +27,26 @@ def graph_refusals(graph: Graph, watched: bool) -> dict[Node, str]:
             if reason := _why_not_held(source, node, watched):
                 found[node] = reason
     return found or dict.fromkeys(overflowing(graph), "its integers may overflow")
+
+
+def rounding_state(graph: Graph) -> dict[Node, str]:
+    """The updates by rows that would still take a wide tensor's old rows through float16. This is
+    for the Graph before it is prepared."""
+    found = {}
+    for update in graph.updates:
+        if update.target.dtype in (DType.f32, DType.bf16):
+            for values in [write.values for write in writes_of(update)] or [update.value]:
+                if scatter := _scatter_into(update.target, values):
+                    found[scatter] = "the NPU would round the rows of the state that it keeps"
+    return found
+
+
+def _scatter_into(target: Node, node: Node) -> Node | None:
+    """A scatter through which `node` holds elements of `target`."""
+    scatter = None
+    while node.op in VIEWS or node.op == "scatter":
+        scatter, node = scatter or (node if node.op == "scatter" else None), node.inputs[0]
+    return scatter if node is target else None
 
 
 def _why_not_held(constant: Node, user: Node, watched: bool) -> str | None:

@@ -1,0 +1,71 @@
+"""The caller's half of an update by rows: `passes/updates.py` says what to write, and where."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """New values for a part of one of a call's inputs."""
+
+    view: Mapping[str, Any]
+    index: tuple[Any, ...]
+    values: torch.Tensor
+
+    @property
+    def position(self) -> int:
+        return self.view["input"]
+
+    def read_from(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` is that input, or has its strides."""
+        return _view(tensor, self.view)[self.index]
+
+    def write_to(self, tensor: torch.Tensor, values: torch.Tensor | None = None) -> None:
+        values = self.values if values is None else values
+        _view(tensor, self.view)[self.index] = values.to(tensor.dtype)
+
+
+class RowWriter:
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        described = manifest.get("rows", {"writes": [], "outputs": []})
+        self._writes, self._outputs = described["writes"], described["outputs"]
+        self._updated = set(manifest["updates"])
+        self.targets = {write["target"]["input"] for write in self._writes}
+        # The positions of the other inputs that are updated. The device returns all of each.
+        self.whole = [at for at in manifest["updates"] if at not in self.targets]
+
+    def allocate(self) -> list[torch.Tensor]:
+        """The outputs that a program has for this, after its Graph's own."""
+        return [
+            torch.empty(output["shape"], dtype=getattr(torch, output["dtype"]), device="cpu")
+            for output in self._outputs
+        ]
+
+    def rows(self, inputs: Tensors, returned: Tensors) -> list[Rows]:
+        """In the order in which to write them. No input may have been written yet."""
+
+        def operand(source: Mapping[str, Any]) -> torch.Tensor:
+            if "numbers" in source:
+                return torch.tensor(source["numbers"], dtype=torch.int64, device="cpu")
+            if "output" in source:
+                return returned[source["output"]]
+            position = source["view"]["input"]
+            view = _view(inputs[position], source["view"])
+            return view.clone() if position in self._updated else view
+
+        found = []
+        for write in self._writes:
+            indices = (operand(index).expand(write["grid"]) for index in write["indices"])
+            index = (*[slice(None)] * write["axis"], *indices, ...)
+            found.append(Rows(write["target"], index, operand(write["values"])))
+        return found
+
+
+def _view(tensor: torch.Tensor, view: Mapping[str, Any]) -> torch.Tensor:
+    offset = tensor.storage_offset() + view["offset"]
+    return tensor.detach().as_strided(view["shape"], view["strides"], offset)
