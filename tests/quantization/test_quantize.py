@@ -136,14 +136,6 @@ def test_a_language_model_generates_and_its_tied_table_is_held_once(family, sche
     assert sum(weight is not None for weight, _ in forms) == {"Llama": 8, "GPT2": 5}[family]
 
 
-def test_a_fifth_of_the_weights_keep_eight_bits_at_the_ends_and_in_small_layers():
-    widths = [128] * 8 + [32] + [128] * 8
-    model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
-    quantized = npu.quantize(model, scheme="w4")
-    wide = [at for at, layer in enumerate(quantized) if layer.weight_format[:2] == I8]
-    assert wide == [0, 7, 8, 15]
-
-
 def test_pytorchs_own_encoder_is_quantized():
     model, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
     quantized = npu.quantize(model, scheme="w8")
@@ -180,9 +172,9 @@ def test_a_width_that_the_groups_do_not_divide_gets_eight_bits_and_a_warning():
 def test_zero_weights_and_copies_keep_their_meaning(scheme):
     model, x = mlp(), torch.randn(3, 64)
     nn.init.zeros_(model[0].weight[:4])
-    quantized = npu.quantize(model, [{"input": x}], scheme=scheme)
+    quantized = npu.quantize(model, [{"input": x}] * 32, scheme=scheme)
     assert error(quantized(x), model(x)) < 0.15
-    blank = npu.quantize(mlp(), [x * 2], scheme=scheme)
+    blank = npu.quantize(mlp(), [x * 2] * 32, scheme=scheme)
     blank.load_state_dict(quantized.state_dict())
     for twin in (copy.deepcopy(quantized), pickle.loads(pickle.dumps(quantized)), blank):
         assert torch.equal(twin(x), quantized(x))

@@ -27,7 +27,7 @@ def test_other_scales_or_layers_never_get_a_stale_program(device):
 
 @pytest.mark.parametrize(("device", "scheme"), [("host", "w4"), ("hexagon", "w8a8")])
 def test_a_package_holds_integers_and_computes_the_same(device, scheme, tmp_path):
-    quantized, x = npu.quantize(mlp(), examples(4, 64), scheme=scheme), torch.randn(4, 64)
+    quantized, x = npu.quantize(mlp(), examples(32, 64), scheme=scheme), torch.randn(4, 64)
     options = {"device": device}
     path = npu.export(quantized, (x,), tmp_path / "model.npu", weights="combined", options=options)
     assert set(placed()) == {"aicore"}

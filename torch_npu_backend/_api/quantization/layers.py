@@ -58,6 +58,31 @@ def is_transposed(module: nn.Module) -> bool:
     return any(k.__name__ == "Conv1D" and k.__module__.startswith("transformers.") for k in kinds)
 
 
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A float weight as a layer reads it. Those of tied layers are equal."""
+
+    parameter: Tensor
+    transposed: bool = False
+
+    @property
+    def values(self) -> Tensor:
+        """With the layer's outputs along the first axis."""
+        return self.parameter.t() if self.transposed else self.parameter
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Matrix):
+            return NotImplemented
+        return self.parameter is other.parameter and self.transposed == other.transposed
+
+    def __hash__(self) -> int:
+        return id(self.parameter)
+
+
+def matrix_of(layer: nn.Module) -> Matrix:
+    return Matrix(getattr(layer, weight_name(layer) or "weight"), is_transposed(layer))
+
+
 class QuantizedLayer(nn.Module):
     """The first base of a quantized layer's class. The second is its float class."""
 

@@ -2,9 +2,7 @@
 
 import copy
 import importlib.util
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,16 +10,18 @@ from torch import Tensor, nn
 
 from torch_npu_backend._api.quantization import scales
 from torch_npu_backend._api.quantization.calibration import calibrate, keeping_state, read_examples
-from torch_npu_backend._api.quantization.folding import fold_batch_norms
+from torch_npu_backend._api.quantization.folding import accept_folded_states, find_folds, fold
+from torch_npu_backend._api.quantization.four_bits import round_to_four_bits
 from torch_npu_backend._api.quantization.layers import (
     Activations,
+    Matrix,
     QuantizedLayer,
     Weight,
     install,
-    is_transposed,
+    matrix_of,
     weight_name,
 )
-from torch_npu_backend._api.quantization.selection import exempted, most_sensitive
+from torch_npu_backend._api.quantization.selection import exempted, warn_of
 from torch_npu_backend._base.errors import OptionError, UnsupportedError
 from torch_npu_backend._base.options import one_of
 
@@ -42,9 +42,10 @@ def quantize(
     """A copy of `model`, for inference, whose linear and convolution layers hold integers.
 
     `scheme` is "w8" or "w4" (weights only), or "w8a8" or "w8a16", which need `calibration`: tuples
-    of arguments, or dicts of keyword arguments. `exempt` names modules to leave as they are, and
-    may use `*`. `group_size` weights share a scale in "w4". `reduce_range` keeps 8-bit weights
-    within -64..63, which makes "w8a8" faster on a CPU without VNNI.
+    of arguments, or dicts of keyword arguments. In "w4" it is optional, and improves the rounding.
+    `exempt` names modules to leave as they are, and may use `*`. `group_size` weights share a scale
+    in "w4". `reduce_range` keeps 8-bit weights within -64..63, which makes "w8a8" faster on a CPU
+    without VNNI.
     """
     scheme = _check_arguments(model, scheme, group_size, reduce_range)
     bits, activation_bits = SCHEMES[scheme]
@@ -60,25 +61,24 @@ def quantize(
     with torch.no_grad():
         if examples:
             with keeping_state(model):
-                fold_batch_norms(model, layers, (each.run(model) for each in examples))
+                folds = find_folds(model, layers, (each.run(model) for each in examples))
+            if bits == 4:  # its calibration is optional, so it must not change the state's keys
+                accept_folded_states(model, folds)
+            else:
+                fold(model, folds)
         if activation_bits:
             with keeping_state(model):
                 found = calibrate(model, layers, examples, activation_bits)
             missed = [layers.pop(layer) for layer in list(layers) if layer not in found]
             if not layers:
                 raise OptionError("there is nothing to quantize: calibration called no layer")
-            _warn("stay in floats, since calibration didn't call them as layers", missed)
-        tables = _tied_tables(model, layers, spared)
-        groupable = _groupable(layers, group_size) if bits == 4 else []
-        narrow = _four_bit_layers(groupable, tables)
-
-        def round_weight(layer: nn.Module) -> Weight:
-            if layer in narrow:
-                return scales.in_groups(_outputs_first(layer), group_size)
-            rounded = scales.per_channel(_outputs_first(layer), 7 if reduce_range else 8)
-            return replace(rounded, group_size=group_size if layer in groupable else None)
-
-        _replace_weights(layers, tables, found, round_weight)
+            warn_of("stay in floats, since calibration didn't call them as layers", missed)
+        tables, wide_bits = _tied_tables(model, layers, spared), 7 if reduce_range else 8
+        rounded: dict[Matrix, Weight] = {}
+        if bits == 4:
+            tied = set(map(matrix_of, tables))
+            rounded = round_to_four_bits(model, layers, tied, examples, group_size, wide_bits)
+        _replace_weights([*layers, *tables], rounded, found, wide_bits)
     return model
 
 
@@ -135,62 +135,31 @@ def _layers(model: nn.Module, spared: set[nn.Module]) -> dict[nn.Module, str]:
             "there is nothing to quantize: the model has no Linear or convolution layer "
             "that holds floats and is not exempt"
         )
-    _warn("stay as they are, since their weights are not plain float parameters", unusual)
+    warn_of("stay as they are, since their weights are not plain float parameters", unusual)
     return layers
-
-
-def _weight(layer: nn.Module) -> Tensor:
-    return getattr(layer, str(weight_name(layer)))
-
-
-def _outputs_first(layer: nn.Module) -> Tensor:
-    return _weight(layer).t() if is_transposed(layer) else _weight(layer)
 
 
 def _tied_tables(
     model: nn.Module, layers: Iterable[nn.Module], spared: set[nn.Module]
 ) -> list[nn.Embedding]:
     """They share their layers' integers, or they would keep all the floats alive."""
-    weights = {_weight(layer) for layer in layers if not is_transposed(layer)}
+    matrices = set(map(matrix_of, layers))
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding) and m not in spared)
-    return [t for t in tables if not t.max_norm and t._parameters.get("weight") in weights]
-
-
-def _groupable(layers: Mapping[nn.Module, str], size: int) -> list[nn.Module]:
-    shapes = {layer: _outputs_first(layer).shape for layer in layers}
-    fits = {layer: len(shape) == 2 and shape[1] % size == 0 for layer, shape in shapes.items()}
-    why = f"they are convolutions, or group_size={size} doesn't divide their inputs"
-    _warn(f"have 8-bit weights, since {why}", [layers[each] for each in layers if not fits[each]])
-    return [layer for layer in layers if fits[layer]]
-
-
-def _four_bit_layers(groupable: list[nn.Module], tables: list[nn.Embedding]) -> list[nn.Module]:
-    """An error in a table goes into every layer after it, so a tied one keeps 8 bits."""
-    tied = {table.weight for table in tables}
-    others = [weight for weight in dict.fromkeys(map(_weight, groupable)) if weight not in tied]
-    wide = tied | most_sensitive(others)
-    return [layer for layer in groupable if _weight(layer) not in wide]
+    plain = (table for table in tables if not table.max_norm and "weight" in table._parameters)
+    return [table for table in plain if matrix_of(table) in matrices]
 
 
 def _replace_weights(
     layers: Iterable[nn.Module],
-    tables: list[nn.Embedding],
+    rounded: dict[Matrix, Weight],
     found: Mapping[nn.Module, Activations],
-    round_weight: Callable[[nn.Module], Weight],
+    bits: int,
 ) -> None:
-    rounded: dict[tuple[Tensor, bool], Weight] = {}  # tensors hash by identity
+    """Weights that are not `rounded` yet get `bits`, and a scale for each output."""
     for layer in layers:
-        key, seen = (_weight(layer), is_transposed(layer)), found.get(layer)
-        chosen = rounded[key] = rounded.get(key) or round_weight(layer)
+        matrix, seen = matrix_of(layer), found.get(layer)
+        chosen = rounded[matrix] = rounded.get(matrix) or scales.per_channel(matrix.values, bits)
         if seen and isinstance(bias := layer.bias, Tensor):
-            shift = scales.mean_error(_outputs_first(layer), chosen, seen.input_mean)
+            shift = scales.mean_error(matrix.values, chosen, seen.input_mean)
             layer.bias = nn.Parameter((bias - shift).to(bias.dtype), requires_grad=False)
-        install(layer, str(weight_name(layer)), chosen, seen)
-    for table in tables:
-        install(table, "weight", rounded[table.weight, False], None)
-
-
-def _warn(what: str, names: list[str]) -> None:
-    if names:
-        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        warnings.warn(f"npu.quantize: some layers {what}: {listed}", stacklevel=4)
+        install(layer, weight_name(layer) or "weight", chosen, seen)

@@ -4,16 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_npu_backend._api.quantization.layers import Range, Weight
-from torch_npu_backend._base.quantized_ops import pack
 
 TINY = torch.finfo(torch.float32).tiny
 # Values this far down are masks. They saturate, and don't stretch a range.
 MASKED = -1e8
 # 16 bits can spare one for inputs that go beyond those of calibration.
 HEADROOM = 2
-# A group's largest weight is tried at this many steps beyond the last integer.
-OVERSHOOTS = (0.0, -0.6, -0.3, 0.3, 0.6, 0.9)
-ELEMENTS_AT_ONCE = 1 << 18  # so that the search stays in the CPU's caches
 
 
 def per_channel(weight: Tensor, bits: int) -> Weight:
@@ -32,39 +28,7 @@ def per_channel(weight: Tensor, bits: int) -> Weight:
     )
     scale = scale.view(-1, *[1] * (weight.dim() - 1))
     integers = quantize_affine(weight, block, scale, zero_point, torch.int8, low, high)
-    return Weight(integers, scale, _error(integers * scale, weight), bits)
-
-
-def in_groups(weight: Tensor, size: int) -> Weight:
-    """Four bits each, packed. `size` is even, and divides the rows of the matrix `weight`."""
-    from torchao.quantization import quantize_affine
-
-    low, high = -8, 7
-    groups = weight.float().reshape(-1, size)
-    parts = groups.split(max(1, ELEMENTS_AT_ONCE // size))
-    scale = torch.cat([_best_scale(part, low, high) for part in parts])
-    zero_point = torch.zeros_like(scale, dtype=torch.int8)
-    integers = quantize_affine(groups, (1, size), scale, zero_point, torch.int8, low, high)
-    packed = pack(integers.view(weight.shape), size, low)
-    error = _error(integers * scale, groups)
-    return Weight(packed, scale.view(len(weight), -1), error)
-
-
-def _best_scale(groups: Tensor, low: int, high: int) -> Tensor:
-    """The one with the least squared error. Its sign puts a group's largest weight at `low`, the
-    longer end of the range: with so few integers, none can be left unused."""
-    least, most = groups.aminmax(dim=1, keepdim=True)
-    peak = torch.where(most > -least, most, least)
-    unit = groups / torch.where(peak == 0, 1, peak)
-    best, best_gain = torch.zeros_like(peak), torch.zeros_like(peak)
-    for overshoot in OVERSHOOTS:
-        integers = (unit * (low - overshoot)).round_().clamp_(low, high)
-        overlap = (integers * unit).sum(1, keepdim=True)
-        fitted = overlap / integers.square_().sum(1, keepdim=True).clamp_(min=1)
-        gain = fitted * overlap
-        best, best_gain = torch.where(gain > best_gain, fitted, best), gain.maximum(best_gain)
-    scale = best * peak
-    return torch.where(scale.abs() < TINY, TINY, scale)
+    return Weight(integers, scale, relative_error(integers * scale, weight), bits)
 
 
 def mean_error(weight: Tensor, rounded: Weight, input_mean: Tensor) -> Tensor:
@@ -75,7 +39,7 @@ def mean_error(weight: Tensor, rounded: Weight, input_mean: Tensor) -> Tensor:
     return (error.view(len(groups), -1, weight.shape[1]) @ groups).flatten()
 
 
-def _error(rounded: Tensor, weight: Tensor) -> float:
+def relative_error(rounded: Tensor, weight: Tensor) -> float:
     return float(rounded.sub_(weight).norm() / weight.norm().clamp(min=TINY))
 
 

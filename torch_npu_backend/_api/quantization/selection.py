@@ -1,15 +1,16 @@
-"""Which layers of a model are quantized, and which of them get more bits."""
+"""Which layers of a model are quantized, and what the user is told of the others."""
 
+import os
 import re
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from torch import Tensor, nn
+from torch import nn
 
 from torch_npu_backend._base.errors import OptionError
 from torch_npu_backend._base.options import nearest
-
-SENSITIVE_SHARE = 1 / 5
 
 
 def exempted(model: nn.Module, exempt: Iterable[str] | str | None) -> set[nn.Module]:
@@ -33,18 +34,12 @@ def exempted(model: nn.Module, exempt: Iterable[str] | str | None) -> set[nn.Mod
     return found
 
 
-def most_sensitive(weights: Sequence[Tensor]) -> set[Tensor]:
-    """Those of `weights`, which are in the model's order, where more bits do the most good.
-
-    A small layer loses about as much as a large one, and costs less to widen. The layers at a
-    model's two ends lose the most. Only shapes count, so an architecture has one layout."""
-
-    def cost(index: int) -> int:
-        return weights[index].numel() * min(index + 1, len(weights) - index)
-
-    room, chosen = SENSITIVE_SHARE * sum(weight.numel() for weight in weights), set()
-    for index in sorted(range(len(weights)), key=cost):
-        if weights[index].numel() <= room:
-            room -= weights[index].numel()
-            chosen.add(weights[index])
-    return chosen
+def warn_of(what: str, names: Sequence[str]) -> None:
+    """Points at the line that called `quantize`."""
+    if not names:
+        return
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+    folders = [os.path.dirname(frame.filename) for frame in reversed(traceback.extract_stack())]
+    # Between `quantize` and its caller is the frame of its decorator.
+    level = folders.count(folders[0]) + 2
+    warnings.warn(f"npu.quantize: some layers {what}: {listed}", stacklevel=level)
