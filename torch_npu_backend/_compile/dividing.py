@@ -17,6 +17,7 @@ from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import open_device
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import offload
+from torch_npu_backend._frontend.empties import drop_empty_parts
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import freezable
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
@@ -63,6 +64,8 @@ def divide(
     programs = Programs(device, options, job.record, job.dump, job.exports, trials)
     smallest = options.min_region_size or 1
     refused: dict[fx.Node, str] = {}
+    if device.target.few_regions:
+        drop_empty_parts(module)
     while True:  # again for as long as building moves some ops off the device
         placement = place(module, device, options, refusal, sources, refused)
         if (

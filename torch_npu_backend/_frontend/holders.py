@@ -1,5 +1,5 @@
-"""A model may reach its buffers through plain objects, as it does a cache. `torch.export` looks only
-in modules, so it would take such a buffer for a constant, and miss an assignment to it."""
+"""A model may reach its buffers through plain objects, as it does a cache. `torch.export` looks
+only in modules, so it would take such a buffer for a constant, and miss an assignment to it."""
 
 import contextlib
 import types

@@ -159,6 +159,8 @@ FAMILIES = {
             "permute": lambda x, *_: x.permute(3, 0, 2, 1).contiguous(),
             "slice": lambda x, *_: x[:, 1:, ::2, 3] + 1,
             "flip": call("flip", (1, 3)),
+            "roll": call("roll", (1, -3), (1, 3)),
+            "cat with nothing": lambda x, *_: torch.cat([torch.tensor([]), x, x[:, :0]], 1),
             "expand": lambda x, *_: x[:, :1].expand(2, 3, 9, 10).contiguous(),
             "repeat": lambda x, *_: x.repeat(2, 1, 2, 3),
             "cat": lambda x, *_: torch.cat(x.split(3, 2)[::-1], 3),

@@ -17,11 +17,11 @@ GENERATED = """
     nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d nn.functional.avg_pool2d
     nn.functional.avg_pool3d cat stack flip tril repeat constant_pad_nd diagonal_copy unfold_copy
     gather index_select scatter_add index_add index_copy index_fill slice_scatter
-    arange eye full_like
+    arange eye full_like roll
 """
 WITH_ATEN = """
     sort topk cumsum fft.rfft linalg.qr nn.functional.conv_transpose2d nn.functional.embedding_bag
-    nn.functional.max_pool2d nn.functional.batch_norm nn.functional.dropout grid_sampler_2d roll
+    nn.functional.max_pool2d nn.functional.batch_norm nn.functional.dropout grid_sampler_2d
     nn.functional.scaled_dot_product_attention nn.functional.interpolate.bilinear randn_like
 """
 OTHER_DTYPES = """

@@ -141,6 +141,22 @@ def flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
+@rearranges("roll")
+def roll(call: Call, x: Node, shifts: Sequence[Size], dims: Sequence[int]) -> Node:
+    if not dims:
+        x, dims = ops.reshape(x, (x.numel,)), [0]
+    if len(shifts) != len(dims) or not x.rank:
+        raise Unsupported("it needs a shift for each axis")
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[axis := axis_of(dim, x)]
+        if not (isinstance(size, int) and isinstance(shift, int)):
+            raise Unsupported("the axis or the shift changes between calls")
+        kept = -shift % (size or 1)
+        ends = ops.slice_axis(x, axis, kept, size - kept), ops.slice_axis(x, axis, 0, kept)
+        x = ops.concat(ends, axis)
+    return ops.reshape(x, call.shape)
+
+
 @rearranges("cat")
 def cat(call: Call, parts: Sequence[Node], dim: int) -> Node:
     # Eager skips empty vectors, whatever the rank of the others.
