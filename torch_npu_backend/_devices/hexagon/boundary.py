@@ -26,7 +26,9 @@ class Input:
 
     def clamped(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor, levels = tensor.detach(), self.limits.mask_levels
-        return torch.from_numpy(clamp_mask(tensor.float().numpy(), levels)) if levels else tensor
+        if not levels:
+            return tensor
+        return torch.from_numpy(clamp_mask(tensor.float().numpy(), levels, self.limits.sole_ranges))
 
     def narrowed(self, tensor: torch.Tensor) -> np.ndarray:
         narrowed = tensor.to(self.dtype, memory_format=torch.contiguous_format)

@@ -23,6 +23,7 @@ class Limits:
     is_whole: bool
     run: int  # no run of this many elements may be too small for float16, unless it is zeros
     is_compared_with_zero: bool = False  # so no element may round to zero
+    sole_ranges: Sequence[Sequence[float]] = ()  # for `clamp_mask`
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,16 @@ class RangeCheck:
         return any(not (measured[2 * at] or measured[2 * at + 1]) for at in self.zero_with)
 
 
-def clamp_mask(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+def clamp_mask(
+    values: np.ndarray, levels: Sequence[float], sole_ranges: Sequence[Sequence[float]]
+) -> np.ndarray:
+    """A mask that has just one finite number, between a range's two ends, takes its level."""
     masked, absorbing, hidden = map(np.float32, levels)
-    finite = np.where(values <= ABSORBS, absorbing, np.maximum(values, masked))
+    numbers = values[(values < masked) & (values > -np.inf)]
+    level = masked
+    if numbers.size and (number := numbers.min()) == numbers.max():
+        level = np.float32(
+            next((to for low, high, to in sole_ranges if low < number < high), masked)
+        )
+    finite = np.where(values <= ABSORBS, absorbing, np.where(values < masked, level, values))
     return np.where(values == -np.inf, hidden, finite)

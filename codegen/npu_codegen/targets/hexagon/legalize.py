@@ -63,10 +63,11 @@ def legalize(graph: Graph, watched: bool = True) -> Legal:
             position in masked.whole_inputs,
             underflow.runs.get(position, node.numel),
             node in compared,
+            masked.sole_ranges.get(position, ()),
         )
         for position, node in enumerate(masked.graph.inputs)
     ]
-    demands = [*overflow_demands(masked), *underflow.demands] if watched else []
+    demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
     graph, checks, measures = measure(masked.graph, demands)
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
     return Legal(compute_in(_apply([use_formula], graph), COMPUTE_TYPES), limits, checks, measures)

@@ -14,19 +14,30 @@ from npu_codegen.analysis.constants import compact, find_constants, is_constant,
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, rebuild, users_of
-from npu_codegen.ir.ops import VIEWS, pointwise, where
+from npu_codegen.ir.ops import pointwise, where
 from npu_codegen.targets.hexagon.checks import ABSORBS
 from npu_codegen.targets.hexagon.half import LARGEST_HALF
+from npu_codegen.targets.hexagon.masked_rows import (
+    COARSE_STEP,
+    FINE_STEP,
+    MASKED,
+    SELECTIONS,
+    SoleMask,
+    find_sole_masks,
+)
+from npu_codegen.targets.hexagon.measure import Demand
 
 # Eager treats a row that is masked whole in three ways, so clamping keeps three kinds apart.
-MASKED = -4096  # an ordinary number, which leaves a row's differences as they are
+# MASKED stands for an ordinary number, and the CPU takes a row that has nothing else.
 ABSORBING = -20000  # from ABSORBS down, as finfo.min: it rounds them away, and weights are equal
 HIDDEN = -30000  # -inf: attention gives zeros, and a plain softmax NaN
 LEVELS = (MASKED, ABSORBING, HIDDEN)
+# For a sole mask (see `masked_rows`) that keeps a row's differences, or rounds small ones away.
+KEEPING, ROUNDING = MASKED - 4, ABSORBING - 16
 # Thresholds that still tell the kinds apart after scores from MASKED to -MASKED / 2 are added.
 ABOVE_ABSORBING, BELOW_ABSORBING, ABOVE_HIDDEN = -17000, -24576, -26000
 
-SELECTIONS = VIEWS | {"cast", "where", "maximum", "minimum", "concat", "gather"}
+NOT_ROUNDED_AWAY = "a row is masked whole, by a number that only partly rounds its scores away"
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class Masked:
     graph: Graph
     inputs: list[int]  # that the caller must clamp
     whole_inputs: list[int]  # that must hold whole numbers, since a mask is multiplied by them
+    sole_ranges: dict[int, list[tuple[float, float, float]]]  # by input, for `clamp_mask`
+    demands: list[Demand]
 
 
 def exceeds(largest: Node, level: float) -> Node:
@@ -54,7 +67,7 @@ def hide(scores: Node, mask: Node) -> Node:
 
 def _only_hides(mask: Node) -> bool:
     if is_constant(mask):
-        values = compact(value_of(mask))
+        values = compact(value_of(mask)).astype(np.float32)
         return bool(((values == 0) | (values <= ABSORBS)).all())
     parts = [source for source in mask.inputs if source.dtype in FLOATS]
     return mask.op in SELECTIONS and bool(parts) and all(map(_only_hides, parts))
@@ -66,8 +79,11 @@ def clamp_masks(graph: Graph) -> Masked:
     # The nodes that may hold a clamped value, and whether that may be an absorbing one.
     absorbing = dict.fromkeys(inputs, True)
     whole: set[Node] = set()
+    soles, demands = find_sole_masks(graph, masks, constants), []
+    by_source = {sole.source: sole for sole in soles.values()}
+    keeping = {sole.total: sole for sole in soles.values() if sole.keeps_scores}
 
-    def clamp(old: Node, node: Node, _: Mapping[Node, Node]) -> Node:
+    def clamp(old: Node, node: Node, new: Mapping[Node, Node]) -> Node:
         if old in constants:
             return node
         operands, kinds = list(node.inputs), []
@@ -75,28 +91,74 @@ def clamp_masks(graph: Graph) -> Masked:
             if source in absorbing:
                 kinds.append(absorbing[source])
             elif source in constants and source.dtype in FLOATS and _absorbs(old, source, masks):
-                values = compact(value_of(source))
+                values = compact(value_of(source)).astype(np.float32)
                 if values.min() < MASKED:
-                    operands[at] = _clamped(operands[at])
-                    kinds.append(bool(((values <= ABSORBS) & (values > -np.inf)).any()))
+                    level = _level_of(by_source.get(source))
+                    operands[at] = _clamped(operands[at], level)
+                    absorbs = ((values <= ABSORBS) & (values > -np.inf)).any()
+                    kinds.append(level == ROUNDING or bool(absorbs))
                     if old.op == "mul":
                         whole.update(_inputs_to_be_whole(old.inputs[1 - at]) or ())
+                    if old.op == "mul" and level == ROUNDING and masks[old]:
+                        # A multiple of it would be taken for -inf.
+                        keep = operands[1 - at]
+                        demands.append(Demand(keep, NOT_ROUNDED_AWAY, old.origin, high=1))
+        if sole := keeping.get(old):
+            operands[sole.mask_at] = _without_whole_rows(operands[sole.mask_at])
         node = Node(node.op, tuple(operands), node.type, node.attrs)
         if not kinds or node.dtype not in FLOATS:
             return node
         if node.op == "softmax":
+            if (sole := soles.get(old)) and 0 < sole.rounds_away < math.inf:
+                demands.append(_demand_small_scores(old, sole, new))
             return _with_equal_weights(node) if any(kinds) else node
         absorbing[old] = any(kinds) and not _is_scaling(old)
         # The sum of two masks is raised to HIDDEN, so that adding a third can't overflow.
         return pointwise("maximum", node, HIDDEN) if node.op == "add" and kinds[1:] else node
 
     clamped = rebuild(graph, clamp)
-    return Masked(clamped, *(sorted(map(graph.inputs.index, nodes)) for nodes in (inputs, whole)))
+    to_clamp, to_be_whole = (sorted(map(graph.inputs.index, nodes)) for nodes in (inputs, whole))
+    ranges = {at: _ranges(by_source[x]) for at, x in enumerate(graph.inputs) if x in by_source}
+    return Masked(clamped, to_clamp, to_be_whole, ranges, demands)
 
 
-def _clamped(mask: Node) -> Node:
+def _level_of(sole: SoleMask | None) -> int:
+    if sole and sole.keeps_scores:
+        return KEEPING
+    return ROUNDING if sole and sole.rounds_away else MASKED
+
+
+def _ranges(sole: SoleMask) -> list[tuple[float, float, float]]:
+    keeping = [(sole.below(2 * FINE_STEP), MASKED, KEEPING)] if sole.keeps_scores else []
+    return [*keeping, (ABSORBS, sole.below(COARSE_STEP), ROUNDING)]
+
+
+def _without_whole_rows(mask: Node) -> Node:
+    """A number that is added to all of a row changes no weight, but would cost float16's digits."""
+    small = ops.unexpanded(mask)
+    if is_constant(small) and (value_of(small).max(-1) != KEEPING).all():
+        return mask
+    is_whole_row = pointwise("eq", ops.reduce(small, "maximum", [small.rank - 1]), KEEPING)
+    return ops.expand(where(is_whole_row & pointwise("eq", small, KEEPING), 0, small), mask.shape)
+
+
+def _demand_small_scores(softmax: Node, sole: SoleMask, new: Mapping[Node, Node]) -> Demand:
+    """A row that is masked whole gets equal weights, which is right if its scores were small."""
+    assert sole.total
+    x, scores = new[softmax.inputs[0]], new[sole.total.inputs[1 - sole.mask_at]]
+    largest = ops.reduce(pointwise("abs", scores), "maximum", [scores.rank - 1])
+    ordinary = exceeds(ops.reduce(x, "maximum", [x.rank - 1]), ABOVE_ABSORBING)
+    largest = where(ops.reshape(ordinary, largest.shape), 0, largest)
+    if sole.number is None:  # in this call it may be finfo.min, which rounds all away
+        mask = ops.cast(new[sole.source], DType.f32)
+        rounds = ops.cast(pointwise("eq", mask, ROUNDING), DType.f32)
+        largest = largest * ops.reshape(ops.reduce(rounds, "maximum", range(mask.rank)), (1,))
+    return Demand(largest, NOT_ROUNDED_AWAY, softmax.origin, high=0.98 * sole.rounds_away)
+
+
+def _clamped(mask: Node, level: int) -> Node:
     wide = ops.cast(mask, DType.f32)
-    finite = where(wide <= ABSORBS, ABSORBING, pointwise("maximum", wide, MASKED))
+    finite = where(wide <= ABSORBS, ABSORBING, where(wide < MASKED, level, wide))
     held = ops.cast(where(wide > -math.inf, finite, HIDDEN), mask.dtype)
     return Node(held.op, held.inputs, held.type, {"clamped": True})
 
