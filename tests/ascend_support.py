@@ -17,6 +17,8 @@ LIBRARY_OPS |= {
     "aclnnIndexSelect",
     "aclnnIndexCopy",
     "aclnnInplaceCopy",
+    "aclnnInplaceIndexCopy",
+    "aclnnInplaceScatterUpdate",
 }
 
 

@@ -85,6 +85,25 @@ def index_copy(self: In, dim: int, index: In, source: In, out: Out):
     return self.index_copy(dim, index, source)
 
 
+def index_copy_in_place(self: Out, dim: int, index: In, source: In):
+    require(index.dim() <= 1 and source.dtype == self.dtype, "a bad index or source")
+    # Of two writes to one row either may win, so here the first does, unlike in PyTorch.
+    return self.index_copy(dim, index.flip(0), source.flip(dim))
+
+
+def scatter_update(data: Out, indices: In, updates: In, axis: int):
+    types = (torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32)
+    require(data.dtype == updates.dtype and data.dtype in types, "an unexpected type")
+    require(data.dim() == updates.dim() == 4 and axis in (-1, -2), "an unexpected rank or axis")
+    require(indices.shape == updates.shape[:1], "each item of the batch needs one position")
+    result = data.clone()
+    for item, start in enumerate(indices.tolist()):
+        part = result[item].narrow(axis, start, updates.shape[axis])
+        require(start >= 0 and part.shape == updates.shape[1:], "the update doesn't fit")
+        part.copy_(updates[item])
+    return result
+
+
 def matmul(self: In, mat2: In, out: Out, cube: Int8):
     return torch.matmul(*_for_cube(cube, self, mat2))
 
@@ -197,6 +216,8 @@ OPERATORS = {
     "aclnnSWhere": where,
     "aclnnIndexSelect": index_select,
     "aclnnIndexCopy": index_copy,
+    "aclnnInplaceIndexCopy": index_copy_in_place,
+    "aclnnInplaceScatterUpdate": scatter_update,
     "aclnnMatmul": matmul,
     "aclnnConvolution": convolution,
     "aclnnMaxPool": max_pool,

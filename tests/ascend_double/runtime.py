@@ -40,7 +40,8 @@ class Runtime(Library):
     def __init__(self):
         self.chip, self.devices, self.mode = b"Ascend910B3", 1, INF_NAN
         self.machine, self.handles = Machine(), {}
-        self.calls, self.violations, self.uploaded = Counter(), [], 0
+        self.calls, self.violations = Counter(), []
+        self.uploaded = self.downloaded = 0  # bytes
         self.kernels = []  # those that ran
         self.failing = None  # a function's name, and which of its calls from now on is to fail
         self.failing_work = False
@@ -139,6 +140,7 @@ class Runtime(Library):
         memory = self.machine.touch_from_host(Span(device, device + count), uploads).ctypes.data
         ctypes.memmove(*((memory, host) if uploads else (host, memory)), count)
         self.uploaded += count * uploads
+        self.downloaded += count * (not uploads)
 
     def aclrtCreateStream(self, out):
         self._new("stream", Stream(self.mode == SATURATION), out)

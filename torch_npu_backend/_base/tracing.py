@@ -50,13 +50,14 @@ def span(
     kind: str,
     name: str,
     origins: Sequence[dict[str, str]] = (),
-    bytes_moved: int = 0,
+    bytes_moved: int | Callable[[], int] = 0,
     mode: str = "cpu",
 ) -> Iterator[None]:
+    """`bytes_moved` is a function if it is known only at the end."""
     start = time.perf_counter_ns()
     yield
     if recordings:
-        made = Span(
-            kind, name, start, time.perf_counter_ns() - start, origins, 0, 0, bytes_moved, mode
-        )
+        duration = time.perf_counter_ns() - start
+        moved = bytes_moved() if callable(bytes_moved) else bytes_moved
+        made = Span(kind, name, start, duration, origins, 0, 0, moved, mode)
         record(lambda: [made])

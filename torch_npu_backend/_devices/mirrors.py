@@ -40,7 +40,7 @@ class Mirrors:
         if (mirror := views.get(key)) is None:
             # Otherwise a slice that moves along its storage would leave a copy at each place.
             for other, old in list(views.items()):
-                if stamp is None or old.stamp != stamp:
+                if old.copy is not None and (stamp is None or old.stamp != stamp):
                     views.pop(other, None)
             mirror = views[key] = Mirror()
         if mirror.stamp != stamp:

@@ -25,6 +25,12 @@ class Rows:
         """`tensor` is that input, or has its strides."""
         return _view(tensor, self.view)[self.index]
 
+    def collide_in(self, tensor: torch.Tensor) -> bool:
+        """After they are written: whether different values were meant for one place."""
+        if all(index.numel() == 1 for index in self.index if isinstance(index, torch.Tensor)):
+            return False
+        return bool((self.read_from(tensor) != self.values).any())
+
     def write_to(self, tensor: torch.Tensor, values: torch.Tensor | None = None) -> None:
         values = self.values if values is None else values
         _view(tensor, self.view)[self.index] = values.to(tensor.dtype)

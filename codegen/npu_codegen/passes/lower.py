@@ -66,8 +66,9 @@ def lower(graph: Graph, own_ops: Mapping[str, Lowering] | None = None) -> Kernel
     return KernelList(values.kernels, inputs, outputs, values.constants, graph.symbols)
 
 
-def _scattered_in_place(graph: Graph, users: dict[Node, list[Node]]) -> set[Node]:
+def scattered_in_place(graph: Graph) -> set[Node]:
     """Scatters that update an input whose old value nothing else reads, such as a KV cache."""
+    users = users_of(graph) if graph.updates else {}
     return {
         update.value
         for update in graph.updates
@@ -90,7 +91,7 @@ def _checks_first(graph: Graph, in_place: set[Node]) -> list[Node]:
 
 def _lower_nodes(stored: Mapping[str, Lowering], values: Values, graph: Graph) -> None:
     shared, users = shared_nodes(graph), users_of(graph)
-    in_place = _scattered_in_place(graph, users)
+    in_place = scattered_in_place(graph)
     for node in _checks_first(graph, in_place):
         if node.op == "constant":
             buffer = values.constants.setdefault(node.attrs["blob"], Buffer(node.dtype))

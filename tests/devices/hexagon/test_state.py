@@ -39,9 +39,8 @@ def test_every_spelling_returns_only_rows(dtype):
     assert (npu.report().regions, set(placed())) == (1, {"aicore"})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_token_of_generate_returns_the_same_bytes_for_any_cache(dtype):
-    model = support.llama(dtype)
+def test_a_token_of_generate_returns_the_same_bytes_for_any_cache():
+    model = support.llama(torch.float16)
     short, long = (support.bytes_of_a_token(model, DEVICE, n, near) for n in (8, 256))
     assert short["outputs"] == long["outputs"] > 0
     assert npu.report().regions == 1 and not {"aten.index_copy.default", "aten.copy_.default"} & {

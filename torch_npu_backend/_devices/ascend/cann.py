@@ -103,6 +103,12 @@ def keeping_context(acl: ctypes.CDLL) -> Iterator[None]:
             _call(acl, "aclrtSetCurrentContext", previous)
 
 
+def call_on_card(session: Session, function: str, *arguments: object) -> None:
+    with keeping_context(session.acl):
+        _call(session.acl, "aclrtSetCurrentContext", ctypes.c_void_p(session.context))
+        _call(session.acl, function, *arguments)
+
+
 @functools.cache
 def _start(cann: Cann) -> Session:
     libraries = [library for pattern in LIBRARIES for library in _load(cann, pattern)]

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import os
 import re
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.float_status import note_overflow
-from torch_npu_backend._base.memory import const_data_ptr
+from torch_npu_backend._base.memory import addresses_of, const_data_ptr
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._devices.ascend.cann import (
     CHIPS,
@@ -24,13 +25,18 @@ from torch_npu_backend._devices.ascend.cann import (
     keeping_context,
     require_same_process,
 )
+from torch_npu_backend._devices.ascend.resident import Patched, bring_up_to_date
 from torch_npu_backend._devices.contract import Fault, Rejected
+from torch_npu_backend._devices.mirrors import Mirror, mark_current_after_writes, mirrors_of
+from torch_npu_backend._devices.rows import RowWriter
 
 Pointer = ctypes.c_void_p
 Integer = ctypes.c_int64
 # The statuses with which an aclnn op turns down its arguments. The second has other causes too,
 # such as a missing package of operators.
 INVALID_PARAMETER, UNSUPPORTED_INSIDE = "161002", "561103"
+
+_turn = threading.RLock()  # programs share the state on the card
 
 
 class RejectedByLibrary(Rejected, DeviceError):
@@ -70,6 +76,9 @@ class AscendExecutable:
         binaries: Mapping[str, bytes],
     ) -> None:
         self._manifest, self._session, self._runtime = artifact.manifest, session, runtime
+        self._writer, self._mirrors = RowWriter(self._manifest), mirrors_of(session)
+        self._mirrored = self._manifest.get("mirrored", [])
+        self._patched: dict[int, Patched] = {}
         runtime.npu_load.restype, runtime.npu_run.restype = Pointer, Integer
         constants = [(n, artifact.files[f"constants/{n}"]) for n in self._manifest["constants"]]
         blobs = [Blob(n.encode(), data, len(data)) for n, data in (*binaries.items(), *constants)]
@@ -97,12 +106,44 @@ class AscendExecutable:
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
         require_same_process(self._session)
-        # Inputs are written last, so that a call that fails changes none.
-        targets = [inputs[position].detach() for position in self._manifest["updates"]]
-        updates = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in targets]
+        with _turn:
+            mirrors = {at: self._mirrors.of(inputs[at]) for at in self._mirrored}
+            addresses = self._send(inputs, mirrors)
+            # The card writes to these as it goes, so after a failure they are sent again.
+            for position in self._writer.targets & mirrors.keys():
+                mirrors[position].stamp = None
+            # Inputs are written last, so that a call that fails changes none.
+            targets = [inputs[position].detach() for position in self._writer.whole]
+            updates = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in targets]
+            returned = self._writer.allocate()
+            fetched = self._run(addresses, [*outputs, *returned, *updates])
+            with tracing.span("copy", "outputs", bytes_moved=fetched):
+                for rows in self._writer.rows(inputs, returned):
+                    rows.write_to(inputs[rows.position])
+                    if rows.collide_in(inputs[rows.position]):  # the card may have kept another
+                        mirrors.pop(rows.position, None)
+                for target, update in zip(targets, updates, strict=True):
+                    target.copy_(update)
+                mark_current_after_writes(mirrors, inputs, self._manifest["updates"])
+
+    def _send(self, inputs: Sequence[torch.Tensor], mirrors: Mapping[int, Mirror]) -> list[int]:
+        """Each input's address: on the card if it stays there, and else in the CPU's memory."""
+        addresses, sent = list(map(const_data_ptr, inputs)), self._manifest.get("sent_bytes", 0)
+        with tracing.span("copy", "inputs", bytes_moved=lambda: sent):
+            for at, mirror in mirrors.items():
+                sent += bring_up_to_date(mirror, inputs[at], self._session)
+                addresses[at] = mirror.copy.address
+            for at in self._manifest.get("patched", ()):
+                if at not in self._patched:
+                    self._patched[at] = Patched(self._session, inputs[at])
+                sent += self._patched[at].bring_up_to_date(inputs[at])
+                addresses[at] = self._patched[at].memory.address
+        return addresses
+
+    def _run(self, inputs: list[int], results: list[torch.Tensor]) -> int:
+        """Returns the bytes fetched."""
         checks = torch.empty(self._manifest["checks"], dtype=torch.float32, device="cpu")
-        addresses = list(map(const_data_ptr, inputs))
-        addresses += [x.data_ptr() for x in (*outputs, *updates, *checks)]
+        addresses = inputs + [x.data_ptr() for x in (*results, *checks)]
         blocking = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
         report = Report()
         span = tracing.span("aicore", "acl_tasks", self._manifest["origins"], mode="hardware")
@@ -119,8 +160,7 @@ class AscendExecutable:
             raise Fault("an index is out of range", IndexError)
         if overflow >= 0:
             note_overflow(self._origin(self._manifest["tasks"][overflow]))
-        for target, update in zip(targets, updates, strict=True):
-            target.copy_(update)
+        return sum(len(addresses_of(x)) for x in (*results, checks))
 
     def _failure(self, report: Report) -> str:
         problem = report.problem()

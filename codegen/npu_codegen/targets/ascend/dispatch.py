@@ -17,10 +17,10 @@ from npu_codegen.passes.fuse import fuse
 from npu_codegen.passes.layout import arrange
 from npu_codegen.passes.lower import lower
 from npu_codegen.passes.values import temporary
+from npu_codegen.targets.ascend.in_place import lower_in_place
 from npu_codegen.targets.ascend.mlir import Source, render_nest, varying_axes
+from npu_codegen.targets.ascend.target import BLOCK_BYTES
 from npu_codegen.targets.ascend.unfused import copy, unfused, view_of
-
-BLOCK_BYTES = 32  # the unit of a vector core's memory
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def dispatch(
 
     `accepted` tells which sources Huawei's compiler takes.
     """
-    lowered = forward_outputs(fuse(lower(graph)))
+    lowered = forward_outputs(fuse(lower(graph, {"aclnn_in_place": lower_in_place})))
     nests = {k: [arrange(_in_float32(nest)) for nest in k.nests] for k in lowered.kernels}
     candidates = {nest: _fused(nest) for own in nests.values() for nest in own}
     sources = list(dict.fromkeys(fused.source for fused in candidates.values() if fused))

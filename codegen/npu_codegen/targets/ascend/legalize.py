@@ -1,30 +1,35 @@
 """Rewrites a Graph into library calls and the few primitives that both kernels and `aclnn` have."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from npu_codegen.analysis.constants import FUNCTIONS, NUMPY_TYPES, compact, is_constant, value_of
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import ROW_OPS
 from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Graph, Node, Output, TensorType, rebuild, rewrite, users_of
+from npu_codegen.ir.graph import Graph, Node, Output, TensorType, Update, rebuild, rewrite, users_of
 from npu_codegen.ir.sizes import dense_strides
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import clamp_indices
 from npu_codegen.passes.simplify import simplify
+from npu_codegen.targets.ascend.in_place import scatter_in_place
 from npu_codegen.targets.ascend.library import as_calls, call, split_unfit_attention
 from npu_codegen.targets.ascend.target import OPS
 
 
-def legalize(graph: Graph, cube: int, separate_ops: bool = False) -> Graph:
-    """The result writes to no input. Its outputs are the Graph's, then the updates' values, then
-    numbers that are not zero if an index was out of range.
+def legalize(
+    graph: Graph, cube: int, separate_ops: bool = False, on_card: Sequence[Update] = ()
+) -> Graph:
+    """The result writes to inputs only for the updates `on_card`. Its outputs are the Graph's, then
+    the values of the Graph's updates, then numbers that are not zero if an index was out of range.
 
     With `separate_ops`, no kernel computes the floats of two of the user's ops.
     """
     updates = [Output(u.value, dense_strides(u.value.shape)) for u in graph.updates]
-    graph = Graph(graph.inputs, graph.outputs + updates)
+    graph = Graph(graph.inputs, graph.outputs + updates, list(on_card))
     graph = clamp_indices(_separate(graph) if separate_ops else graph, DType.f32)
-    graph = rewrite(graph, split_unfit_attention)
+    graph = rewrite(scatter_in_place(graph), split_unfit_attention)
     graph = rewrite(graph, lambda node: as_calls(node, cube))
     graph = rewrite(graph, lambda node: spell_out(node, OPS))
     return simplify(rewrite(graph, _fold))

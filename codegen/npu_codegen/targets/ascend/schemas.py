@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npu_codegen.ir.graph import Node
+from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.schemas import Types, require, schema
 from npu_codegen.targets.ascend.signatures import SIGNATURES
 
@@ -18,3 +18,12 @@ def _aclnn(
     fits = len(inputs) + len(types) + len(settings) == len(parameters)
     require(fits and settings.keys() <= set(parameters), f"{name} takes {parameters}")
     return types
+
+
+@schema("aclnn_in_place")
+def _in_place(
+    node: Node, target: Node, *operands: Node, name: str, settings: Mapping[str, Any]
+) -> TensorType:
+    """A call that writes into `target`, a view of an input that nothing else reads."""
+    _aclnn(node, *operands, name=name, settings=settings, types=(target.type,))
+    return target.type

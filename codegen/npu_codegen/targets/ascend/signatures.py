@@ -68,6 +68,12 @@ SIGNATURES = {
         "aclnn_index_select.h", {"self": IN, "dim": INT64, "index": IN, "out": OUT}
     ),
     "aclnnInplaceCopy": Signature("aclnn_copy.h", {"selfRef": OUT, "src": IN}),
+    "aclnnInplaceIndexCopy": Signature(
+        "aclnn_index_copy.h", {"selfRef": OUT, "dim": INT64, "index": IN, "source": IN}
+    ),
+    "aclnnInplaceScatterUpdate": Signature(
+        "aclnn_scatter_update.h", {"data": OUT, "indices": IN, "updates": IN, "axis": INT64}
+    ),
     "aclnnLeTensor": Signature("aclnn_le_tensor.h", BINARY),
     "aclnnLog": Signature("aclnn_log.h", UNARY),
     "aclnnLogicalAnd": Signature("aclnn_logical_and.h", BINARY),

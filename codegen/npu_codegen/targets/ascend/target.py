@@ -7,6 +7,8 @@ from npu_codegen.ir.opset import OpSet
 from npu_codegen.ir.sizes import Shape
 from npu_codegen.targets.target import Limit, Target
 
+BLOCK_BYTES = 32  # the unit of a vector core's memory
+
 ARITHMETIC = {"add", "sub", "mul", "abs", "maximum", "minimum", "reduce"}
 ON_INTEGERS = ARITHMETIC | {"cast", "where", "eq", "ne", "lt", "le"}
 

@@ -1,7 +1,7 @@
 """A Program as C++ for `native/runtime.cpp`: a function for each kernel, and the table of tasks."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from npu_codegen.targets.ascend.dispatch import padded
 from npu_codegen.targets.ascend.signatures import SIGNATURES
 
 NATIVE = Path(__file__).with_name("native")
+ON_CARD = "Port::kOnCard"
 
 DTYPES = {
     DType.bool: "ACL_BOOL",
@@ -84,8 +85,18 @@ def _setting(value: Any, type: str) -> str:
     return str(int(value))
 
 
-def render_task_code(program: Program, graph: Graph) -> str:
-    """The arena holds the planned temporaries, and then the inputs and outputs of `graph`."""
+def input_bytes(program: Program, graph: Graph) -> list[int]:
+    """What the card needs of each input: nothing, if no task uses it."""
+    used = {slot for task in program.tasks for slot in task.arguments}
+    return [
+        extent(x.shape, x.attrs["strides"]) * item_bytes(x.dtype) if slot in used else 0
+        for slot, x in enumerate(graph.inputs)
+    ]
+
+
+def render_task_code(program: Program, graph: Graph, on_card: Container[int] = ()) -> str:
+    """The arena holds the planned temporaries, and then the inputs and outputs of `graph`. The
+    inputs at the positions `on_card` have memory of their own."""
     launched = list(dict.fromkeys(entry.op for entry in program.registry))
     operators = [name for name in launched if name in SIGNATURES]
     binaries = [name for name in launched if name not in SIGNATURES]
@@ -97,18 +108,15 @@ def render_task_code(program: Program, graph: Graph) -> str:
     for entry in program.registry:
         lines += ["", f"void {entry.name}(Launcher& at) {{", entry.code, "}"]
 
-    used = {slot for task in program.tasks for slot in task.arguments}
-    sizes = [
-        extent(x.shape, x.attrs["strides"]) * item_bytes(x.dtype) if slot in used else 0
-        for slot, x in enumerate(graph.inputs)
-    ]
+    sizes = [0 if slot in on_card else n for slot, n in enumerate(input_bytes(program, graph))]
     sizes += [extent(o.value.shape, o.strides) * item_bytes(o.value.dtype) for o in graph.outputs]
     *offsets, end = itertools.accumulate(map(padded, sizes), initial=program.memory.nbytes)
+    places = [ON_CARD if slot in on_card else offset for slot, offset in enumerate(offsets)]
     starts = itertools.accumulate((len(task.arguments) for task in program.tasks), initial=0)
     tables: dict[tuple[str, str], list[Any]] = {
         ("const char*", "kOperators"): [f'"{name}"' for name in operators],
         ("const char*", "kBinaries"): [f'"{name}"' for name in binaries],
-        ("Port", "kPorts"): list(map(_braced, zip(offsets, sizes, strict=True))),
+        ("Port", "kPorts"): list(map(_braced, zip(places, sizes, strict=True))),
         ("int64_t", "kTemporaries"): list(program.memory.offsets.values()),
         ("Task", "kTasks"): [
             f"{{Task::k{task.kind.title()}, {task.stream}, {task.target}, "

@@ -67,6 +67,7 @@ struct Task {
 
 // The place in the arena of an input or an output. An input that nothing reads has no bytes.
 struct Port {
+  static constexpr int64_t kOnCard = -1;  // the caller gives an address in the device's memory
   int64_t offset, bytes;
 };
 

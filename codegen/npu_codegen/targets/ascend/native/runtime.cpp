@@ -26,7 +26,8 @@ class Run final : public Launcher {
   int64_t execute(char* const* host, bool blocking) {
     const size_t count = program_.tasks.size();
     const size_t status_bytes = loaded_.watches_overflow ? count * kStatusBytes : 0;
-    char* const statuses = fill_table(program_.arena_bytes + status_bytes) + program_.arena_bytes;
+    char* const arena = fill_table(host, program_.arena_bytes + status_bytes);
+    char* const statuses = arena + program_.arena_bytes;
     copy_ports(host, 0, program_.inputs, ACL_MEMCPY_HOST_TO_DEVICE);
     queued_ = true;
     if (status_bytes) NPU_CHECK(aclrtResetOverflowStatus, loaded_.streams[0]);
@@ -95,13 +96,16 @@ class Run final : public Launcher {
 
  private:
   // Another program may have moved the arena since the last call. Returns it.
-  char* fill_table(size_t bytes) {
+  char* fill_table(char* const* host, size_t bytes) {
     std::unique_ptr<Memory>& arena = loaded_.shared->arena;
     if (!arena || arena->bytes < bytes) {
       arena.reset();
       arena = std::make_unique<Memory>(bytes);
     }
-    for (const Port& port : program_.ports) table_.push_back(arena->address + port.offset);
+    for (const Port& port : program_.ports) {
+      char* const given = host[table_.size()];
+      table_.push_back(port.offset == Port::kOnCard ? given : arena->address + port.offset);
+    }
     for (const auto& constant : loaded_.constants) table_.push_back(constant->address);
     for (int64_t offset : program_.temporaries) table_.push_back(arena->address + offset);
     return arena->address;
