@@ -9,6 +9,12 @@ from torch import nn
 import torch_npu_backend as npu
 from quantization_support import error, examples
 from support import compiled, placed
+from torch_npu_backend._devices.host import generate
+
+
+@pytest.fixture(autouse=True)
+def without_vnni(monkeypatch):
+    monkeypatch.setattr(generate, "has_vnni", lambda: False)
 
 
 class Gated(nn.Module):
@@ -54,6 +60,17 @@ def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
         nn.Sequential(*layers), calibration, scheme="w8a8", reduce_range=reduce_range
     )
     assert formats_used(model, calibration[0][0], tmp_path) == {"Int8", format}
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_what_is_built_for_vnni_multiplies_whole_bytes_on_any_cpu(rows, monkeypatch, tmp_path):
+    monkeypatch.setattr(generate, "has_vnni", lambda: True)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.Flatten(), nn.Linear(8 * 5 * 5, 24))
+    for layer in model[::2]:  # the largest products, which would saturate in pairs
+        layer.weight.data.sign_()
+    x = torch.randn(rows, 4, 5, 5).sign()
+    model = npu.quantize(model, [(x,)], scheme="w8a8")
+    assert formats_used(model, x, tmp_path) == {"FullUint8Input"}
 
 
 def test_without_freezing_the_integers_are_read_in_place(tmp_path):

@@ -107,9 +107,12 @@ void check_uint8_input(i64 m, i64 n, i64 words) {
   const i64 k = 4 * words;
   const bool extreme = one_in(8);
   auto a = filled<u8>(m * k, [&](i64) { return extreme ? 255 : between(0, 255); });
-  auto values = filled<i8>(k * n, [&](i64) { return extreme ? -64 : between(-64, 63); });
-  Packed packed(kUint8Input, 32, values.data(), 1, k, n, 4);
-  compare_product(a.data(), m, words, {kUint8Input, words, n, packed.data}, 0,
+  const bool full = one_in(2);
+  const i64 low = full ? -128 : -64;
+  const Format& format = full ? kFullUint8Input : kUint8Input;
+  auto values = filled<i8>(k * n, [&](i64) { return extreme ? low : between(low, -1 - low); });
+  Packed packed(format, 32, values.data(), 1, k, n, 4);
+  compare_product(a.data(), m, words, {format, words, n, packed.data}, 0,
                   [&](i64, i64 row, i64 column) {
                     double sum = 0;
                     for (i64 i = 0; i < k; i++) sum += a[row * k + i] * values[i * n + column];

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from npu_codegen.ir.dtypes import item_bytes
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.ops import Function
@@ -22,7 +24,7 @@ from torch_npu_backend._devices.toolchain import CORES
 
 def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
     """With frozen weights, the artifact also holds the program that prepares them."""
-    split = prepare_weights(graph, _frozen(graph, options), options.precision == "fp16")
+    split = prepare_weights(graph, _frozen(graph, options), options.precision == "fp16", has_vnni())
     main = _artifact_of(split.main, options.streams, dump)
     main.manifest["updates"] = [graph.inputs.index(update.target) for update in graph.updates]
     if not split.preparation:
@@ -38,6 +40,10 @@ def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
     nested = {"positions": split.positions, "values": values, "manifest": preparation.manifest}
     files = {PREPARATION + name: data for name, data in preparation.files.items()}
     return Artifact(main.manifest | {"preparation": nested}, main.files | files)
+
+
+def has_vnni() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
 def _frozen(graph: Graph, options: Options) -> list[int]:

@@ -23,6 +23,7 @@ FORMATS = {
     "Int4": (4, 1),
     "Int16Input": (16, 2),
     "Uint8Input": (32, 4),
+    "FullUint8Input": (32, 4),
 }
 
 

@@ -20,7 +20,7 @@ NATIVE_UNITS = {
     r"\bpack\w*\(context": ("packed_product",),
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
-    r"\bk(Int16Input|Uint8Input)\b": ("packed_integer",),
+    r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),
     r"\bchannelwise_\w+\(context": ("channelwise",),
     r"\baten::call\(context": ("bridge",),
 }

@@ -7,11 +7,13 @@
 
 namespace npu {
 
-// How weights are stored and multiplied. `kInt4` holds -8 to 7. The last two multiply int8 weights
-// by an integer input, and a step of their depth is one word of it: two int16, or four uint8. With
-// `kUint8Input`, any two products must add up to an int16.
+// How weights are stored and multiplied. `kInt4` holds -8 to 7. The last three multiply int8
+// weights by an integer input, and a step of their depth is one word of it: two int16, or four
+// uint8. With `kUint8Input`, any two products must add up to an int16. `kFullUint8Input` has no
+// such limit.
 struct Format;
-extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16Input, kUint8Input;
+extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16Input, kUint8Input,
+    kFullUint8Input;
 
 // The layout depends on the processor, but the room that it needs doesn't: a matrix has its depth
 // and columns rounded up to these.

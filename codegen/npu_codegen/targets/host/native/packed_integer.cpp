@@ -50,6 +50,20 @@ struct Uint8Arithmetic : Int16Arithmetic {
   }
 };
 
+// For weights that use all eight bits. Without VNNI this is slower than 16-bit elements, and only
+// a package from another machine gets here.
+#if NPU_FULL_X86_VECTORS && NPU_LANES == 16 && defined(__AVX512VNNI__)
+using FullUint8Arithmetic = Uint8Arithmetic;
+#else
+struct FullUint8Arithmetic : Int16Arithmetic {
+  static NPU_INLINE void add(IntVec& sum, Vec a, Vec b) {
+    const Shorts x = Shorts(a), y = Shorts(b);
+    Int16Arithmetic::add(sum, Vec(x & 255), Vec(y << 8 >> 8));
+    Int16Arithmetic::add(sum, Vec(x >> 8 & 255), Vec(y >> 8));
+  }
+};
+#endif
+
 // A column's zero, in both halves of its word.
 NPU_INLINE Shorts zeros_of(const Weights& weights, i64 panel, int vector) {
   if (!weights.zeros) return Shorts{};
@@ -119,6 +133,12 @@ const Format kUint8Input = {32,
                             multiply_strip<Uint8Arithmetic>,
                             nullptr,
                             multiply_row<IntegerRow<Uint8Arithmetic, false>>};
+const Format kFullUint8Input = {32,
+                                4,
+                                pack_elements<i8, 4>,
+                                multiply_strip<FullUint8Arithmetic>,
+                                nullptr,
+                                multiply_row<IntegerRow<FullUint8Arithmetic, false>>};
 const Format kInt16Input = {16,
                             2,
                             pack_elements<i8, 2>,

@@ -18,17 +18,18 @@ def is_quantized(graph: Graph) -> bool:
     return any(n.op == "dequantize" and n.inputs[0].op != "quantize" for n in graph.nodes)
 
 
-def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool) -> Split:
+def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool) -> Split:
     """`frozen` has the positions of the inputs that may be read once, ahead of the calls. With
-    `halve`, their matrices are kept as float16."""
+    `halve`, their matrices are kept as float16. `vnni` says that the CPU has AVX-512 VNNI. The
+    program is right on any CPU, whichever it says."""
     has_quantized_weights = is_quantized(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
         graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
-        graph = channels_last(graph, frozen, halve)
+        graph = channels_last(graph, frozen, halve, vnni)
     if not frozen:
         return Split(graph)
-    graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve)
+    graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve, vnni)
     if has_quantized_weights:
         graph = simplify(round_in_floats(graph))  # layers that read one tensor round it once
     return hoist(graph, fixed_nodes(graph, frozen))

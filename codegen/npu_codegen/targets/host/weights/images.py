@@ -17,7 +17,7 @@ from npu_codegen.targets.host.weights.storage import float_weights
 from npu_codegen.targets.host.weights.winograd import transformed_filters
 
 
-def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
+def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool) -> Graph:
     fixed = fixed_nodes(graph, frozen)
     learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.role == "weight"])
     found = [node for node in graph.nodes if node.op == "convolution" and node not in fixed]
@@ -37,7 +37,7 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool) -> Graph:
             # With channels innermost, inlining would compute it again at every position.
             return ops.expand(dense(copy.inputs[0]), old.shape)
         if old.op == "convolution":
-            copy = _as_image(_convolution(copy, old.inputs[1] in fixed, halve), old.shape)
+            copy = _as_image(_convolution(copy, old.inputs[1] in fixed, halve, vnni), old.shape)
         elif follows and old.op == "pool" and _has_lanes(old):
             x, window, output = _planar(copy)
             copy = _as_image(channelwise(x, old.attrs["kind"], window, output), old.shape)
@@ -98,12 +98,12 @@ def _as_matrix(filters: Node) -> Node:
     return ops.reshape(moved, (product(moved.shape[:-1]), moved.shape[-1]))
 
 
-def _convolution(node: Node, is_fixed: bool, halve: bool) -> Node:
+def _convolution(node: Node, is_fixed: bool, halve: bool, vnni: bool) -> Node:
     source, filters = node.inputs
     if _is_depthwise(node):
         x, window, output = _planar(node)
         return channelwise(x, "product", window, output, dense(_as_matrix(filters)))
-    quantized = quantized_operands(source, filters, _as_matrix) if is_fixed else None
+    quantized = quantized_operands(source, filters, _as_matrix, vnni) if is_fixed else None
     source, weights = quantized or (source, float_weights(_as_matrix(filters), halve and is_fixed))
     x, window, output = _planar(node, source)
     plain = window.kernel == window.stride == (1, 1) and window.padding == (0, 0)

@@ -11,10 +11,11 @@ from npu_codegen.targets.host.ops import DEPTH_UNIT, Weights
 
 
 def quantized_operands(
-    x: Node, weight: Node, as_matrix: Callable[[Node], Node]
+    x: Node, weight: Node, as_matrix: Callable[[Node], Node], vnni: bool
 ) -> tuple[Node, Weights] | None:
     """What to multiply, if `weight` has a packed form. `as_matrix` makes [depth, columns] of it.
-    The second axis of `x` is its depth, or its channels."""
+    The second axis of `x` is its depth, or its channels. With `vnni`, the CPU multiplies bytes
+    without saturating."""
     if weight.op != "dequantize" or not -128 <= weight.attrs["low"] <= weight.attrs["high"] <= 255:
         return None
     grid = weight.inputs[1].shape or (1,) * weight.rank
@@ -39,10 +40,11 @@ def quantized_operands(
     group = depth // scales.shape[0]
     if group == depth and _takes_integers(x):
         factors = scales * x.inputs[1]
-        if not zeros and _fits_bytes(x, weight):
+        if not zeros and x.shape[1] % 4 == 0 and (vnni or _pairs_fit(x, weight)):
+            format = "Uint8Input" if _pairs_fit(x, weight) else "FullUint8Input"
             zero = _zero_point(x) - x.attrs["low"]
             unsigned = ops.cast(ops.cast(_centred(x) + zero, DType.i32), DType.u8)
-            return unsigned, Weights("Uint8Input", values, factors=factors, input_zero=zero)
+            return unsigned, Weights(format, values, factors=factors, input_zero=zero)
         return ops.cast(_centred(x), DType.i16), Weights(
             "Int16Input", values, None, zeros, group, factors
         )
@@ -58,11 +60,11 @@ def _takes_integers(x: Node) -> bool:
     return (per_row or x.inputs[1].rank == 0) and x.shape[1] % 2 == 0
 
 
-def _fits_bytes(x: Node, weight: Node) -> bool:
-    """The instruction that multiplies bytes adds each two products into an int16."""
+def _pairs_fit(x: Node, weight: Node) -> bool:
+    """AVX2's instruction that multiplies bytes adds each two products into an int16."""
     low, high = weight.attrs["low"], weight.attrs["high"]
     pair = 2 * (x.attrs["high"] - x.attrs["low"])
-    return x.shape[1] % 4 == 0 and pair * low >= -(2**15) and pair * high < 2**15
+    return pair * low >= -(2**15) and pair * high < 2**15
 
 
 def _zero_point(node: Node) -> Node:

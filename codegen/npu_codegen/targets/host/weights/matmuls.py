@@ -14,15 +14,17 @@ from npu_codegen.targets.host.weights.integers import quantized_operands
 from npu_codegen.targets.host.weights.storage import float_weights
 
 
-def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool) -> Graph:
+def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool, vnni: bool) -> Graph:
     def pack(old: Node, copy: Node, _: Mapping[Node, Node]) -> Node:
         if old.op != "matmul" or old.rank != 2 or old.inputs[1] not in fixed or old in fixed:
             return copy
         x, matrix = copy.inputs
         if matrix.op == "permute":
-            quantized = quantized_operands(x, matrix.inputs[0], lambda m: ops.permute(m, (1, 0)))
+            quantized = quantized_operands(
+                x, matrix.inputs[0], lambda m: ops.permute(m, (1, 0)), vnni
+            )
         else:
-            quantized = quantized_operands(x, matrix, lambda m: m)
+            quantized = quantized_operands(x, matrix, lambda m: m, vnni)
         x, weights = quantized or (ops.cast(x, DType.f32), float_weights(matrix, halve))
         return packed_product(x, weights)
 
