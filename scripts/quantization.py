@@ -1,16 +1,14 @@
 """What quantization costs in accuracy, and gains in size and speed.
 
-perplexity    a language model with w8 and w4 on host: perplexity, and the bytes of its weights
-tokens        the same: tokens per second in generate(), beside our own float32
+tokens        a language model with w8 and w4 on host: tokens per second, beside our own float32
 resnet        ResNet-50 with w8a8: the cosine of its logits to float32
 resnet-speed  the same on host: milliseconds, beside our float32 and ONNX Runtime's int8
 minilm        MiniLM with w8a16: the cosine of its sentence embeddings
 
-The cosines are measured on host and on hexagon, or on --device.
+The cosines are measured on host and on hexagon, or on --device. See also perplexity.py.
 """
 
 import argparse
-import math
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,15 +26,10 @@ import torch_npu_backend as npu
 import zoo
 from harness import Row
 
-WINDOW = 512  # tokens of context for perplexity
 SENTENCE_TOKENS, SENTENCES_PER_BATCH = 64, 2
 COLUMNS = {
     "scheme": ("scheme", ""),
     "device": ("device", ""),
-    "perplexity": ("perplexity", ".3f"),
-    "rise": ("over\nfp32", "+.1%"),
-    "megabytes": ("matmul\nweights, MB", ".1f"),
-    "size": ("size\nvs fp32", ".3f"),
     "tokens_per_second": ("tokens/s", ".1f"),
     "milliseconds": ("ms", ".1f"),
     "speed": ("speed\nvs fp32", ".2f"),
@@ -75,30 +68,6 @@ def matmul_bytes(model: nn.Module) -> int:
     """Of the weights that the layers hold, with their scales."""
     states = (layer.state_dict() for layer in model.modules() if generation.multiplies(layer))
     return sum(x.nbytes for state in states for name, x in state.items() if name != "bias")
-
-
-def perplexity(arguments: argparse.Namespace) -> list[Row]:
-    models, tokenizer = language_models(arguments)
-    ids = tokenizer("\n\n".join(samples.paragraphs("evaluation")), return_tensors="pt").input_ids[0]
-    windows = ids.unfold(0, WINDOW, WINDOW)[: arguments.windows].contiguous()
-    rows: list[Row] = []
-    for scheme, model in models.items():
-        torch.compiler.reset()
-        fast, losses = compiled(model, arguments), []
-        for window in windows:
-            logits = fast(input_ids=window[None], use_cache=False).logits[0]
-            losses.append(nn.functional.cross_entropy(logits[:-1], window[1:]).item())
-        row = {
-            "perplexity": math.exp(sum(losses) / len(losses)),
-            "megabytes": matmul_bytes(model) / 1e6,
-        }
-        first = rows[0] if rows else row
-        ratios = {
-            "rise": row["perplexity"] / first["perplexity"] - 1,
-            "size": row["megabytes"] / first["megabytes"],
-        }
-        rows.append({"scheme": scheme, "inputs": windows.numel(), **row, **ratios, **placement()})
-    return rows
 
 
 def tokens(arguments: argparse.Namespace) -> list[Row]:
@@ -186,7 +155,7 @@ def quantized_resnet(model: nn.Module, reduce_range: bool) -> nn.Module:
 def resnet(arguments: argparse.Namespace) -> list[Row]:
     inputs = [(photo,) for photo in samples.photographs("evaluation")]
     model = Logits().eval()
-    quantized = quantized_resnet(model, not arguments.full_range)
+    quantized = quantized_resnet(model, arguments.reduce_range)
     return on_each_device(model, quantized, inputs, classes, arguments)
 
 
@@ -222,8 +191,8 @@ def resnet_speed(arguments: argparse.Namespace) -> list[Row]:
     runners = {
         "fp32": compiled(model, arguments),
         "fp32, frozen": compiled(model, arguments, freeze=True),
-        "w8a8": compiled(quantized_resnet(model, True), arguments),
-        "w8a8, full range": compiled(quantized_resnet(model, False), arguments),
+        "w8a8": compiled(quantized_resnet(model, False), arguments),
+        "w8a8, reduced range": compiled(quantized_resnet(model, True), arguments),
         "ONNX Runtime int8": onnx_runtime_int8(model),
     }
     want = torch.cat(list(map(model, photos)))
@@ -256,7 +225,6 @@ def minilm(arguments: argparse.Namespace) -> list[Row]:
 
 
 PARTS = {
-    "perplexity": (perplexity, samples.TEXT_SOURCE),
     "tokens": (tokens, "one prompt; the time includes it, and generate()'s own Python"),
     "resnet": (resnet, samples.PHOTO_SOURCE),
     "resnet-speed": (resnet_speed, samples.PHOTO_SOURCE),
@@ -278,8 +246,7 @@ def main() -> None:
     parser.add_argument("--model", default=zoo.SMOLLM2)
     parser.add_argument("--exempt", nargs="+", default=[], help="layers of the language model")
     parser.add_argument("--group-size", type=count, default=32, help="for w4")
-    parser.add_argument("--full-range", action="store_true", help="8-bit weights in `resnet`")
-    parser.add_argument("--windows", type=count, default=6, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--reduce-range", action="store_true", help="7-bit weights in `resnet`")
     parser.add_argument("--tokens", type=count, default=48, help="to generate")
     parser.add_argument("--check-tokens", type=count, default=8, help="to compare with eager's")
     parser.add_argument("--batches", type=count, help="the most to evaluate (default: all)")

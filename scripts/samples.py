@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -23,11 +24,15 @@ PHOTOS = {
 }
 
 
+def prose(blocks: Iterable[str]) -> list[str]:
+    """The distinct long paragraphs among `blocks`, without their line breaks."""
+    joined = (" ".join(block.split()) for block in blocks if re.match(r"[A-Z][a-z]+ ", block))
+    return [text for text in dict.fromkeys(joined) if len(text) > 200]
+
+
 def paragraphs(part: str) -> list[str]:
     """Topics repeat one another, so the split is by paragraph, after repeats are dropped."""
-    blocks = (block for name in sorted(topics) for block in topics[name].split("\n\n"))
-    prose = (" ".join(block.split()) for block in blocks if re.match(r"[A-Z][a-z]+ ", block))
-    distinct = [text for text in dict.fromkeys(prose) if len(text) > 200]
+    distinct = prose(block for name in sorted(topics) for block in topics[name].split("\n\n"))
     half = len(distinct) // 2
     return distinct[:half] if part == "calibration" else distinct[half:]
 
