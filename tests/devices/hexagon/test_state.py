@@ -48,6 +48,17 @@ def test_a_token_of_generate_returns_the_same_bytes_for_any_cache():
     }
 
 
+def test_the_last_rows_of_a_long_cache():
+    def step(cache, at, x):
+        cache.index_copy_(1, at, x * 2)
+        return x @ cache.mT
+
+    cache, at, x = torch.zeros(3, 30_001, 16), torch.tensor([30_000, 4097]), torch.randn(3, 2, 16)
+    want = step(eagers := cache.clone(), at, x)
+    near((on_npu(step, fallback=False)(cache, at, x), cache), (want, eagers))
+    assert set(placed()) == {"aicore"} and not npu.report().guarded
+
+
 def test_rows_that_are_an_input_keep_every_digit():
     def step(cache, at, rows, x):
         cache.index_copy_(0, at, rows)

@@ -19,6 +19,16 @@ def merge_indices(node: Node) -> tuple[Node, Node]:
     return ops.reshape(x, merged), ops.flat_index(indices, x.shape[axis:end])
 
 
+def scatter_as_rows(scatter: Node) -> tuple[Node, Node, Node]:
+    """Its tensor as a matrix, the rows to replace, and their values. No element has to move."""
+    table, index = merge_indices(scatter)
+    before, size, after = table.shape
+    if before > 1:
+        index = ops.positions((before, 1), 0) * size + index
+    values = ops.reshape(scatter.inputs[1], (index.numel, after))
+    return ops.reshape(table, (before * size, after)), ops.reshape(index, (index.numel,)), values
+
+
 def check_constant_index(node: Node) -> Node | None:
     """A constant index that is in range needs no check when the model runs."""
     if node.op != "check_index" or not is_constant(index := node.inputs[0]):

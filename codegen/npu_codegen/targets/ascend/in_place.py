@@ -4,7 +4,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, item_bytes
 from npu_codegen.ir.graph import Graph, Node, rebuild
 from npu_codegen.ir.kernels import Kernel
-from npu_codegen.passes.legalize.indices import merge_indices
+from npu_codegen.passes.legalize.indices import merge_indices, scatter_as_rows
 from npu_codegen.passes.lower import scattered_in_place
 from npu_codegen.passes.updates import is_row_major
 from npu_codegen.passes.values import Values
@@ -29,10 +29,7 @@ def _as_call(scatter: Node) -> Node:
     else:
         # Along any other axis, this op transposes the whole tensor there and back.
         name, settings = "aclnnInplaceIndexCopy", {"dim": 0}
-        if before > 1:
-            index = ops.positions((before, 1), 0) * size + index
-        table = ops.reshape(table, (before * size, after))
-        index, rows = ops.reshape(index, (index.numel,)), ops.reshape(rows, (index.numel, after))
+        table, index, rows = scatter_as_rows(scatter)
     attrs = {"name": name, "settings": settings}
     return ops.reshape(
         Node("aclnn_in_place", (table, index, rows), table.type, attrs), scatter.shape

@@ -11,7 +11,12 @@ from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
 from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
 from npu_codegen.passes.legalize.formulas import spell_out
-from npu_codegen.passes.legalize.indices import check_constant_index, clamp_indices, merge_indices
+from npu_codegen.passes.legalize.indices import (
+    check_constant_index,
+    clamp_indices,
+    merge_indices,
+    scatter_as_rows,
+)
 from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import schemas  # noqa: F401 (it registers this target's ops)
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
@@ -34,6 +39,7 @@ from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero,
 from npu_codegen.targets.hexagon.watch import overflow_demands
 
 Rule = Callable[[Node], Node | None]
+WIDE_ROW = 16  # shorter rows would need an index for every few elements
 COMPUTE_TYPES = dict.fromkeys(FLOATS, TARGET.float_type) | dict.fromkeys(INTEGERS, DType.i32)
 
 
@@ -121,6 +127,9 @@ def index_one_axis(node: Node) -> Node | None:
     if node.op == "gather":
         x = ops.reshape(x, (size, after)) if before == 1 else x
         return ops.reshape(ops.gather(x, [index], x.rank - 2), node.shape)
+    if after >= WIDE_ROW and x.dtype in FLOATS:  # as in a KV cache, which then keeps its layout
+        table, index, rows = scatter_as_rows(node)
+        return ops.reshape(ops.scatter(table, [index], 0, rows), node.shape)
 
     def index_first(tensor: Node, count: int) -> Node:
         moved = ops.permute(ops.reshape(tensor, (before, count, after)), (1, 0, 2))
