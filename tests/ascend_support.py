@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_npu_backend as npu
 from support import compiled, placed
+from torch_npu_backend._base.quantized_ops import DEQUANTIZE
 
 # What is never one of our own kernels.
 LIBRARY_OPS = {"aclnnMatmul", "aclnnConvolution", "aclnnMaxPool", "aclnnAvgPool2d"}
@@ -19,6 +20,7 @@ LIBRARY_OPS |= {
     "aclnnInplaceCopy",
     "aclnnInplaceIndexCopy",
     "aclnnInplaceScatterUpdate",
+    "aclnnWeightQuantBatchMatmulV2",
 }
 
 
@@ -97,6 +99,15 @@ def products(a, b, c, bias):
     return F.linear(a, b, bias).relu(), a @ c, a[0].t() @ a[1], a[0] @ b[0]
 
 
+def quantized(x):
+    """Whole numbers and powers of two, so that every sum is exact in float16."""
+    steps = (torch.arange(8 * 64).view(8, 64) * 7 % 16 - 8).to(torch.int8)
+    scale = 2.0 ** -(torch.arange(16).view(8, 2) % 3)
+    by_row = DEQUANTIZE(steps, scale[:, :1], None, -128, 127, False, x.dtype)
+    by_group = DEQUANTIZE(steps, scale, steps[:, :2], -8, 7, False, x.dtype)
+    return F.linear(x, by_row), F.linear(x, by_group), F.linear(x * 2, by_row).abs()
+
+
 def windows(image, weight, bias):
     grouped = F.conv2d(image, weight[:, :2], None, 1, (0, 2), 2, groups=2)
     line = F.conv1d(image[:, :, 0], weight[:, :, 0], stride=2)
@@ -154,6 +165,7 @@ FAMILIES = {
     integers: _integers,
     halves: _halves,
     products: _normal((2, 5, 8), (6, 8), (2, 8, 3), (6,)),
+    quantized: lambda: (torch.randint(-1, 2, (3, 64)).half(),),
     windows: _normal((2, 4, 9, 10), (6, 4, 3, 3), (6,)),
     attention: _heads,
     movement: lambda: (torch.randn(5, 6, 7), torch.tensor([4, 0, 2]), torch.randn(5, 8, 7)),

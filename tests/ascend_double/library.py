@@ -13,7 +13,7 @@ from ascend_double.machine import Span, read_words, store
 from ascend_double.operators import OPERATORS, require
 
 DTYPES = {0: torch.float32, 1: torch.float16, 2: torch.int8, 3: torch.int32, 4: torch.uint8}
-DTYPES |= {6: torch.int16, 9: torch.int64, 12: torch.bool, 27: torch.bfloat16}
+DTYPES |= {6: torch.int16, 9: torch.int64, 12: torch.bool, 27: torch.bfloat16, 29: torch.int4}
 ND, SPATIAL_FORMATS = 2, {3: 47, 4: 0, 5: 30}
 
 
@@ -31,13 +31,14 @@ class Library:
 
     def aclCreateTensor(self, shape, rank, dtype, strides, offset, format, storage, axes, data):
         shape, strides = read_words(shape, rank), read_words(strides, rank)
-        size = DTYPES[dtype].itemsize
+        bits = 4 if DTYPES[dtype] is torch.int4 else 8 * DTYPES[dtype].itemsize
         require(rank <= 8 and min(*strides, offset) >= 0 and data % 512 == 0, "a bad tensor")
         end = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
         stored = math.prod(read_words(storage, axes))
         require(end <= stored, "the view leaves its storage")
-        self.machine.bytes_of(Span(data, data + stored * size))
-        span = Span(data + offset * size, data + end * size)
+        self.machine.bytes_of(Span(data, data + stored * bits // 8))
+        require(offset * bits % 8 == end * bits % 8 == 0, "the view splits a byte")
+        span = Span(data + offset * bits // 8, data + end * bits // 8)
         return self._new("tensor", Tensor(span, DTYPES[dtype], format, shape, strides))
 
     def aclCreateIntArray(self, values, count):
@@ -74,6 +75,7 @@ class Library:
         kinds = {operators.In: "tensor", operators.Out: "tensor"}
         kinds |= {operators.Ints: "array", operators.Scalar: "scalar"}
         plain = {str: lambda word: ctypes.string_at(word).decode(), operators.DataType: DTYPES.get}
+        plain[operators.Int32] = lambda word: ctypes.c_int32(word).value
         plain[float] = lambda word: struct.unpack("d", struct.pack("q", word))[0]
         return [
             (self._get(kinds[type], word) if word else None)
@@ -108,5 +110,9 @@ class Library:
     def _array(self, x):
         if not isinstance(x, Tensor):
             return x
-        flat = torch.from_numpy(self.machine.bytes_of(x.span)).view(x.dtype)
-        return flat.as_strided(x.shape, x.strides)
+        flat = torch.from_numpy(self.machine.bytes_of(x.span))
+        if x.dtype is torch.int4:  # signed, with the first of each pair in the low bits
+            require(all(step == 1 or step % 2 == 0 for step in x.strides), "an odd inner axis")
+            flat = torch.stack([flat << 4, flat], 1).flatten().view(torch.int8) >> 4
+            return flat.as_strided(x.shape, x.strides)
+        return flat.view(x.dtype).as_strided(x.shape, x.strides)

@@ -14,9 +14,10 @@ from ascend_double.instructions import Violation
 In, Out = NewType("In", torch.Tensor), NewType("Out", torch.Tensor)
 Ints, Scalar = NewType("Ints", list), NewType("Scalar", float)
 Int8, DataType = NewType("Int8", int), NewType("DataType", torch.dtype)
+Int32 = NewType("Int32", int)
 
 C_TYPES = {In: "void*", Out: "void*", Ints: "void*", Scalar: "void*", str: "char*", bool: "bool"}
-C_TYPES |= {int: "int64_t", Int8: "int8_t", float: "double", DataType: "aclDataType"}
+C_TYPES |= {int: "int64_t", Int8: "int8_t", Int32: "int", float: "double", DataType: "aclDataType"}
 SPATIAL = {"aclnnConvolution", "aclnnMaxPool", "aclnnAvgPool2d"}
 
 
@@ -106,6 +107,41 @@ def scatter_update(data: Out, indices: In, updates: In, axis: int):
 
 def matmul(self: In, mat2: In, out: Out, cube: Int8):
     return torch.matmul(*_for_cube(cube, self, mat2))
+
+
+def weight_only_matmul(
+    x: In,
+    weight: In,
+    scale: In,
+    offset: In,
+    output_scale: In,
+    output_offset: In,
+    bias: In,
+    group: Int32,
+    y: Out,
+):
+    def is_transposed(matrix):
+        return matrix.t().is_contiguous()
+
+    require(
+        all(t is None for t in (output_scale, output_offset, bias)), "it is not a plain product"
+    )
+    require(x.dtype in (torch.float16, torch.bfloat16), "x is not of halves")
+    require(weight.dtype is torch.int8, "the weight is neither int8 nor int4")
+    require(x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[0], "the matrices differ")
+    (k, n), grids = weight.shape, [scale] if offset is None else [scale, offset]
+    require(0 < k < 2**16 and 0 < n < 2**16, "k or n is beyond 65535")
+    require(x.is_contiguous() and y.is_contiguous(), "x or y is strided")
+    require(weight.is_contiguous() or is_transposed(weight), "the weight is strided")
+    require(group == 0 or (32 <= group < k and group % 32 == 0), "a bad group size")
+    shapes = [(-(-k // group), n)] if group else [(1,), (1, 1), (n,), (1, n)]
+    for grid in grids:
+        require(grid.dtype is x.dtype, "a scale or an offset is not of x's type")
+        require(grid.shape == scale.shape and grid.shape in shapes, "a bad shape of scales")
+        follows = is_transposed(grid) if group and is_transposed(weight) else grid.is_contiguous()
+        require(follows, "the scales are not laid out as the weight is")
+    scale, *offset = (grid.repeat_interleave(group, 0)[:k] if group else grid for grid in grids)
+    return (x.float() @ ((weight.to(x.dtype) + sum(offset)) * scale).float()).to(x.dtype)
 
 
 def convolution(
@@ -219,6 +255,7 @@ OPERATORS = {
     "aclnnInplaceIndexCopy": index_copy_in_place,
     "aclnnInplaceScatterUpdate": scatter_update,
     "aclnnMatmul": matmul,
+    "aclnnWeightQuantBatchMatmulV2": weight_only_matmul,
     "aclnnConvolution": convolution,
     "aclnnMaxPool": max_pool,
     "aclnnAvgPool2d": average_pool,

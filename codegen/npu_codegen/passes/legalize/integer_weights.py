@@ -21,7 +21,7 @@ def find_integer_weights(graph: Graph, spared: Container[Node] = ()) -> Graph:
     def find(old: Node, node: Node, _: Mapping[Node, Node]) -> Node:
         if old in spared:
             return node
-        return _matrix(node) or _rows(node) or node
+        return as_integer_weight(node) or _rows(node) or node
 
     needed = any(node.op == "dequantize" for node in graph.nodes)
     return rebuild(graph, find) if needed else graph
@@ -36,7 +36,8 @@ def lifted(weight: IntegerWeight) -> tuple[IntegerWeight, float]:
     return replace(weight, scale=weight.scale / np.float32(factor)), factor
 
 
-def _matrix(node: Node) -> Node | None:
+def as_integer_weight(node: Node) -> Node | None:
+    """The `dequantize` of a constant matrix as an `integer_weight`, or the transpose of one."""
     if node.op != "dequantize" or not _is_matrix_of_bytes(node.inputs):
         return None
     operands = list(map(value_of, node.inputs))

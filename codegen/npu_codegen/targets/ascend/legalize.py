@@ -15,7 +15,9 @@ from npu_codegen.passes.legalize.indices import clamp_indices
 from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.ascend.in_place import scatter_in_place
 from npu_codegen.targets.ascend.library import as_calls, call, split_unfit_attention
+from npu_codegen.targets.ascend.signatures import USE_FP16
 from npu_codegen.targets.ascend.target import OPS
+from npu_codegen.targets.ascend.weight_only import as_weight_only_calls
 
 
 def legalize(
@@ -29,6 +31,7 @@ def legalize(
     updates = [Output(u.value, dense_strides(u.value.shape)) for u in graph.updates]
     graph = Graph(graph.inputs, graph.outputs + updates, list(on_card))
     graph = clamp_indices(_separate(graph) if separate_ops else graph, DType.f32)
+    graph = as_weight_only_calls(graph, in_float16=cube == USE_FP16)
     graph = rewrite(scatter_in_place(graph), split_unfit_attention)
     graph = rewrite(graph, lambda node: as_calls(node, cube))
     graph = rewrite(graph, lambda node: spell_out(node, OPS))

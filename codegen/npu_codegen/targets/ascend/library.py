@@ -11,7 +11,7 @@ from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.passes.legalize.attention import split_attention
 from npu_codegen.passes.legalize.indices import merge_indices
 from npu_codegen.targets.ascend import schemas  # noqa: F401 (it registers the op `aclnn`)
-from npu_codegen.targets.ascend.signatures import KEEP_DTYPE
+from npu_codegen.targets.ascend.signatures import KEEP_DTYPE, SIGNATURES
 
 # What aclnnFlashAttentionScore takes.
 MAX_HEADS, MAX_DEPTH = 256, 512
@@ -20,9 +20,10 @@ ALL_TOKENS = 2**31 - 1
 
 def call(name: str, inputs: Sequence[Node], *results: TensorType, **settings: Any) -> Node:
     """The last result. Inputs and results go, in order, to the tensors that `settings` leaves."""
-    node = Node(
-        "aclnn", tuple(inputs), SEVERAL, {"name": name, "settings": settings, "types": results}
-    )
+    attrs = {"name": name, "settings": settings, "types": results}
+    if SIGNATURES[name].dense_first:
+        attrs["orders"] = (tuple(range(inputs[0].rank)), *[None] * (len(inputs) - 1))
+    node = Node("aclnn", tuple(inputs), SEVERAL, attrs)
     return ops.result(node, len(results) - 1, results[-1])
 
 

@@ -10,7 +10,12 @@ from npu_codegen.targets.ascend.signatures import SIGNATURES
 
 @schema("aclnn")
 def _aclnn(
-    node: Node, *inputs: Node, name: str, settings: Mapping[str, Any], types: Types
+    node: Node,
+    *inputs: Node,
+    name: str,
+    settings: Mapping[str, Any],
+    types: Types,
+    orders: Any = None,
 ) -> Types:
     """A call of Huawei's library."""
     require(name in SIGNATURES, f"the library has no {name}")

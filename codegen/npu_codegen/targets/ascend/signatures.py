@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 IN, OUT = "const aclTensor*", "aclTensor*"
 INTS, SCALAR, DTYPE = "const aclIntArray*", "const aclScalar*", "aclDataType"
-BOOL, INT8, INT64, DOUBLE, TEXT = "bool", "int8_t", "int64_t", "double", "char*"
+BOOL, INT8, INT, INT64, DOUBLE, TEXT = "bool", "int8_t", "int", "int64_t", "double", "char*"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Signature:
     source: str
     parameters: dict[str, str]  # `OUT` marks what is written, whatever the header's `const` says
     spatial: bool = False  # whether its tensors must be labelled NCL, NCHW or NCDHW, and not ND
+    dense_first: bool = False  # whether its first tensor must be contiguous
+    nibbles: bool = False  # whether a uint8 tensor is a transposed matrix of int4, two to a byte
 
 
 UNARY = {"self": IN, "out": OUT}
@@ -104,6 +106,13 @@ SIGNATURES = {
     "aclnnSqrt": Signature("aclnn_sqrt.h", UNARY),
     "aclnnSub": Signature("aclnn_sub.h", SCALED),
     "aclnnTanh": Signature("aclnn_tanh.h", UNARY),
+    "aclnnWeightQuantBatchMatmulV2": Signature(
+        "aclnnWeightQuantBatchMatmulV2.md",
+        {"x": IN, "weight": IN, "antiquantScale": IN, "antiquantOffset": IN, "quantScale": IN}
+        | {"quantOffset": IN, "bias": IN, "antiquantGroupSize": INT, "y": OUT},
+        dense_first=True,
+        nibbles=True,
+    ),
 }
 
 # `cubeMathType`: multiply in the operands' own type, or in float16. aclnnConvolution.md denies the

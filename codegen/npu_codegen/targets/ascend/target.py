@@ -17,7 +17,7 @@ OPS = OpSet(
     on_floats=ON_INTEGERS
     | ROW_OPS
     | {"div", "pow", "floor", "sqrt", "exp", "expm1", "log", "erf", "tanh", "sin", "cos"}
-    | {"matmul", "convolution", "pool"},
+    | {"matmul", "convolution", "pool", "dequantize"},
     on_integers=ON_INTEGERS,
     on_booleans={"and", "or", "where"},
 )
@@ -47,6 +47,7 @@ TARGET = Target(
     ops=OPS,
     max_rank=8,
     limits=LIMITS,
+    schemes=("w8", "w4"),
     fixed_sizes=True,
     bakes_weights=True,
     inference_only=True,

@@ -50,21 +50,25 @@ def render_launch(kernel: Kernel) -> str:
             code = _setting(kernel.attrs[name], type)
         else:
             view = next(views[type])
-            code = _tensor(view, positions[view.buffer], signature.spatial)
+            code = _tensor(view, positions[view.buffer], signature)
         arguments.append(f"\n      /* {name} */ {code}")
     return f"  {kernel.op}(at,{','.join(arguments)});"
 
 
-def _tensor(view: View, position: int, spatial: bool) -> str:
+def _tensor(view: View, position: int, signature: signatures.Signature) -> str:
     shape, strides = view.shape or (1,), list(view.address.strides or (0,))
+    dtype, offset = DTYPES[view.buffer.dtype], view.address.offset
+    if signature.nibbles and view.buffer.dtype is DType.u8:  # the library counts in elements
+        dtype, offset = "ACL_INT4", 2 * offset
+        shape, strides = (2 * shape[0], shape[1]), [1, 2 * shape[0]]
     # The library tells dense and transposed tensors by their strides, so even an unused one is set.
     step = 1
     for axis in reversed(range(len(shape))):
         strides[axis] = step if shape[axis] == 1 else strides[axis]
         step = max(1, strides[axis] * shape[axis])
-    layout = SPATIAL_FORMATS[len(shape)] if spatial else "ACL_FORMAT_ND"
-    fields = [position, DTYPES[view.buffer.dtype], layout, _braced(shape), _braced(strides)]
-    return f"at.tensor({', '.join(map(str, fields))}, {view.address.offset})"
+    layout = SPATIAL_FORMATS[len(shape)] if signature.spatial else "ACL_FORMAT_ND"
+    fields = [position, dtype, layout, _braced(shape), _braced(strides)]
+    return f"at.tensor({', '.join(map(str, fields))}, {offset})"
 
 
 def _setting(value: Any, type: str) -> str:
