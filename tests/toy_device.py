@@ -25,6 +25,7 @@ NUMBERS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "where": np.wh
 NUMBERS |= {"maximum": np.maximum, "minimum": np.minimum, "cast": np.asarray}
 NUMBERS |= {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 FLOATS = {"div": np.divide, "exp": np.exp, "sqrt": np.sqrt, "tanh": np.tanh, "matmul": np.matmul}
+FLOATS["log"] = np.log
 BOOLEANS = {"and": np.logical_and, "or": np.logical_or}
 REDUCTIONS = {"sum": np.sum, "maximum": np.max, "minimum": np.min}
 
@@ -60,6 +61,20 @@ def layer_norm(shape, x, weight, bias, axes, eps):
     return (x - mean) / np.sqrt(variance + eps) * weight + bias
 
 
+def log_softmax(shape, x, axes):
+    return np.log(softmax(shape, x, axes))
+
+
+def scatter(shape, x, values, *indices, axis, add):
+    x = x.copy()
+    x[(*[slice(None)] * axis, *indices)] = values
+    return x
+
+
+def unfold(shape, x, axis, step):
+    return sliding_window_view(x, shape[-1], axis).take(step * np.r_[: shape[axis]], axis)
+
+
 # These take the result's shape, then the operands, and then the node's attributes.
 MOVES = {
     "reshape": lambda shape, x: x.reshape(shape),
@@ -68,8 +83,10 @@ MOVES = {
     "slice": lambda shape, x, axis, start, step: x.take(start + step * np.r_[: shape[axis]], axis),
     "concat": lambda shape, *parts, axis: np.concatenate(parts, axis),
     "gather": lambda shape, x, *indices, axis: x[(*[slice(None)] * axis, *indices)],
+    "scatter": scatter,
+    "unfold": unfold,
 }
-LAYERS = {f.__name__: f for f in (convolution, pool, softmax, layer_norm)}
+LAYERS = {f.__name__: f for f in (convolution, pool, softmax, log_softmax, layer_norm)}
 LAYERS["reduce"] = lambda shape, x, kind, axes: REDUCTIONS[kind](x, tuple(axes), keepdims=True)
 
 OPS = OpSet(
@@ -114,7 +131,8 @@ class ToyDevice(Device):
             "inputs": [names[node] for node in graph.inputs],
             "outputs": [names[output.value] for output in graph.outputs[:wanted]],
             "flags": [names[output.value] for output in graph.outputs[wanted:]],
-            "updates": [(graph.inputs.index(u.target), names[u.value]) for u in graph.updates],
+            "updates": [graph.inputs.index(update.target) for update in graph.updates],
+            "updated": [names[update.value] for update in graph.updates],
             "kernels": [{"name": "toy_graph", "kind": "aicore", "launches": 1}],
             "peak_live_bytes": None,
         }
@@ -144,6 +162,7 @@ class ToyExecutable:
             values[name] = np.asarray(value, NUMPY_TYPES[dtype])
         if any(values[name].any() for name in self.manifest["flags"]):
             raise Fault("an index is out of range", IndexError)
-        updates = [(inputs[position], name) for position, name in self.manifest["updates"]]
-        for tensor, name in (*zip(outputs, self.manifest["outputs"], strict=True), *updates):
+        targets = [*outputs, *(inputs[position] for position in self.manifest["updates"])]
+        names = self.manifest["outputs"] + self.manifest["updated"]
+        for tensor, name in zip(targets, names, strict=True):
             tensor.detach().copy_(torch.from_numpy(values[name].copy()))

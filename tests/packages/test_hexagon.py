@@ -36,7 +36,7 @@ class Model(nn.Module):
 def test_a_package_for_a_named_chip(tmp_path):
     model, x = Model(), torch.randn(2, 16)
     options = {"device": "hexagon", "soc": "SM8750", "cpu_ops": ["aten.mul"]}
-    with pytest.raises(npu.UnsupportedError, match="'x' more than max_programs=32"):
+    with pytest.raises(npu.UnsupportedError, match="sets no limit for 'x'"):
         npu.export(model, (x,), tmp_path / "p", dynamic_shapes=[{0: Dim("n")}], options=options)
     shapes = [{0: Dim("n", max=3)}]
     npu.export(model, (x,), tmp_path / "a/model.npu", dynamic_shapes=shapes, options=options)

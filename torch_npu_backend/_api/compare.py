@@ -167,7 +167,7 @@ def _comparable(module: fx.GraphModule, options: Options) -> list[fx.Node]:
     vanished = set()
     for region in partition(placement, 1):
         if isinstance(region, Region):
-            graph = lower_region(region, placement, device, Sizes(examples))
+            graph = lower_region(region, placement, device.refusal, Sizes(examples))
             vanished |= {o.name for o in set(origins_of(graph)) - set(origins_of(simplify(graph)))}
 
     def computes(node: fx.Node) -> bool:

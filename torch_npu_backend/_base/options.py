@@ -75,6 +75,13 @@ def _streams(value: Any) -> int:
     return int(value)
 
 
+def _buckets(value: Any) -> tuple[int, ...]:
+    items = re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else value
+    if not isinstance(items, Iterable | None):
+        raise ValueError("it must be a list of sizes, such as [32, 128]")
+    return tuple(sorted(set(map(_positive, () if items is None else items))))
+
+
 def _bytes(value: Any) -> int:
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in BYTE_UNITS:
@@ -160,6 +167,7 @@ class Options:
     freeze: bool | None = _option(None, lambda v: v if v is None else _flag(v))
     precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))
     shapes: str = _option("adaptive", lambda v: one_of(v, ("strict", "adaptive", "full")), False)
+    buckets: tuple[int, ...] = _option((), _buckets, in_key=False)
     max_programs: int = _option(32, _positive, in_key=False)
     streams: int = _option(1, _streams, by_device=True)
     # This changes the Graph or the device's identity, which are both in the key.

@@ -41,6 +41,9 @@ PLACES = {
     "OutputType": "torch._functorch._aot_autograd.schemas:OutputType",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "upsample_output_size": "torch._decomp.decompositions:upsample_compute_output_size",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
+    "dynamo_config": "torch._dynamo.config",
     # Exporting
     "composite_ops": "torch._export.utils:_collect_all_valid_cia_ops",
     "composite_decomposition": "torch._export.utils:_get_decomp_for_cia",

@@ -2,10 +2,9 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import sympy
 from torch import fx
 
 from npu_codegen.errors import Unsupported
@@ -13,19 +12,23 @@ from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import progress
 from torch_npu_backend._base.threads import side_by_side
+from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.culprits import ops_to_move
+from torch_npu_backend._compile.padding import Lowered, lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Program, Programs
 from torch_npu_backend._frontend.expressions import expression_of
-from torch_npu_backend._frontend.lower import Lowering
-from torch_npu_backend._frontend.nodes import is_item, origin_of
+from torch_npu_backend._frontend.nodes import origin_of
 from torch_npu_backend._frontend.overflow import OverflowFinder
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
-from torch_npu_backend._frontend.regions import computes_nothing, lower_region, region_symbols
-from torch_npu_backend._frontend.symbols import Sizes, evaluate
+from torch_npu_backend._frontend.regions import (
+    computes_nothing,
+    lower_region,
+    needing_fixed_sizes,
+    region_symbols,
+)
+from torch_npu_backend._frontend.symbols import Sizes
 from torch_npu_backend._run.expressions import Expr
-
-Symbols = Mapping[sympy.Symbol, int]
 
 
 @dataclass(frozen=True)
@@ -46,21 +49,25 @@ class Part:
 
     def build(self, fixed: Symbols, example: Symbols) -> Built:
         """A program in which the symbols in `fixed` are plain numbers."""
-        sizes, programs, device = Sizes(fixed), self.programs, self.programs.device
+        programs, device = self.programs, self.programs.device
         adds_checks = programs.options.check_overflow and not device.target.finds_overflow
         finder = OverflowFinder() if adds_checks else None
-        graph = lower_region(self.region, self.placement, device, sizes, finder)
-        if computes_nothing(graph):
+        if programs.bucket:
+            lowered = lower_padded(self.region, self.placement, device, programs.bucket, finder)
+        else:
+            sizes = Sizes(fixed)
+            graph = lower_region(self.region, self.placement, device.refusal, sizes, finder)
+            lowered = Lowered(graph, list(map(expression_of, sizes.symbols)), {})
+        if computes_nothing(lowered.graph):
             return Built(None, [])
-        values = [int(evaluate(expr, example)) for expr in sizes.symbols]
-        program = programs.obtain(graph, values, programs.trial_of(self.region, self.placement))
-        exprs = list(map(expression_of, sizes.symbols))
-        return Built(program, exprs, finder.origins if finder else None)
+        trial = programs.trial_of(self.region, self.placement, lowered)
+        program = programs.obtain(lowered.graph, lowered.sizes_at(example), trial, lowered.notes)
+        return Built(program, lowered.sizes, finder.origins if finder else None)
 
 
 def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:
     """Builds those that can't wait for a call, and returns the ops that prevent that."""
-    static = [part for part in parts if not region_symbols(part.region, part.placement)]
+    static = [p for p in parts if p.programs.bucket or not region_symbols(p.region, p.placement)]
     jobs = [functools.partial(_build_for_all_sizes, part) for part in static]
     if len(jobs) > 1:
         with progress("building regions", len(jobs)) as bar:
@@ -85,18 +92,7 @@ def _build_for_all_sizes(part: Part) -> dict[fx.Node, str]:
 
 def _needing_fixed_sizes(part: Part, error: Unsupported) -> dict[fx.Node, str]:
     """Placement tried the example's sizes, and a package can't build again for others."""
-    found, is_size = {}, part.placement.is_size
-    for node in part.region.nodes:
-        if node.op == "get_attr" or is_item(node):
-            continue
-        lowering = Lowering(Sizes({}), is_size, part.programs.device.refusal)
-        for source in node.all_input_nodes:
-            if not is_size(source):
-                lowering.add_input(source)
-        try:
-            lowering.add(node)
-        except Unsupported as refusal:
-            found[node] = f"its kernel needs fixed sizes: {refusal}"
+    found = needing_fixed_sizes(part.region, part.placement, part.programs.device.refusal, {})
     if not found:
         origin = origin_of(part.region.nodes[0])
         raise UnsupportedError(

@@ -4,24 +4,22 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-
-from torch import fx
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import PLACES
 from torch_npu_backend._base.torch_private import pytree
+from torch_npu_backend._compile.buckets import Buckets, NeedsExactSizes
 from torch_npu_backend._compile.dividing import Division, Job, divide
+from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.planning import Bundle, make_plan
-from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._frontend.example import Example
-from torch_npu_backend._frontend.freeze import freeze, mark_weights
-from torch_npu_backend._frontend.samples import Samples
+from torch_npu_backend._frontend.freeze import mark_weights
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._run.arguments import Signature
-from torch_npu_backend._run.expressions import evaluate
 from torch_npu_backend._run.manifest import FORWARD, Bucket, Method, Trace, Variant
 from torch_npu_backend._run.weights import Store
 
@@ -70,7 +68,7 @@ def _trace_all_sizes(job: Job, example: Example) -> tuple[Traced, list[tuple[Fix
     """The general trace, and for each set of small sizes its trace, or why there is none."""
     general = trace(example)
     if job.device.target.fixed_sizes:
-        _require_few_sizes(job, general.signature)
+        _require_few(job, general.signature, _buckets(job, general))
     small: list[tuple[Fixed, Traced | str]] = []
     for fixed in small_sizes(general, job.options.max_programs):
         try:
@@ -101,53 +99,79 @@ def _build(job: Job, traced: Traced, bundle: Bundle) -> Trace:
         ops = {place: counts[place] for place in PLACES}
         buckets.append(Bucket(sizes, plan, division.regions, ops, division.fallbacks))
         job.record.add_fallbacks(division.fallbacks)
-    return Trace(traced.signature, buckets)
+    return Trace(_within_buckets(job, traced.signature), buckets)
 
 
 def _divisions(
     job: Job, traced: Traced, steady: list[int]
-) -> Iterator[tuple[list[int] | None, Division]]:
-    """One for all sizes, or else one for each value of the symbols."""
+) -> list[tuple[list[list[int]] | None, Division]]:
+    """One for all sizes, or else one for each bucket, with the range of each symbol."""
+    module, sources = traced.module, traced.sources
     if not job.device.target.fixed_sizes:
-        yield None, divide(job, traced.module, sources=traced.sources)
-        return
-    frozen = {at: traced.weights[at][1] for at in job.baked_weights(traced.module, steady)}
-    for sizes in _all_sizes(job, traced):
-        module = freeze(traced.module, dict(zip(traced.sources, sizes, strict=True)), frozen)
-        trials = _trials(job, traced, module, sizes) if job.device.target.needs_trial else None
-        yield list(sizes), divide(job, module, sources={}, trials=trials)
+        return [(None, divide(job, module, sources=sources))]
+    frozen = {at: traced.weights[at][1] for at in job.baked_weights(module, steady)}
+    buckets, call = _buckets(job, traced), _example_call(traced)
+    while True:  # again for as long as some size turns out to need exact values
+        _require_few(job, traced.signature, buckets)
+        found: list[tuple[list[list[int]] | None, Division]] = []
+        for bucket in buckets.every():
+            if not (bucket.holds(call.sizes) or buckets.has_sizes(bucket)):
+                continue
+            try:
+                division = divide_bucket(job, module, sources, frozen, buckets, bucket, call)
+            except NeedsExactSizes as error:
+                buckets.stop_padding(error, bucket)
+                break
+            found.append(([bucket.ends(symbol) for symbol in sources], division))
+        else:
+            return found
 
 
-def _trials(job: Job, traced: Traced, module: fx.GraphModule, sizes: Sequence[int]) -> Trials:
-    """The example serves at its own sizes. At others, the trial has only seeded inputs."""
+def _buckets(job: Job, traced: Traced) -> Buckets:
+    signature = _within_buckets(job, traced.signature)
+    limits = {
+        s: (signature.symbols[s.name].min, signature.symbols[s.name].max) for s in traced.sources
+    }
+    buckets = Buckets.of(traced.module, traced.sources, job.options)
+    return replace(buckets, limits=limits, conditions=signature.conditions)
+
+
+def _within_buckets(job: Job, signature: Signature) -> Signature:
+    """A package takes no size beyond the buckets that the user has named."""
+    given = job.options.buckets
+    if not (given and job.device.target.fixed_sizes and job.options.shapes != "strict"):
+        return signature
+    symbols = {
+        name: replace(symbol, max=max(min(symbol.max or given[-1], given[-1]), symbol.min))
+        for name, symbol in signature.symbols.items()
+    }
+    return replace(signature, symbols=symbols)
+
+
+def _example_call(traced: Traced) -> Call:
     arguments = {position: tensor for position, (_, tensor) in traced.weights.items()}
-    if list(sizes) == [source.example for source in traced.sources.values()]:
-        count = len(module.graph.find_nodes(op="placeholder"))
-        positions = (position for position in range(count) if position not in traced.weights)
-        leaves = pytree.tree_leaves((traced.example.args, traced.example.kwargs))
-        arguments |= dict(zip(positions, leaves, strict=True))
-    info = job.device.info()
-    # A chip that is named may be another than this machine's.
-    runs = info.available and not (info.mode == "hardware" and job.options.soc)
-    return Trials(Samples(module, arguments), runs, needs_replay=True)
+    count = len(traced.module.graph.find_nodes(op="placeholder"))
+    positions = (position for position in range(count) if position not in traced.weights)
+    leaves = pytree.tree_leaves((traced.example.args, traced.example.kwargs))
+    arguments |= dict(zip(positions, leaves, strict=True))
+    return Call({symbol: source.example for symbol, source in traced.sources.items()}, arguments)
 
 
-def _require_few_sizes(job: Job, signature: Signature) -> None:
-    symbols, limit = signature.symbols.values(), job.options.max_programs
-    if math.prod(math.inf if s.max is None else s.max - s.smallest + 1 for s in symbols) > limit:
-        labels = dict.fromkeys(repr(signature.inputs[symbol.input].label) for symbol in symbols)
+def _require_few(job: Job, signature: Signature, buckets: Buckets) -> None:
+    if (count := buckets.count()) <= job.options.max_programs:
+        return
+    device, symbols = job.record.device, signature.symbols
+    labels = {name: repr(signature.inputs[symbol.input].label) for name, symbol in symbols.items()}
+    if count == math.inf:
+        unbounded = (labels[s.name] for s, (_, most) in buckets.limits.items() if most is None)
         raise UnsupportedError(
-            f"{job.record.device} needs a program for each set of sizes, and dynamic_shapes gives "
-            f"{' and '.join(labels)} more than max_programs={limit}. Give each Dim a min and max"
+            f"{device} needs fixed sizes, and dynamic_shapes sets no limit for "
+            f"{' and '.join(dict.fromkeys(unbounded))}. Give each Dim a max, or name the buckets"
         )
-
-
-def _all_sizes(job: Job, traced: Traced) -> list[tuple[int, ...]]:
-    _require_few_sizes(job, traced.signature)
-    symbols, conditions = traced.signature.symbols, traced.signature.conditions
-    every = itertools.product(*(range(s.min, (s.max or 0) + 1) for s in symbols.values()))
-    return [
-        sizes
-        for sizes in every
-        if all(evaluate(conditions, dict(zip(symbols, sizes, strict=True))))
-    ]
+    why = "".join(f" Each size needs its own, since {why}." for why in set(buckets.exact.values()))
+    raise UnsupportedError(
+        f"{device} needs {count} programs for the sizes of "
+        f"{' and '.join(dict.fromkeys(labels.values()))}, more than "
+        f"max_programs={job.options.max_programs}.{why} Narrow the Dims, name fewer buckets, or "
+        "raise max_programs"
+    )

@@ -11,14 +11,13 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._compile import making
+from torch_npu_backend._compile.padding import lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Programs
 from torch_npu_backend._compile.trial import Undecided
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._frontend.nodes import is_item, mutates, op_name, tensors_of
 from torch_npu_backend._frontend.partition import Region, region_of
 from torch_npu_backend._frontend.placement import ON_DEVICE, Placement
-from torch_npu_backend._frontend.regions import lower_region
-from torch_npu_backend._frontend.symbols import Sizes
 
 Ops = list[fx.Node]
 
@@ -50,13 +49,15 @@ def _culprits(ops: Ops, placement: Placement, programs: Programs, error: OpsMust
     def fails(part: Ops) -> bool:
         members = [*part, *(user for node in part for user in node.users if is_item(user))]
         region, device = region_of(members, placement), programs.device
-        graph = lower_region(region, placement, device, Sizes({}))
+        assert programs.bucket
+        lowered = lower_padded(region, placement, device, programs.bucket)
+        graph = lowered.graph
         # What a mask is added to, for one, may lie outside the part.
         if not graph.results or device.graph_refusals(simplified := simplify(graph)):
             return False
         try:
             artifact = making.build(device, graph, simplified, Dump(None))
-            if error.in_trial and (trial := programs.trial_of(region, placement)):
+            if error.in_trial and (trial := programs.trial_of(region, placement, lowered)):
                 making.passed(artifact, graph, trial, Dump(None))
         except Rejected as rejected:
             if not rejected.lasting:

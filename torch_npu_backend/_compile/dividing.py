@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 from torch import fx
@@ -11,6 +11,7 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import Fallback, GraphRecord
+from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.building import Part, build_parts
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._compile.trial import Trials
@@ -36,6 +37,7 @@ class Job:
     dump: Dump
     guarded_inputs: bool
     exports: bool = False  # whether its programs are stored, and not loaded
+    tried: bool = True  # if not, an NPU's programs are used as they are, so that their faults show
 
     def baked_weights(self, module: fx.GraphModule, weights: Container[int]) -> list[int]:
         """The positions of those of `weights` that become constants of the device's programs."""
@@ -58,10 +60,11 @@ def divide(
     refusal: str | None = None,
     sources: dict[sympy.Symbol, Source] | None = None,
     trials: Trials | None = None,
+    bucket: Bucket | None = None,
 ) -> Division:
     """Place each op, group the device's into regions, and build those."""
     device, options = job.device, job.options
-    programs = Programs(device, options, job.record, job.dump, job.exports, trials)
+    programs = Programs(device, options, job.record, job.dump, job.exports, trials, bucket)
     smallest = options.min_region_size or 1
     refused: dict[fx.Node, str] = {}
     if device.target.few_regions:
@@ -92,6 +95,8 @@ def divide(
         leftovers = offload.place_leftovers(placement, helper, options)
         steps = offload.group_leftovers(steps, leftovers)
         record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+        # One program serves all buckets, and a package has no other kind.
+        options = replace(options, shapes="full")
         programs = Programs(helper, options, record, job.dump, job.exports)
         helped = [step for step in steps if isinstance(step, Region) and step not in parts]
         parts |= {region: Part(region, leftovers, programs) for region in helped}

@@ -3,9 +3,10 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_npu_backend._base.dump import Dump
@@ -13,16 +14,17 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.report import GraphRecord, records
 from torch_npu_backend._base.resetting import add_record
-from torch_npu_backend._compile.dividing import Job, divide
+from torch_npu_backend._compile.buckets import Bucket, Buckets
+from torch_npu_backend._compile.dividing import Division, Job, divide
+from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.page import render_page
 from torch_npu_backend._compile.planning import make_plan
 from torch_npu_backend._compile.region import RegionRunner
 from torch_npu_backend._compile.specialize import Specializer
-from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.samples import Samples
+from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Compiled, Launcher, plan_function
 
@@ -33,33 +35,38 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
     """Unless `tried`, an NPU's programs are used as they are, so that their faults show."""
     device = choose_device(options)
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
-    dump.write("aten.txt", lambda: graph.module.print_readable(False, include_stride=True))
-    job = Job(device, options, GraphRecord(info.name, info.mode), dump, graph.role != "backward")
-    target = device.target
-    if target.inference_only and graph.role != "inference":
-        return _compile_elsewhere(job, graph.module, NEEDS_GRADIENTS)
+    module, record = graph.module, GraphRecord(info.name, info.mode)
+    dump.write("aten.txt", lambda: module.print_readable(False, include_stride=True))
+    job = Job(device, options, record, dump, graph.role != "backward", tried=tried)
+    if device.target.inference_only and graph.role != "inference":
+        return _compile_elsewhere(job, module, NEEDS_GRADIENTS)
     weights = graph.weights if graph.role == "inference" else frozenset()
-    mark_weights(graph.module, weights)
-    if not target.fixed_sizes:
-        return compile_module(job, graph.module, info.reason)
-    tried = tried and target.needs_trial
+    mark_weights(module, weights)
+    if not device.target.fixed_sizes:
+        return _compile(job, lambda: divide(job, module, info.reason))
+    sources = find_sources(module.graph)
+    buckets = Buckets.of(module, sources, options)
+
+    def compile_bucket(frozen: Mapping[int, torch.Tensor], bucket: Bucket, call: Call) -> Compiled:
+        return _compile(
+            job, lambda: divide_bucket(job, module, sources, frozen, buckets, bucket, call)
+        )
+
     too_many = f"its graph has met more sizes than max_programs={options.max_programs}"
-    on_cpu = on_first_call(lambda: _compile_elsewhere(job, graph.module, too_many))
+    on_cpu = on_first_call(lambda: _compile_elsewhere(job, module, too_many))
 
-    def compile_fixed(module: fx.GraphModule, arguments: Sequence[Any]) -> Compiled:
-        trials = Trials(Samples(module, dict(enumerate(arguments)))) if tried else None
-        return compile_module(job, module, trials=trials)
+    def take_over(arguments: list[Any]) -> Any:
+        record.taken_over += 1
+        return on_cpu(arguments)
 
-    baked = job.baked_weights(graph.module, weights)
-    return Specializer(graph.module, baked, options.max_programs, compile_fixed, on_cpu)
+    baked = job.baked_weights(module, weights)
+    pads_all = options.shapes == "full" or not graph.is_all_dynamic
+    return Specializer(module, baked, buckets, pads_all, compile_bucket, take_over)
 
 
-def compile_module(
-    job: Job, module: fx.GraphModule, refusal: str | None = None, trials: Trials | None = None
-) -> Compiled:
-    """`refusal` is a reason that keeps the whole graph off the device."""
+def _compile(job: Job, make_division: Callable[[], Division]) -> Compiled:
     start = time.perf_counter()
-    division = divide(job, module, refusal, trials=trials)
+    division = make_division()
     placement, parts = division.placement, list(division.parts.values())
 
     def launcher_of(launch: Launch) -> Launcher:
@@ -69,8 +76,10 @@ def compile_module(
     compiled = plan_function(make_plan(division, job.guarded_inputs), {}, launcher_of)
 
     record = job.record
+    # Each count is the largest of any bucket, so that no op on the CPU goes unseen.
+    record.regions = max(record.regions, division.regions)
+    record.ops |= placement.counts()
     if record not in records:
-        record.regions, record.ops = division.regions, placement.counts()
         add_record(record)
     record.add_fallbacks(division.fallbacks)
     job.dump.write("page.html", functools.partial(render_page, placement, record))
@@ -79,7 +88,7 @@ def compile_module(
 
 
 def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:
-    compiled = compile_module(job, module, reason)
+    compiled = _compile(job, lambda: divide(job, module, reason))
     warn_once(reason, f"a model runs on the CPU, not on {job.record.device}: {reason}")
     return compiled
 

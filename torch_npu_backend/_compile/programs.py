@@ -20,10 +20,13 @@ from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._compile import making
+from torch_npu_backend._compile.buckets import Bucket
+from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
 from torch_npu_backend._devices.contract import Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._run.padding import with_padding
 
 log = logging.getLogger(__name__)
 
@@ -62,23 +65,28 @@ class Programs:
     dump: Dump
     exports: bool = False  # whether they are stored, and not loaded
     trials: Trials | None = None
+    bucket: Bucket | None = None  # on a device that needs fixed sizes
     _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
     _shared: dict[str, Program] = field(default_factory=dict)
 
-    def trial_of(self, region: Region, placement: Placement) -> Trial | None:
-        return Trial(region, placement, self.device, self.trials) if self.trials else None
+    def trial_of(self, region: Region, placement: Placement, lowered: Lowered) -> Trial | None:
+        return Trial(region, placement, lowered, self.device, self.trials) if self.trials else None
 
-    def obtain(self, graph: Graph, sizes: list[int], trial: Trial | None) -> Program:
-        """`sizes` are those of the first call, for the report."""
+    def obtain(
+        self, graph: Graph, sizes: list[int], trial: Trial | None, notes: dict[str, Any]
+    ) -> Program:
+        """`sizes` are those of the first call, for the report. `notes` go in the manifest."""
         origins = {origin: number for number, origin in enumerate(origins_of(graph))}
         numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
-        key = cache_key(self.device.identity(), self.options.key(), format_graph(graph), numbers)
+        text = format_graph(graph) + repr(notes)
+        key = cache_key(self.device.identity(), self.options.key(), text, numbers)
         with self._locks[key]:
             if key in self._shared:
                 origin, program = "shared", self._shared[key]
             else:
                 origin, artifact, is_new = self._artifact(graph, key, trial)
                 making.name_origins(artifact, list(origins))
+                artifact.manifest.update(notes)
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
                 kept = artifact if self.exports else Artifact(artifact.manifest, {})
                 program = Program(self.device.info().name, kept, executable, sizes)
@@ -112,7 +120,9 @@ class Programs:
             raise OpsMustMove(verdict["rejected"], key, in_trial=verdict["in_trial"])
 
         def load() -> Executable | None:
-            return None if self.exports else tried or self.device.load(artifact)
+            if self.exports:
+                return None
+            return tried or with_padding(self.device.load(artifact), artifact.manifest)
 
         jobs: list[Callable[[], Any]] = [load, save] if is_new else [load]
         return side_by_side(jobs)[0]

@@ -14,7 +14,8 @@ from torch_npu_backend._base.errors import DeviceError, UnsupportedError
 from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.building import Built, Part, Symbols
+from torch_npu_backend._compile.buckets import Symbols
+from torch_npu_backend._compile.building import Built, Part
 from torch_npu_backend._devices.contract import Declined, Executable, Fault
 from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
@@ -54,9 +55,7 @@ class RegionRunner:
         self._lock = threading.Lock()
         self._runners: dict[tuple[int, ...], Runner] = {}
         # By the symbols that a program fixes; least recently chosen first.
-        self._built: dict[frozenset[tuple[sympy.Symbol, int]], Built] = (
-            {frozenset(): part.built} if part.built else {}
-        )
+        self._built: dict[frozenset[tuple[sympy.Symbol, int]], Built] = {}
         self._unchanged: dict[sympy.Symbol, int] | None = None
         self._symbolic = part.programs.options.shapes != "strict"
 
@@ -100,7 +99,7 @@ class RegionRunner:
 
     def _runner(self, sizes: tuple[int, ...]) -> Runner:
         try:
-            built = self._choose(self._named(sizes))
+            built = self._part.built or self._choose(self._named(sizes))
         except Unsupported as unsupported:
             return self._fall_back(self._named(sizes), str(unsupported))
         executable = built.program.executable if built.program else None

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,10 @@ from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
 from torch_npu_backend._base.watcher import WeightWatch
-from torch_npu_backend._frontend.freeze import freeze
+from torch_npu_backend._compile.buckets import Bucket, Buckets, NeedsExactSizes, Symbols
+from torch_npu_backend._compile.fixing import Call
 from torch_npu_backend._frontend.symbols import find_sources
+from torch_npu_backend._run.launch import MAX_BINDINGS
 from torch_npu_backend._run.runner import Compiled
 
 Key = tuple[tuple[int, int], ...]
@@ -27,13 +29,15 @@ MAX_HISTORIES = 64
 
 @dataclass
 class FrozenModel:
-    """One model's weights as they were frozen, and its function for each set of sizes."""
+    """One model's weights as they were frozen, and its function for each bucket of sizes."""
 
     frozen: dict[int, torch.Tensor]  # by position among the arguments; borrowed from the model
     watch: WeightWatch
     # A weak reference to a weight itself would make `swap_tensors` refuse it.
     owners: list[weakref.ref[torch.UntypedStorage]]
-    functions: dict[tuple[int, ...], Compiled] = field(default_factory=dict)
+    functions: dict[Hashable, Compiled] = field(default_factory=dict)  # by the bucket's key
+    chosen: dict[tuple[int, ...], Compiled] = field(default_factory=dict)  # by a call's sizes
+    building: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass
@@ -53,14 +57,16 @@ class Specializer:
         self,
         module: fx.GraphModule,
         weights: list[int],
-        limit: int,
-        compile_fixed: Callable[[fx.GraphModule, Sequence[Any]], Compiled],
+        buckets: Buckets,
+        pads_all: bool,
+        compile_bucket: Callable[[Mapping[int, torch.Tensor], Bucket, Call], Compiled],
         on_cpu: Compiled,
     ) -> None:
-        """`weights` are the positions of the inputs to bake in. The first `limit` sets of sizes
-        are compiled for, and `on_cpu` takes the calls that have others."""
-        self._module, self._weights, self._limit = module, weights, limit
-        self._compile_fixed, self._on_cpu = compile_fixed, on_cpu
+        """`weights` are the positions of the inputs to bake in. Unless it `pads_all`, a size is
+        exact until it has changed. `on_cpu` takes the calls that need more than `max_programs`."""
+        self._weights, self._buckets = weights, buckets
+        self._compile_bucket, self._on_cpu = compile_bucket, on_cpu
+        self._steady: Symbols | None = {} if pads_all else None
         self._sources = find_sources(module.graph)
         inputs = module.graph.find_nodes(op="placeholder")
         self._readers = [(inputs.index(s.node), s.method, s.axis) for s in self._sources.values()]
@@ -78,23 +84,40 @@ class Specializer:
         # Programs borrow the weights' memory, which another thread must not free during the call.
         _held = [arguments[position].untyped_storage() for position in self._weights]
         with self._lock:
-            function = self._function(self._instance(arguments), sizes, arguments)
+            instance = self._instance(arguments)
+        function = instance.chosen.get(sizes) or self._choose(instance, sizes, arguments)
         return function(arguments)
 
     def forget(self) -> None:
         self._instances.clear()
         self._histories.clear()
 
-    def _function(
+    def _choose(
         self, instance: FrozenModel, sizes: tuple[int, ...], arguments: Sequence[Any]
     ) -> Compiled:
-        if sizes not in instance.functions:
-            if len(instance.functions) >= self._limit:
-                return self._on_cpu
-            symbols = dict(zip(self._sources, sizes, strict=True))
-            module = freeze(self._module, symbols, instance.frozen)
-            instance.functions[sizes] = self._compile_fixed(module, arguments)
-        return instance.functions[sizes]
+        """Only a call that needs a build waits for another."""
+        symbols = dict(zip(self._sources, sizes, strict=True))
+        steady = symbols if self._steady is None else self._steady
+        steady = self._steady = {s: size for s, size in steady.items() if symbols[s] == size}
+        while not (
+            function := instance.functions.get(
+                (bucket := self._buckets.holding(symbols, steady)).key
+            )
+        ):
+            with instance.building:
+                if bucket.key in instance.functions:
+                    continue
+                if len(instance.functions) >= self._buckets.options.max_programs:
+                    return self._on_cpu
+                call = Call(symbols, dict(enumerate(arguments)))
+                try:
+                    built = self._compile_bucket(instance.frozen, bucket, call)
+                    instance.functions[bucket.key] = built
+                except NeedsExactSizes as error:
+                    self._buckets.stop_padding(error, bucket)
+        if len(instance.chosen) < MAX_BINDINGS:
+            instance.chosen[sizes] = function
+        return function
 
     def _instance(self, arguments: Sequence[Any]) -> FrozenModel:
         key = tuple((id(arguments[at]), arguments[at]._cdata) for at in self._weights)

@@ -16,6 +16,8 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.tracing import rehearsal
+from torch_npu_backend._compile.buckets import NeedsExactSizes
+from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._frontend import digits
 from torch_npu_backend._frontend.expressions import spec_of
@@ -26,6 +28,7 @@ from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import run_eagerly, written_inputs
 from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._run import agreement, noise
+from torch_npu_backend._run.padding import with_padding
 from torch_npu_backend._run.replay import Replay, answers_of, copied, record_replay
 
 Tensors = Sequence[torch.Tensor]
@@ -47,7 +50,7 @@ class Undecided(Exception):
 class Trials:
     """How the programs of one ATen graph are tried."""
 
-    samples: Samples
+    samples: list[Samples]  # at the first sizes, and then at the largest of the bucket
     runs: bool = True  # whether this machine can run them
     needs_replay: bool = False  # whether another machine must be able to repeat each trial
 
@@ -56,6 +59,7 @@ class Trials:
 class Trial:
     region: Region
     placement: Placement
+    lowered: Lowered
     device: Device
     trials: Trials
     loaded: Executable | None = None  # the program that passed, if it was tried in this process
@@ -67,70 +71,115 @@ class Trial:
         """What to add to the manifest. Raises `Wrong` or `Undecided` unless the program passes."""
         with _as_traced(), rehearsal():
             program = self.device.load_apart(artifact) if self.trials.runs else None
+            program = program and with_padding(program, artifact.manifest | self.lowered.notes)
             replay = self._decide(program)
         self.loaded = None if self.device.loads_apart else program
         passed = {"passed_on": self.device.identity()} if program else {}
         return passed | ({"replay": asdict(replay)} if replay else {})
 
     def _decide(self, program: Executable | None) -> Replay | None:
-        given = list(map(self._given, self.region.inputs))
-        little = list(map(noise.proves_little, given))
-        first: Undecided | None = None
+        first, *largest = self.trials.samples
+        needs_replay = self.trials.needs_replay
+        if not (largest and self.lowered.notes):
+            return self._decide_at(first, program, needs_replay)
+        try:  # one run mostly settles the largest sizes, at which a run is slowest
+            given = self._given(largest[0])
+            replaced = [needs_replay or noise.proves_little(x) for x in given]
+            replay = self._on_noise(largest[0], program, given, replaced, attempt=0)
+        except (Undecided, Wrong):
+            replay = self._decide_at(largest[0], program, needs_replay)
         try:
-            self._compare(program, given)
+            if program:
+                self._decide_at(first, program, needs_replay=False)
         except Undecided as undecided:
-            first = undecided
-        is_proven = program is not None and not first and not any(little)
-        if is_proven and not self.trials.needs_replay:
+            raise NeedsExactSizes(f"once its region is padded, {undecided}", set()) from None
+        return replay if needs_replay else None
+
+    def _decide_at(
+        self, samples: Samples, program: Executable | None, needs_replay: bool
+    ) -> Replay | None:
+        """On the call's own inputs, and on noise if they prove too little or a replay is needed."""
+        given = self._given(samples)
+        little = list(map(noise.proves_little, given))
+        undecided: Undecided | None = None
+        try:
+            self._compare(program, given, samples)
+        except Undecided as error:
+            undecided = error
+        is_proven = program is not None and not undecided and not any(little)
+        if is_proven and not needs_replay:
             return None
-        # Noise replaces every input if the call decided nothing, or if a replay is needed.
-        replaced = [True] * len(given) if first or self.trials.needs_replay else little
+        needs_noise = bool(undecided or needs_replay or all(little))
+        replaced = [needs_noise or is_little for is_little in little]
         for attempt in range(noise.ATTEMPTS):
-            recipes = [noise.noise_like(x, attempt) for x in given]
-            inputs = [
-                recipes[at].tensor(Layout.like(x), seed=at) if replaced[at] else x
-                for at, x in enumerate(given)
-            ]
             try:
-                answers = self._compare(program, inputs)
-            except Undecided as undecided:
-                last = undecided
+                replay = self._on_noise(samples, program, given, replaced, attempt)
+                return replay if needs_replay else None
+            except Undecided as error:
+                last = error
             except Wrong as wrong:
                 if not is_proven:
                     raise
                 last = Undecided(str(wrong))  # noise may be harder on a model than its own data
-            else:
-                if not self.trials.needs_replay:
-                    return None
-                return record_replay(recipes, answers, self._tolerance())
-        if first or self.trials.needs_replay or all(little):
-            raise first or last
+        if needs_noise:
+            raise undecided or last
         return None
 
-    def _given(self, node: fx.Node) -> torch.Tensor:
-        """The call's own value, or else zeros, which noise then replaces."""
-        value = self.trials.samples.value(node)
-        if dtype := SCALAR_DTYPES.get(type(value_of(node))):
-            return torch.tensor(value or 0, dtype=TORCH_DTYPES[dtype], device="cpu")
-        layout = spec_of(value_of(node)).layout({})
-        fits = isinstance(value, torch.Tensor) and value.shape == layout.shape
-        zeros = torch.zeros((), dtype=layout.dtype, device="cpu").expand(layout.shape)
-        return layout.conform(value.detach() if fits else zeros)
+    def _on_noise(
+        self,
+        samples: Samples,
+        program: Executable | None,
+        given: Tensors,
+        replaced: Sequence[bool],
+        attempt: int,
+    ) -> Replay | None:
+        recipes = [noise.noise_like(x, attempt) for x in given]
+        inputs = [
+            recipes[at].tensor(Layout.like(x), seed=at) if replaced[at] else x
+            for at, x in enumerate(given)
+        ]
+        answers = self._compare(program, inputs, samples)
+        if not self.trials.needs_replay:
+            return None
+        layouts = [*map(Layout.like, inputs), *self._layouts(self.region.outputs, samples)]
+        sizes = self.lowered.sizes_at(samples.sizes)
+        return record_replay(recipes, layouts, sizes, answers, self._tolerance())
 
-    def _compare(self, program: Executable | None, inputs: Tensors) -> list[torch.Tensor]:
+    def _layouts(self, nodes: Sequence[fx.Node], samples: Samples) -> list[Layout]:
+        sizes = {symbol.name: size for symbol, size in samples.sizes.items()}
+        return [spec_of(value_of(node)).layout(sizes) for node in nodes]
+
+    def _given(self, samples: Samples) -> list[torch.Tensor]:
+        """The call's own values, or else zeros, which noise then replaces."""
+
+        def given(node: fx.Node) -> torch.Tensor:
+            value = samples.value(node)
+            if dtype := SCALAR_DTYPES.get(type(value_of(node))):
+                return torch.tensor(value or 0, dtype=TORCH_DTYPES[dtype], device="cpu")
+            (layout,) = self._layouts([node], samples)
+            fits = isinstance(value, torch.Tensor) and value.shape == layout.shape
+            zeros = torch.zeros((), dtype=layout.dtype, device="cpu").expand(layout.shape)
+            return layout.conform(value.detach() if fits else zeros)
+
+        return list(map(given, self.region.inputs))
+
+    def _compare(
+        self, program: Executable | None, inputs: Tensors, samples: Samples
+    ) -> list[torch.Tensor]:
         """Eager's outputs, and then the inputs that it has written to."""
         written = written_inputs(self.region)
         copies = copied(inputs, written)
         try:
-            outputs = run_eagerly(self.region, self.placement, copies, {}, writes=True)
+            outputs = run_eagerly(self.region, self.placement, copies, samples.sizes, writes=True)
         except (IndexError, RuntimeError) as error:
             raise Undecided(f"PyTorch raised {type(error).__name__}") from error
         wanted = [*outputs, *(copies[position] for position in written)]
         if program is None:
             return wanted
-        layouts = [spec_of(value_of(node)).layout({}) for node in self.region.outputs]
+        layouts = self._layouts(self.region.outputs, samples)
+        sizes = self.lowered.sizes_at(samples.sizes)
         try:
-            answers = answers_of(program, inputs, layouts, written)
+            answers = answers_of(program, inputs, layouts, sizes, written)
         except Declined as declined:
             raise Undecided(str(declined), declined.origin) from None
         except Fault as fault:

@@ -118,7 +118,8 @@ class Device(ABC):
         """The names of the options that are set and that it ignores. Raises for a bad value."""
         options, target = self.options, self.target
         ignored = [name for name in options.changed_for_devices() if name not in target.options]
-        return [*ignored, "shapes"] if target.fixed_sizes and options.shapes == "full" else ignored
+        pads = target.fixed_sizes and options.shapes != "strict"
+        return ignored if pads else ignored + options.changed("buckets")
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact | None:
         """A slower lowering that leaves the vendor's compiler less freedom, if it has one. It is

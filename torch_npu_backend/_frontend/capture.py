@@ -28,6 +28,7 @@ class AtenGraph:
     module: fx.GraphModule
     role: str  # "inference", "forward" or "backward"
     weights: frozenset[int]  # the positions of parameters and buffers among the inputs
+    is_all_dynamic: bool = False  # as with dynamic=True, where a symbol's size may never change
 
 
 @dataclass
@@ -50,7 +51,8 @@ class _Tracing:
         if metadata and len(parameters) == len(self.names):  # else inputs were merged or split
             for parameter, name in zip(parameters, self.names, strict=True):
                 parameter.meta[NAME] = _NAME_JOINTS.sub(".", name).strip(".")
-        compiled: Any = self.compile_graph(AtenGraph(module, role, weights))
+        is_all_dynamic = not torch_private.dynamo_config.assume_static_by_default
+        compiled: Any = self.compile_graph(AtenGraph(module, role, weights, is_all_dynamic))
         compiled._boxed_call = True
         if metadata is None:
             return compiled

@@ -69,3 +69,16 @@ def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
         return whole(x, output, *align_corners, *(scales or ()))
 
     return resize
+
+
+def _max_pool1d(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """PyTorch's fixes the sizes of its input, so Dynamo would trace each length anew."""
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    if needs_gradient or not x._has_symbolic_sizes_strides:
+        return aten.max_pool1d.default._op_dk(KEYS[1], x, *args, **kwargs)
+    return aten.max_pool1d_with_indices.default(x, *args, **kwargs)[0].contiguous()
+
+
+# This one stays, since Dynamo traces before it calls a backend.
+aten.max_pool1d.default.py_kernels.setdefault(KEYS[1], _max_pool1d)
+aten.max_pool1d.default._dispatch_cache.clear()

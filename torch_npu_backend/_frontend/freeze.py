@@ -17,6 +17,11 @@ from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
 from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, evaluate, symbols_of
 
+aten, CPU = torch.ops.aten, torch.device("cpu")
+CONVERT = torch.ops.prims.convert_element_type.default  # Dynamo makes tensors of floats with it
+SCALING = ("aten.mul.Tensor", "aten.div.Tensor", "aten.add.Tensor", "aten.sub.Tensor")
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def freezable(module: fx.GraphModule, weights: Container[int]) -> list[int]:
     """The positions of the weights that the graph neither writes to nor returns."""
@@ -108,19 +113,52 @@ def freeze(
         elif isinstance(value_of(node), SYMBOLIC) and is_fixed(node):
             known[node] = fixed(value_of(node))
             continue
-        elif is_fixed(node) and _is_computable(node, known):
+        elif is_fixed(node) and is_computable(node, known):
             known[node] = _computed(node, known, sizes)
             continue
         new[node] = add(node, graph.node_copy(node, argument))
-    return fx.GraphModule(attributes, graph)
+    frozen = fx.GraphModule(attributes, graph)
+    _set_tables_apart(frozen, fake_mode)
+    return frozen
 
 
-def _is_computable(node: fx.Node, known: Container[fx.Node]) -> bool:
+def _set_tables_apart(module: fx.GraphModule, fake_mode: Any) -> None:
+    """Lets what depends on changing sizes alone be computed before any device is entered."""
+    graph = module.graph
+
+    def made_before(user: fx.Node, made: fx.Node, dtype: torch.dtype) -> fx.Node:
+        user.prepend(made)
+        meta = torch.empty((), dtype=dtype, device="meta")
+        fake = torch_private.fake_tensor.FakeTensor(fake_mode, meta, torch.device("cpu"))
+        made.meta = user.meta | {"val": fake}
+        return made
+
+    for node in list(graph.nodes):
+        if not (isinstance(node.target, OpOverload) and node.all_input_nodes):
+            continue
+        name, last = nodes.op_name(node), node.all_input_nodes[-1]
+        if name.startswith("aten.new_") and _lends_its_type(first := node.all_input_nodes[0], node):
+            dtype = value_of(first).dtype
+            like = graph.call_function(aten.zeros.default, ([],), {"dtype": dtype, "device": CPU})
+            node.update_arg(0, made_before(node, like, dtype))
+        elif name in SCALING and node.args[1] is last and _scales_narrow_floats(last, node):
+            kind = {"dtype": torch.float32, "device": CPU}  # an NPU takes no float64
+            number = graph.call_function(aten.scalar_tensor.default, (last,), kind)
+            node.update_arg(1, made_before(node, number, torch.float32))
+
+
+def _scales_narrow_floats(number: fx.Node, node: fx.Node) -> bool:
+    """Then a float32 tensor of no axes gives the same result as the Python float."""
+    result = value_of(node)
+    return isinstance(value_of(number), torch.SymFloat) and result.dtype in NARROW and result.dim()
+
+
+def is_computable(node: fx.Node, known: Container[fx.Node]) -> bool:
     if is_item(node):
         return node.all_input_nodes[0] in known
     # An op from elsewhere may have effects, or state, that its schema doesn't show.
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-    is_known = is_aten or node.target is QUANTIZE  # never its inverse: weights stay integers
+    is_known = is_aten or node.target in (QUANTIZE, CONVERT)  # never dequantize: integers stay
     if not is_known or not nodes.tensors_of(node) or nodes.is_random(node) or nodes.mutates(node):
         return False
     return all(source in known or _lends_its_type(source, node) for source in node.all_input_nodes)

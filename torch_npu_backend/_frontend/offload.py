@@ -7,6 +7,7 @@ from torch import fx
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.digits import keep_digits
+from torch_npu_backend._frontend.freeze import is_computable
 from torch_npu_backend._frontend.nodes import BY_ROWS, is_item, is_subgraph, mutates
 from torch_npu_backend._frontend.partition import Region, partition, region_of
 from torch_npu_backend._frontend.placement import (
@@ -23,9 +24,15 @@ def partition_for_offload(
     placement: Placement, device: Device, min_region_size: int
 ) -> list[Region | fx.Node]:
     late = placement.late()
+    tables = _tables(placement, late)
     if device.target.computes_in_float16:
         keep_digits(placement, late, device.options.fallback)
+        for node in tables & placement.arithmetic:
+            placement.move_to_cpu(node, "float16 would round it")
     _move_preparation(placement, late)
+    for node in tables & placement.reasons.keys():
+        placement.places[node] = Place.python
+        del placement.reasons[node]
     _keep_updates_together(placement)
     steps = partition(placement, min_region_size)
     regions = [step for step in steps if isinstance(step, Region)]
@@ -36,6 +43,17 @@ def partition_for_offload(
         if placement.places[node] in ON_DEVICE:
             placement.move_to_cpu(node, "its region would hold no matmul, convolution or attention")
     return partition(placement, min_region_size)
+
+
+def _tables(placement: Placement, late: Container[fx.Node]) -> set[fx.Node]:
+    """The light ops that depend only on sizes and frozen weights. With exact sizes they would be
+    constants, so those that the device can't compute exactly are no fallbacks."""
+    known = set(filter(placement.is_size, placement.module.graph.find_nodes(op="placeholder")))
+    for node, where in placement.places.items() if placement.sources else ():
+        is_given = where is Place.size or node.op == "get_attr"
+        if is_given or (node not in late and is_computable(node, known)):
+            known.add(node)
+    return known
 
 
 def _move_preparation(placement: Placement, late: Container[fx.Node]) -> None:
@@ -69,7 +87,8 @@ def _keep_updates_together(placement: Placement) -> None:
 def place_leftovers(placement: Placement, helper: Device, options: Options) -> Placement:
     """The same graph as `helper` sees it. It may take the ops that left the device, and no more."""
     taken = {node: "" for node, where in placement.places.items() if where in ON_DEVICE}
-    leftovers = place(placement.module, helper, options, helper.info().reason, refused=taken)
+    reason = helper.info().reason
+    leftovers = place(placement.module, helper, options, reason, placement.sources, taken)
     for node in leftovers.places:
         # Frozen weights are passed in, or they would be copied into the program.
         if node.op == "get_attr" and not is_subgraph(node):

@@ -51,6 +51,7 @@ class Placement:
     reasons: dict[fx.Node, str] = field(default_factory=dict)
     subgraphs: dict[fx.Node, list["Placement"]] = field(default_factory=dict)  # of control flow
     heavy: set[fx.Node] = field(default_factory=set)  # the ops that an NPU is there for
+    arithmetic: set[fx.Node] = field(default_factory=set)  # those that compute new floats
 
     def counts(self) -> Counter[str]:
         """Ops by place. Control flow on the device counts as the ops inside it."""
@@ -65,8 +66,8 @@ class Placement:
     def late(self) -> set[fx.Node]:
         """The heavy ops, and all that they lead to."""
         late = set(self.heavy)
-        for node in self.places:
-            if not late.isdisjoint(node.all_input_nodes):
+        for node, place in self.places.items():
+            if place is not Place.size and not late.isdisjoint(node.all_input_nodes):
                 late.add(node)
         return late
 
@@ -125,8 +126,10 @@ def place(
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
+        if any(map(_is_arithmetic, made)):
+            placement.arithmetic.add(node)
         if device.target.computes_in_float16 and nodes.IS_STATE in node.meta:
-            if any(map(_is_arithmetic, made)):
+            if node in placement.arithmetic:
                 raise Unsupported(KEEPS_STATE)
             return Place.python  # it is the copy of the device's new values into the state
         kinds = {new.op for new in made}

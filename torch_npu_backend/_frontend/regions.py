@@ -1,17 +1,17 @@
 """A region of an ATen graph, as our Graph and as a function for PyTorch to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from npu_codegen.ir.graph import Graph, Output
+from npu_codegen.errors import Unsupported
+from npu_codegen.ir.graph import Graph, Node, Output
 from torch_npu_backend._base.values import SYMBOLIC
-from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.lower import WRITE_INPUT, Lowering
-from torch_npu_backend._frontend.nodes import attribute_of, value_of
+from torch_npu_backend._frontend.nodes import attribute_of, is_item, value_of
 from torch_npu_backend._frontend.overflow import OverflowFinder, float_operands
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
@@ -30,12 +30,12 @@ def region_symbols(region: Region, placement: Placement) -> list[sympy.Symbol]:
 def lower_region(
     region: Region,
     placement: Placement,
-    device: Device,
+    refusal: Callable[[Node], str | None],
     sizes: Sizes,
     finder: OverflowFinder | None = None,
 ) -> Graph:
     """With `finder`, the last output is the first op to overflow."""
-    lowering = Lowering(sizes, placement.is_size, device.refusal)
+    lowering = Lowering(sizes, placement.is_size, refusal)
     for node in region.inputs:
         lowering.add_input(node)
     for node in region.nodes:
@@ -51,6 +51,28 @@ def lower_region(
     outputs += [Output(finder.first, ())] if finder else []
     inputs, updates = list(lowering.inputs.values()), list(lowering.updates.values())
     return Graph(inputs, outputs, updates, list(sizes.symbols.values()))
+
+
+def needing_fixed_sizes(
+    region: Region,
+    placement: Placement,
+    refusal: Callable[[Node], str | None],
+    fixed: Mapping[sympy.Symbol, int],
+) -> dict[fx.Node, str]:
+    """The ops that can't be lowered with symbols for sizes. Placement tried only numbers."""
+    found = {}
+    for node in region.nodes:
+        if node.op == "get_attr" or is_item(node):
+            continue
+        lowering = Lowering(Sizes(fixed), placement.is_size, refusal)
+        for source in node.all_input_nodes:
+            if not placement.is_size(source):
+                lowering.add_input(source)
+        try:
+            lowering.add(node)
+        except Unsupported as unsupported:
+            found[node] = f"its kernel needs fixed sizes: {unsupported}"
+    return found
 
 
 def run_eagerly(

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -11,15 +12,26 @@ from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
+from torch_npu_backend._frontend.expressions import spec_of
+from torch_npu_backend._frontend.nodes import value_of
+from torch_npu_backend._frontend.symbols import evaluate
 
 
 class Samples:
     """PyTorch computes a value when it is first asked for, so a warm start computes none."""
 
-    def __init__(self, module: fx.GraphModule, arguments: Mapping[int, Any]) -> None:
-        """`arguments` are by position. One that is missing is unknown."""
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        arguments: Mapping[int, Any],
+        sizes: Mapping[sympy.Symbol, int],
+    ) -> None:
+        """`arguments` are by position, and one that is missing is unknown. Those of a call that
+        had other `sizes` are resized."""
         inputs = module.graph.find_nodes(op="placeholder")
-        self._values = {node: arguments.get(at) for at, node in enumerate(inputs)}
+        self._arguments = {node: arguments.get(at) for at, node in enumerate(inputs)}
+        self._values: dict[fx.Node, Any] = {}
+        self.sizes = sizes
         self._lock = threading.Lock()
 
     def value(self, node: fx.Node) -> Any:
@@ -37,6 +49,8 @@ class Samples:
             return self._values[node]
 
     def _compute(self, node: fx.Node) -> Any:
+        if node.op == "placeholder":
+            return _resized(self._arguments[node], value_of(node), self.sizes)
         if node.op == "get_attr":
             return nodes.attribute_of(node)
         if not _is_pure(node) or any(self._values[x] is None for x in node.all_input_nodes):
@@ -49,11 +63,36 @@ class Samples:
             return None
 
 
+def _resized(given: Any, traced: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
+    if isinstance(traced, torch.SymInt) and traced.node.expr.free_symbols <= sizes.keys():
+        return int(evaluate(traced.node.expr, sizes))
+    if not isinstance(given, torch.Tensor) or nodes.why_not_plain(given):
+        return given
+    try:
+        layout = spec_of(traced).layout({symbol.name: size for symbol, size in sizes.items()})
+    except KeyError:  # a size depends on the data
+        return given
+    if given.shape != layout.shape and not given.numel():
+        return None
+    for axis, size in enumerate(layout.shape):
+        given = given if size == given.shape[axis] else _stretched(given.detach(), axis, size)
+    return layout.conform(given)
+
+
+def _stretched(x: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    """Positions count on, since writes to repeated ones have no one answer. All else repeats."""
+    steps, count = torch.arange(size, device="cpu"), x.shape[axis]
+    repeated = x.index_select(axis, steps % count)
+    if x.dtype in (torch.int32, torch.int64) and count > 1 and (x.diff(dim=axis) == 1).all():
+        repeated.movedim(axis, -1).add_(steps - steps % count)
+    return repeated
+
+
 def _is_pure(node: fx.Node) -> bool:
     """An op from elsewhere may have effects that its schema doesn't show."""
     target = node.target
     if isinstance(target, OpOverload):
-        known = target.namespace in ("aten", QUANTIZE.namespace)
+        known = target.namespace in ("aten", "prims", QUANTIZE.namespace)
         return known and not nodes.is_random(node) and not nodes.mutates(node)
     is_python = getattr(target, "__module__", None) in ("_operator", "math")
     return is_python or target in (copy_of_constant, torch.sym_float, torch.sym_int)

@@ -23,7 +23,8 @@ FORWARD = "forward"  # the method that calling the model runs
 class Bucket:
     """The plan for some sizes, and what the report says of it."""
 
-    sizes: list[int] | None  # a value for each of the signature's symbols, or None for all sizes
+    # The least and the greatest value of each of the signature's symbols, or None for all sizes.
+    sizes: list[list[int]] | None
     plan: Plan
     regions: int
     ops: dict[str, int]

@@ -79,10 +79,14 @@ class Package:
 class LoadedTrace:
     def __init__(self, trace: Trace, function_of: Callable[[Bucket], Compiled]) -> None:
         self.signature = trace.signature
-        self.buckets = {
-            None if bucket.sizes is None else tuple(bucket.sizes): (bucket, function_of(bucket))
-            for bucket in trace.buckets
-        }
+        self._buckets = [(bucket, function_of(bucket)) for bucket in trace.buckets]
+
+    def bucket_for(self, sizes: Mapping[str, int]) -> tuple[Bucket, Compiled]:
+        for bucket, function in self._buckets:
+            ranges = zip(bucket.sizes or (), sizes.values(), strict=False)
+            if all(least <= size <= most for (least, most), size in ranges):
+                return bucket, function
+        raise ValueError(f"the package has no bucket in which {self.signature.describe(sizes)}")
 
 
 class LoadedMethod:
@@ -108,7 +112,7 @@ class LoadedMethod:
             leaves = self._general.signature.leaves(args, kwargs)
             trace, sizes = self._choose(leaves)
             values, copies = trace.signature.bind(leaves, sizes)
-            bucket, function = trace.buckets.get(None) or trace.buckets[tuple(sizes.values())]
+            bucket, function = trace.bucket_for(sizes)
             if function not in self._reported:
                 self._reported.add(function)
                 self._record.add_fallbacks(bucket.fallbacks)

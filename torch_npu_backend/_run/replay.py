@@ -19,6 +19,7 @@ from torch_npu_backend._base.tracing import rehearsal
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._run.agreement import Tolerance, magnitudes
 from torch_npu_backend._run.noise import Noise
+from torch_npu_backend._run.padding import with_padding
 
 SAMPLED, LEAST_SAMPLED = 4096, 32  # values of all the answers together, and of each
 
@@ -26,6 +27,9 @@ SAMPLED, LEAST_SAMPLED = 4096, 32  # values of all the answers together, and of 
 @dataclass(frozen=True)
 class Replay:
     inputs: list[Noise]
+    # The shape and strides of each input and then each output, and the sizes that those have.
+    layouts: list[list[list[int]]]
+    sizes: list[int]
     answers: list[list[float]]
     scales: list[float]
     tolerance: Tolerance
@@ -33,15 +37,22 @@ class Replay:
     @staticmethod
     def read(data: dict[str, Any]) -> "Replay":
         inputs = [Noise(**recipe) for recipe in data["inputs"]]
-        return Replay(inputs, data["answers"], data["scales"], Tolerance(**data["tolerance"]))
+        return Replay(**data | {"inputs": inputs, "tolerance": Tolerance(**data["tolerance"])})
 
 
 def record_replay(
-    inputs: list[Noise], answers: Sequence[torch.Tensor], tolerance: Tolerance
+    inputs: list[Noise],
+    layouts: Sequence[Layout],
+    sizes: list[int],
+    answers: Sequence[torch.Tensor],
+    tolerance: Tolerance,
 ) -> Replay:
     count = max(SAMPLED // max(len(answers), 1), LEAST_SAMPLED)
     scales = [magnitudes(x.float()).max().item() if x.numel() else 0 for x in answers]
-    return Replay(inputs, [_sample(x, count).tolist() for x in answers], scales, tolerance)
+    stored = [[list(layout.shape), list(layout.strides)] for layout in layouts]
+    return Replay(
+        inputs, stored, sizes, [_sample(x, count).tolist() for x in answers], scales, tolerance
+    )
 
 
 def _sample(answer: torch.Tensor, count: int) -> torch.Tensor:
@@ -62,11 +73,12 @@ def answers_of(
     program: Executable,
     inputs: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
+    sizes: Sequence[int],
     written: Sequence[int],
 ) -> list[torch.Tensor]:
     """The outputs, and then copies of the inputs that it has written to."""
     copies, outputs = copied(inputs, written), [layout.allocate() for layout in layouts]
-    program(copies, outputs, ())
+    program(copies, outputs, sizes)
     return [*outputs, *(copies[position] for position in written)]
 
 
@@ -74,11 +86,15 @@ def tried_here(device: Device, artifact: Artifact) -> Executable:
     """A package's program. A verdict stands only for the chip and the tools that it was made on."""
     manifest = artifact.manifest
     if "replay" not in manifest or manifest.get("passed_on") == device.identity():
-        return device.load(artifact)
+        return _loaded(device, artifact)
     digests = [hashlib.sha256(data).hexdigest() for data in artifact.files.values()]
     key = cache_key(device.identity(), "trial", json.dumps(manifest["replay"]), *digests)
     has_passed = device.options.cache.get(key)
-    return device.load(artifact) if has_passed else Untried(device, artifact, key)
+    return _loaded(device, artifact) if has_passed else Untried(device, artifact, key)
+
+
+def _loaded(device: Device, artifact: Artifact) -> Executable:
+    return with_padding(device.load(artifact), artifact.manifest)
 
 
 class Untried:
@@ -87,7 +103,7 @@ class Untried:
     def __init__(self, device: Device, artifact: Artifact, key: str) -> None:
         self._device, self._artifact, self._key = device, artifact, key
         self._replay = Replay.read(artifact.manifest["replay"])
-        self._apart = device.load_apart(artifact)
+        self._apart = with_padding(device.load_apart(artifact), artifact.manifest)
         self._program: Executable | None = None
         self._lock = threading.Lock()
 
@@ -104,12 +120,17 @@ class Untried:
 
     def _tried(self, like: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Executable:
         device, replay = self._device, self._replay
-        recipes = enumerate(zip(replay.inputs, like, strict=True))
-        inputs = [recipe.tensor(Layout.like(x), seed) for seed, (recipe, x) in recipes]
-        layouts, written = list(map(Layout.like, outputs)), self._artifact.manifest["updates"]
+        layouts = [
+            Layout(tuple(shape), tuple(strides), x.dtype)
+            for (shape, strides), x in zip(replay.layouts, (*like, *outputs), strict=True)
+        ]
+        inputs = [recipe.tensor(layouts[at], seed=at) for at, recipe in enumerate(replay.inputs)]
+        written = self._artifact.manifest["updates"]
         try:
             with rehearsal():
-                answers = answers_of(self._apart, inputs, layouts, written)
+                answers = answers_of(
+                    self._apart, inputs, layouts[len(like) :], replay.sizes, written
+                )
             problem = self._breach(answers)
         except (Declined, Fault, Rejected) as error:
             problem = str(error)
@@ -120,7 +141,7 @@ class Untried:
             )
         device.options.cache.put(self._key, Artifact({}, {}))
         if device.loads_apart:
-            self._apart = device.load(self._artifact)
+            self._apart = _loaded(device, self._artifact)
         return self._apart
 
     def _breach(self, answers: Sequence[torch.Tensor]) -> str:

@@ -51,14 +51,14 @@ def _is_repeatable(node: Node) -> bool:
     """Whether `node` has the same value whenever its operands do."""
     if node.op in ("input", "custom") or node.attrs.get("random") or "graphs" in node.attrs:
         return False
-    return is_static(node.shape) and not any(map(_has_symbols, node.attrs.values()))
+    return is_static(node.shape) and not any(map(has_symbols, node.attrs.values()))
 
 
-def _has_symbols(value: Any) -> bool:
+def has_symbols(value: Any) -> bool:
     if isinstance(value, tuple):
-        return any(map(_has_symbols, value))
+        return any(map(has_symbols, value))
     if hasattr(value, "__dataclass_fields__"):
-        return any(map(_has_symbols, vars(value).values()))
+        return any(map(has_symbols, vars(value).values()))
     return isinstance(value, sympy.Basic) and bool(value.free_symbols)
 
 

@@ -159,7 +159,7 @@ def test_a_program_per_shape_and_then_the_host():
     def function(x):
         return model(x + torch.arange(x.shape[0])[:, None]).view(-1) / x.shape[0]
 
-    fast = on_npu(function, dynamic=True, max_programs=2)
+    fast = on_npu(function, dynamic=True, shapes="strict", max_programs=2)
     for rows in (2, 3, 2):
         x = torch.randn(rows, 8)
         assert_near(fast(x), function(x))
@@ -170,7 +170,8 @@ def test_a_program_per_shape_and_then_the_host():
             x = torch.randn(rows, 8)
             torch.testing.assert_close(fast(x), function(x))
     assert len(warned) == 1
-    assert npu.report().builds == 2
+    assert (npu.report().builds, npu.report().taken_over) == (2, 3)
+    assert npu.report().ops["cpu"] > 0
     assert {kernel["kind"] for kernel in npu.report().kernels} == {"aicore", "cpu"}
 
 

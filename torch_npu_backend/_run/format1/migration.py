@@ -12,6 +12,7 @@ def migrate(old: Json) -> Json:
     buckets = [
         plan
         | {
+            "sizes": plan["sizes"] and [[size, size] for size in plan["sizes"]],
             "plan": _plan(plan, signature),
             "fallbacks": [{"module": ""} | fallback for fallback in plan["fallbacks"]],
         }

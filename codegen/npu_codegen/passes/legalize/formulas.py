@@ -6,8 +6,9 @@ from collections.abc import Callable
 from npu_codegen.analysis.constants import is_constant
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node, ancestors
-from npu_codegen.ir.ops import pointwise, where
+from npu_codegen.ir.ops import pointwise, reduce, where
 from npu_codegen.ir.opset import OpSet, op_of
+from npu_codegen.ir.sizes import product
 from npu_codegen.passes.legalize.booleans import boolean_formula
 
 
@@ -16,6 +17,8 @@ def spell_out(node: Node, opset: OpSet) -> Node:
     if not is_lacking(node, opset):
         return node
     formula = boolean_formula(node, opset)
+    if node.op == "rms_norm":  # simplifying makes it, whatever the device has
+        formula = _rms_norm(node.inputs[0], **node.attrs)
     if formula is None:
         if node.op not in FORMULAS:
             return node
@@ -29,6 +32,11 @@ def spell_out(node: Node, opset: OpSet) -> Node:
 
 def is_lacking(node: Node, opset: OpSet) -> bool:
     return not (opset.has(*op_of(node)) or is_constant(node))
+
+
+def _rms_norm(x: Node, axes: tuple[int, ...], eps: float) -> Node:
+    mean = reduce(x * x, "sum", axes) / product(x.shape[axis] for axis in axes)
+    return x / pointwise("sqrt", mean + eps)
 
 
 def _log1p(x: Node) -> Node:
