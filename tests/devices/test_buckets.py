@@ -117,9 +117,9 @@ def test_a_package_takes_every_size_up_to_its_last_bucket(toy, tmp_path):
 
 def test_a_package_says_why_it_needs_too_many_programs(toy, tmp_path):
     def function(x):
-        return (x @ x.transpose(1, 2)).unfold(1, x.shape[1] - 1, 1).sum(-1)
+        return F.scaled_dot_product_attention(*[x.mT.contiguous()[:, None]] * 3, scale=0.5)
 
-    with pytest.raises(npu.UnsupportedError, match=r"needs 62 programs .* windows changes"):
+    with pytest.raises(npu.UnsupportedError, match=r"needs 62 programs .* heads changes"):
         exported(function, tmp_path / "p", Dim("n", min=3, max=64))
 
 

@@ -50,8 +50,8 @@ def test_it_gets_the_formulas_whose_ops_it_has():
         return -torch.sigmoid(x), chosen.any(0), chosen.prod(1, dtype=torch.bool), -x.long()
 
     assert_like_eager(spelled_out, torch.randn(4, 3).round(), torch.randn(4, 3), options=TOY)
-    with pytest.raises(npu.UnsupportedError, match="the NPU has no log2 of f32"):  # it has no log
-        compiled(lambda x: x.log2(), fallback=False, **TOY)(torch.rand(4))
+    with pytest.raises(npu.UnsupportedError, match="the NPU has no ceil of f32"):  # it has no floor
+        compiled(lambda x: x.ceil(), fallback=False, **TOY)(torch.rand(4))
 
 
 def test_a_limit_of_its_target_is_a_refusal(change_target):

@@ -97,7 +97,7 @@ def test_writes_touch_only_the_real_rows():
 
 def test_a_size_that_cannot_be_padded_is_exact_and_the_other_is_not():
     def function(x):
-        return (x @ x.transpose(1, 2)).unfold(1, x.shape[1] - 1, 1).sum(-1)
+        return F.scaled_dot_product_attention(*[x.mT.contiguous()[:, None]] * 3, scale=0.5)
 
     fast = on_toy(function, fallback=False)
     for batch, length in ((3, 7), (4, 7), (3, 9)):

@@ -12,7 +12,24 @@ from torch_npu_backend._devices.contract import Device, Rejected
 
 
 def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
-    return _with_origins(device.build(simplified, dump), graph)
+    try:
+        return _with_origins(device.build(simplified, dump), graph)
+    except Rejected as rejected:
+        if not rejected.lasting:
+            raise
+        return _guarded(device, graph, rejected, dump)
+
+
+def _guarded(device: Device, graph: Graph, failure: Exception, dump: Dump) -> Artifact:
+    """Raises `failure` again if the device has no such lowering, or that is rejected too."""
+    try:
+        guarded = device.build_guarded(simplify(graph), dump.part("guarded"))
+    except Rejected as rejected:
+        raise (failure if rejected.lasting else rejected) from None
+    if guarded is None:
+        raise failure
+    guarded.manifest["guarded"] = str(failure)
+    return _with_origins(guarded, graph)
 
 
 def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifact:
@@ -24,14 +41,8 @@ def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifa
         is_suspect = failure.lasting if isinstance(failure, Wrong) else failure.origin
         if not is_suspect or "guarded" in artifact.manifest:
             raise
-        try:
-            guarded = trial.device.build_guarded(simplify(graph), dump.part("guarded"))
-        except Rejected as rejected:
-            raise (failure if rejected.lasting else rejected) from None
-        if guarded is None:
-            raise
-        guarded.manifest["guarded"] = str(failure)
-    return passed(_with_origins(guarded, graph), graph, trial, dump)
+        guarded = _guarded(trial.device, graph, failure, dump)
+    return passed(guarded, graph, trial, dump)
 
 
 def why_guarded(manifest: dict[str, Any]) -> str:
