@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from torch_npu_backend._base.memory import const_data_ptr
+from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
 from torch_npu_backend._base.watcher import WeightWatch
@@ -22,9 +23,16 @@ from torch_npu_backend._run.runner import Compiled
 
 Key = tuple[tuple[int, int], ...]
 
-# A weight that has changed this often is state, and is passed on each call from then on.
+# A weight that has taken this many new values is passed on each call from then on.
 MAX_CHANGES = 3
+KEEP_CHANGING = (
+    f"some weights have taken new values {MAX_CHANGES} times, so they are now sent to the device "
+    "on each call, which is slower but needs no more builds. Earlier values don't count as new if "
+    "they are exact: copy them back, since undoing a merge leaves rounding errors. "
+    "npu.refresh_weights() has them built in again"
+)
 MAX_HISTORIES = 64
+MAX_EARLIER = 3  # sets of values whose programs stay loaded. Others come back from the cache
 
 
 @dataclass
@@ -38,6 +46,7 @@ class FrozenModel:
     functions: dict[Hashable, Compiled] = field(default_factory=dict)  # by the bucket's key
     chosen: dict[tuple[int, ...], Compiled] = field(default_factory=dict)  # by a call's sizes
     building: threading.Lock = field(default_factory=threading.Lock)
+    earlier: list["FrozenModel"] = field(default_factory=list)  # of the same memory, oldest first
 
 
 @dataclass
@@ -45,11 +54,18 @@ class History:
     """Of one model's weights, by position. It outlives a `FrozenModel`, as after `.data = x`."""
 
     digests: dict[int, bytes | None] = field(default_factory=dict)
-    changes: Counter[int] = field(default_factory=Counter)
+    seen: dict[int, set[bytes | None]] = field(default_factory=lambda: defaultdict(set))
+    has_returned: bool = False  # to earlier values, as a model that switches adapters does
 
     def note(self, digests: dict[int, bytes | None]) -> None:
-        self.changes.update(at for at, new in digests.items() if self.digests.get(at, new) != new)
+        changed = [at for at, new in digests.items() if self.digests.get(at) != new]
+        self.has_returned |= bool(changed) and all(digests[at] in self.seen[at] for at in changed)
+        for at in changed:
+            self.seen[at].add(digests[at])
         self.digests = digests
+
+    def steady(self, positions: list[int]) -> list[int]:
+        return [at for at in positions if len(self.seen[at]) <= MAX_CHANGES]
 
 
 class Specializer:
@@ -129,18 +145,27 @@ class Specializer:
         history = self._histories[key] = self._histories.pop(key, History())
         if len(self._histories) > MAX_HISTORIES:
             del self._histories[next(iter(self._histories))]
-        steady = [at for at in self._weights if history.changes[at] < MAX_CHANGES]
+        steady = history.steady(self._weights)
         watch = WeightWatch(arguments, steady, needs_digests=True)
         history.note({at: c.digest for at, c in zip(steady, watch.contents, strict=True)})
-        if old and old.watch.contents == watch.contents:  # they were only read
+        if old and _digests(old.watch) == _digests(watch):  # they were only read
             old.watch = watch
             return old
         self._instances.pop(key, None)
-        steady = [at for at in steady if history.changes[at] < MAX_CHANGES]
+        # Only a model that is known to switch back keeps its earlier programs on the device.
+        earlier = [*old.earlier, old] if old and history.has_returned else []
+        if (remaining := history.steady(steady)) != steady:
+            warn_once("weights keep changing", KEEP_CHANGING)
+            earlier = []
         # With nothing frozen, nothing tells when the model is freed. All such share their programs.
-        key = key if steady else ()
+        key = key if remaining else ()
         if key not in self._instances:
-            self._instances[key] = self._freeze(key, arguments, steady)
+            self._instances[key] = _revived(earlier, watch) or self._freeze(
+                key, arguments, remaining
+            )
+            for other in earlier:
+                other.earlier = []
+            self._instances[key].earlier = earlier[-MAX_EARLIER:]
         return self._instances[key]
 
     def _freeze(self, key: Key, arguments: Sequence[Any], positions: list[int]) -> FrozenModel:
@@ -151,6 +176,19 @@ class Specializer:
             watch,
             [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages],
         )
+
+
+def _revived(earlier: list[FrozenModel], watch: WeightWatch) -> FrozenModel | None:
+    """Takes from `earlier` the one that was frozen with the values which `watch` has found."""
+    for at, model in enumerate(earlier):
+        if _digests(model.watch) == _digests(watch):
+            model.watch = watch
+            return earlier.pop(at)
+    return None
+
+
+def _digests(watch: WeightWatch) -> list[bytes | None]:
+    return [content.digest for content in watch.contents]
 
 
 def _is_in_place(frozen: dict[int, torch.Tensor], arguments: Sequence[Any]) -> bool:

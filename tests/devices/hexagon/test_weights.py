@@ -75,9 +75,10 @@ def test_weights_can_be_swapped():
 def test_weights_that_keep_being_replaced_become_inputs():
     model = nn.Linear(8, 10)
     fast = on_npu(model, fallback=False)
-    for _ in range(MAX_CHANGES + 3):
-        assert_near(fast(X), model(X))
-        nn.utils.vector_to_parameters(torch.randn(90), model.parameters())
+    with pytest.warns(UserWarning, match="now sent to the device on each call"):
+        for _ in range(MAX_CHANGES + 3):
+            assert_near(fast(X), model(X))
+            nn.utils.vector_to_parameters(torch.randn(90), model.parameters())
     assert npu.report().builds == MAX_CHANGES + 1
 
 
@@ -93,10 +94,28 @@ def test_each_instance_has_its_own_weights():
 def test_a_weight_that_keeps_changing_becomes_an_input():
     model = nn.Linear(8, 6)
     fast = on_npu(model, fallback=False)
-    for _ in range(MAX_CHANGES + 4):
-        assert_near(fast(X), model(X))
-        model.bias.detach().add_(1)
+    with pytest.warns(UserWarning, match="now sent to the device on each call"):
+        for _ in range(MAX_CHANGES + 4):
+            assert_near(fast(X), model(X))
+            model.bias.detach().add_(1)
     assert npu.report().builds == MAX_CHANGES + 1
+
+
+@pytest.mark.filterwarnings("error:.*sent to the device")
+@pytest.mark.parametrize("in_place", [True, False])
+def test_returning_to_an_earlier_adapter_builds_nothing(in_place):
+    model = nn.Linear(8, 12)
+    merged = [model.weight.detach() + torch.randn(12, 2) @ torch.randn(2, 8) for _ in range(3)]
+    merged = [weight + in_place for weight in merged]  # apart from the other case's, in the cache
+    fast = on_npu(model, fallback=False)
+    for weight in merged * 4:
+        if in_place:
+            model.weight.data.copy_(weight)
+        else:
+            model.weight.data = weight.clone()
+        assert_near(fast(X), model(X))
+    # In place, the programs stay loaded once the first adapter has come back.
+    assert (npu.report().builds, npu.report().cache_hits) == (3, 2 if in_place else 9)
 
 
 def test_without_freezing_every_write_is_seen():
