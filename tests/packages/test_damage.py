@@ -166,12 +166,6 @@ def test_another_cpu_rebuilds_and_never_runs_the_stored_code(folder, monkeypatch
 
 @pytest.mark.parametrize("compiler", [True, False])
 def test_the_cpu_part_of_an_npu_package_runs_on_another_machine(tmp_path, monkeypatch, compiler):
-    def from_elsewhere(header, members):
-        for number, program in enumerate(header["manifest"]["programs"]):
-            if program["device"] == "host":
-                program["manifest"]["machine"] = "another CPU"
-                members[f"programs/{number}/program.so"] = b"not for this one"
-
     def function(x, total):
         scores = x @ torch.eye(8).flip(0)
         total.add_(scores.double().t()[:2].sum())
@@ -183,11 +177,11 @@ def test_the_cpu_part_of_an_npu_package_runs_on_another_machine(tmp_path, monkey
     total, wanted_total = torch.zeros(2, dtype=torch.float64)
     shapes = [{0: torch.export.Dim("rows", max=3)}, None]
     npu.export(function, (x, total), path, dynamic_shapes=shapes, options={"device": "hexagon"})
-    repack(path, from_elsewhere)
+    assert b"\x7fELF" not in path.read_bytes(), "it holds code for this machine"
     torch.compiler.reset()
     if not compiler:
         monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    loaded = npu.load(path)
+    loaded = npu.load(path, options={"cache_dir": tmp_path / "another cache"})
     for rows in (x, x[:1]):
         torch.testing.assert_close(loaded(rows, total), function(rows, wanted_total))
     torch.testing.assert_close(total, wanted_total, rtol=1e-2, atol=0)

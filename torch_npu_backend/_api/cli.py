@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from torch_npu_backend._api.discovery import device_infos, name_clash
 from torch_npu_backend._api.selftest import check_device, details_of
-from torch_npu_backend._base.cache import Cache
+from torch_npu_backend._base.cache import ENTRY, Cache
 from torch_npu_backend._base.errors import DeviceError, NpuError
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._base.version import versions
@@ -64,17 +64,22 @@ def inspect(arguments: argparse.Namespace) -> Outcome:
 
 def cache_info(arguments: argparse.Namespace) -> Outcome:
     cache = _cache(arguments)
-    sizes = cache.entries().values()
-    data = {"entries": len(sizes), "bytes": sum(sizes), "max_bytes": cache.max_bytes}
-    text = f"{len(sizes)} entries, {sum(sizes):,} of at most {cache.max_bytes:,} bytes"
+    count, size = _totals(cache.entries())
+    data = {"entries": count, "bytes": size, "max_bytes": cache.max_bytes}
+    text = f"{count} entries, {size:,} of at most {cache.max_bytes:,} bytes"
     return _about(cache, data, text)
 
 
 def cache_clear(arguments: argparse.Namespace) -> Outcome:
     cache = _cache(arguments)
-    sizes = cache.clear().values()
-    data = {"removed": len(sizes), "bytes": sum(sizes)}
-    return _about(cache, data, f"removed {len(sizes)} entries, {sum(sizes):,} bytes")
+    count, size = _totals(cache.clear())
+    data = {"removed": count, "bytes": size}
+    return _about(cache, data, f"removed {count} entries, {size:,} bytes")
+
+
+def _totals(sizes: dict[Path, int]) -> tuple[int, int]:
+    """The number of entries, and their bytes with those of the packs that they share."""
+    return sum(bool(ENTRY.fullmatch(path.name)) for path in sizes), sum(sizes.values())
 
 
 def _cache(arguments: argparse.Namespace) -> Cache:

@@ -18,11 +18,12 @@ from torch_npu_backend._base.resetting import add_record
 from torch_npu_backend._base.version import versions
 from torch_npu_backend._compile.bundling import build_methods
 from torch_npu_backend._compile.dividing import Job
+from torch_npu_backend._compile.storing import store_programs
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.modules import as_module, method_as_module, unwrapped
 from torch_npu_backend._run import files
-from torch_npu_backend._run.manifest import FORWARD, Manifest, StoredProgram
+from torch_npu_backend._run.manifest import FORWARD, Manifest
 from torch_npu_backend._run.settings import KEPT_OPTIONS
 from torch_npu_backend._run.staging import require_replaceable
 
@@ -62,14 +63,12 @@ def export(
 
     built, bundle = build_methods(job, examples)
     kept = {name: getattr(job.options, name) for name in KEPT_OPTIONS}
-    programs = [
-        StoredProgram(p.device, p.example_sizes, list(p.artifact.files), p.artifact.manifest)
-        for p in bundle.programs
-    ]
-    store = bundle.store
-    manifest = Manifest(versions(), job.record.device, kept, built, programs, store.state, [])
+    programs, members = store_programs(job, bundle)
+    state, zeros = bundle.store.state, bundle.store.zeros()
+    tensors = {name: tensor for name, tensor in bundle.store.tensors.items() if name not in zeros}
+    manifest = Manifest(versions(), job.record.device, kept, built, programs, state, zeros, [])
     try:
-        files.write(path, manifest, [p.artifact for p in bundle.programs], store.tensors, mode)
+        files.write(path, manifest, members, tensors, mode)
     except OSError as error:
         raise PackageError(f"can't write {path}: {error}") from error
     except Unsupported as error:

@@ -14,6 +14,12 @@ CACHE_FORMAT = 1  # a package has a number of its own
 MANIFEST = "manifest.json"
 DIGEST_LENGTH = 64
 
+# Two kinds of file hold weights, and are stored so that programs share what they have in common.
+CONSTANTS = "constants/"  # the folder of those that are one tensor each, named by their content
+BINARY = ".bin"  # the suffix of a vendor's program that has its weights inside
+
+Data = bytes | memoryview
+
 
 class Damaged(Exception):
     """The bytes are not an artifact that this version wrote."""
@@ -25,7 +31,7 @@ class Artifact:
     it, and the files, are the device's own."""
 
     manifest: dict[str, Any]
-    files: dict[str, bytes]
+    files: Mapping[str, Data]
 
 
 @contextlib.contextmanager
@@ -41,7 +47,7 @@ def writing_archive(file: BinaryIO) -> Iterator[zipfile.ZipFile]:
     file.write(checksum.hexdigest().encode())
 
 
-def add_members(archive: zipfile.ZipFile, members: Mapping[str, bytes]) -> None:
+def add_members(archive: zipfile.ZipFile, members: Mapping[str, Data]) -> None:
     for name, data in members.items():
         archive.writestr(zipfile.ZipInfo(name), data)  # with no date, so equal input is equal bytes
 

@@ -2,6 +2,10 @@
 
 It takes no locks. An entry appears by an atomic rename, so racing processes at worst build the same
 program twice, and a killed one leaves only a partial file that is later removed.
+
+An entry's weights are in packs, which entries share (see `pool`). Nothing counts a pack's users. It
+is marked as used whenever one of them is, so it is evicted after them all. If it is gone all the
+same, they are built again.
 """
 
 import contextlib
@@ -11,10 +15,20 @@ import re
 import secrets
 import stat
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_npu_backend._base.artifact import Artifact, Damaged, pack, unpack
+from torch_npu_backend._base import pool
+from torch_npu_backend._base.artifact import (
+    BINARY,
+    CONSTANTS,
+    Artifact,
+    Damaged,
+    Data,
+    pack,
+    unpack,
+)
 from torch_npu_backend._base.atomic import atomically
 from torch_npu_backend._base.notices import warn_once
 
@@ -22,8 +36,12 @@ log = logging.getLogger(__name__)
 
 FOLDER = "artifacts"
 ENTRY = re.compile(r"[0-9a-f]{64}\.npu")
+PACK = re.compile(r"[0-9a-f]{64}\.pack")
+STORED = re.compile(f"{ENTRY.pattern}|{PACK.pattern}")
 PARTIAL = re.compile(r"[0-9a-f]{64}\..*\.partial")
 ABANDONED_SECONDS = 3600
+POOLED = "pooled"  # in an entry's manifest and among its files, for the weights that are in packs
+LEAST_POOLED_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -36,7 +54,7 @@ class Cache:
             return None
         try:
             path = self._folder() / f"{key}.npu"
-            artifact = unpack(path.read_bytes(), key)
+            artifact, packs = _with_weights(unpack(path.read_bytes(), key), path.parent)
         except FileNotFoundError:
             return None
         except Damaged as damage:
@@ -45,26 +63,27 @@ class Cache:
         except OSError as error:
             self._give_up(error)
             return None
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(path)
+        _mark_as_used([path, *packs])
         return artifact
 
     def put(self, key: str, artifact: Artifact) -> None:
         if self.root is None:
             return
-        data = pack(artifact, key)
+        new: dict[str, Sequence[Data]] = {}  # the files to write, in pieces
         try:
             folder = self._folder()
-            if len(data) <= self.max_bytes:
-                partial = folder / f"{key}.{secrets.token_hex(8)}.partial"
-                with atomically() as create, create(folder / f"{key}.npu", partial, 0o600) as file:
-                    file.write(data)
+            entry, reused = self._without_weights(artifact, new)
+            new[f"{key}.npu"] = [pack(entry, key)]
+            needed = sum(len(piece) for pieces in new.values() for piece in pieces)
+            if needed + sum(reused.values()) <= self.max_bytes:
+                _write(folder, new)
+                _mark_as_used([*(folder / name for name in reversed(new)), *reused])
             self._evict(folder)
         except OSError as error:
             self._give_up(error)
 
-    def entries(self, pattern: re.Pattern[str] = ENTRY) -> dict[Path, int]:
-        """The size of each entry. Other files in the folder are not ours."""
+    def entries(self, pattern: re.Pattern[str] = STORED) -> dict[Path, int]:
+        """The size of each entry and pack. Other files in the folder are not ours."""
         sizes = {}
         for path in (self.root / FOLDER).glob("*") if self.root else ():
             with contextlib.suppress(FileNotFoundError):  # another process may be evicting
@@ -74,7 +93,7 @@ class Cache:
         return sizes
 
     def clear(self) -> dict[Path, int]:
-        """Removes the entries, and returns them. A write that is under way is left to finish."""
+        """Removes and returns the entries and packs. A write under way is left to finish."""
         entries = self.entries()
         for path in entries:
             path.unlink(missing_ok=True)
@@ -83,6 +102,23 @@ class Cache:
                 if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
         return entries
+
+    def _without_weights(
+        self, artifact: Artifact, new: dict[str, Sequence[Data]]
+    ) -> tuple[Artifact, dict[Path, int]]:
+        """The entry, and the sizes of the packs that it reuses. Adds its own pack to `new`."""
+        files = dict(artifact.files)
+        names = [name for name in files if name.startswith(CONSTANTS) or name.endswith(BINARY)]
+        if sum(len(files[name]) for name in names) < LEAST_POOLED_BYTES:
+            return artifact, {}
+        sizes = self.entries(PACK)
+        pooled = pool.split({name: files.pop(name) for name in names}, sizes)
+        if pooled.new_pack:
+            new[f"{secrets.token_hex(32)}.pack"] = pooled.new_pack
+        note = {"packs": [*(path.name for path in pooled.reused), *new], **pooled.contents}
+        note["names"] = list(artifact.files)
+        entry = Artifact(artifact.manifest | {POOLED: note}, files | {POOLED: pooled.order})
+        return entry, {path: sizes[path] for path in pooled.reused}
 
     def _folder(self) -> Path:
         """A folder of our own, since `root` may be shared and entries hold code that we run."""
@@ -102,7 +138,7 @@ class Cache:
         for file in os.scandir(folder):
             with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
                 status = file.stat()
-                if ENTRY.fullmatch(file.name):
+                if STORED.fullmatch(file.name):
                     entries.append((status.st_mtime_ns, status.st_size, file.path))
                 elif (
                     PARTIAL.fullmatch(file.name)
@@ -121,3 +157,26 @@ class Cache:
             f"can't use the cache folder {self.root} ({error}), so programs will be rebuilt in "
             "each process. Set the option cache_dir to another folder, or to None",
         )
+
+
+def _with_weights(entry: Artifact, folder: Path) -> tuple[Artifact, list[Path]]:
+    """The artifact as it was given to `put`, and the packs that its weights were read from."""
+    if not (note := entry.manifest.pop(POOLED, None)):
+        return entry, []
+    packs = [folder / name for name in note["packs"]]
+    files = {**entry.files, **pool.join(packs, entry.files[POOLED], note)}
+    return Artifact(entry.manifest, {name: files[name] for name in note["names"]}), packs
+
+
+def _write(folder: Path, files: Mapping[str, Sequence[Data]]) -> None:
+    with atomically() as create:
+        for name, pieces in files.items():
+            partial = folder / f"{name}.{secrets.token_hex(8)}.partial"
+            with create(folder / name, partial, 0o600) as file:
+                file.writelines(pieces)
+
+
+def _mark_as_used(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(path)

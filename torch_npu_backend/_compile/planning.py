@@ -174,7 +174,7 @@ class _Planner:
             tensor, value = tensor.conj(), Call(aten._conj.default, [value])
         if tensor.is_neg():
             tensor, value = torch_private.neg_view(tensor), Call(aten._neg_view.default, [value])
-        self.weights[_name(node)] = self._bundle.store.add(label, tensor)
+        self.weights[_name(node)] = self._bundle.store.add(label, tensor, node.op == "get_attr")
         return value
 
     def _tensor(self, node: fx.Node) -> Expr:

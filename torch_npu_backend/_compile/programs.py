@@ -53,6 +53,7 @@ class Program:
     artifact: Artifact  # without its files once it is loaded, since they may hold the weights
     executable: Executable | None  # None in an export, which may be for a chip that is elsewhere
     example_sizes: list[int]
+    graph: Graph | None = None  # only in an export, which may store the program in another form
 
 
 @dataclass
@@ -89,7 +90,8 @@ class Programs:
                 artifact.manifest.update(notes)
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
                 kept = artifact if self.exports else Artifact(artifact.manifest, {})
-                program = Program(self.device.info().name, kept, executable, sizes)
+                source = graph if self.exports else None
+                program = Program(self.device.info().name, kept, executable, sizes, source)
                 self._shared[key] = program
         manifest = program.artifact.manifest
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0

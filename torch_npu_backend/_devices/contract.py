@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,8 @@ from torch_npu_backend._base.artifact import Artifact
 if TYPE_CHECKING:
     from torch_npu_backend._base.dump import Dump
     from torch_npu_backend._base.options import Options
+
+UNFINISHED = "unfinished"  # a key in the manifest of a program that a package holds as its source
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,15 @@ class Device(ABC):
     def load_apart(self, artifact: Artifact) -> Executable:
         """For a trial. If it can, it runs where a crash raises `Rejected` and spares the caller."""
         return self.load(artifact)
+
+    def for_package(self, built: Sequence[tuple[Graph, Artifact]], helps: bool) -> list[Artifact]:
+        """What a package stores of its programs for this device, which `helps` if the package is
+        for another. A program that it marks `UNFINISHED` goes to `finish` at its first call."""
+        return [artifact for _, artifact in built]
+
+    def finish(self, unfinished: Mapping[int, Artifact], wanted: int) -> dict[int, Artifact]:
+        """Builds one of a package's programs, and any others that are best built along with it."""
+        raise NotImplementedError
 
     def narrows(self) -> bool:
         """Whether float32 results have only float16's digits."""

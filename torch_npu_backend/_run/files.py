@@ -9,17 +9,19 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 
 from torch_npu_backend._base.artifact import (
     DIGEST_LENGTH,
     MANIFEST,
     Artifact,
+    Data,
     add_members,
     digest,
     writing_archive,
@@ -29,7 +31,14 @@ from torch_npu_backend._base.errors import NpuError, PackageError
 from torch_npu_backend._run import weights
 from torch_npu_backend._run.expressions import Json
 from torch_npu_backend._run.format1.migration import migrate
-from torch_npu_backend._run.manifest import FORMAT, Manifest, WeightFile, from_json, to_json
+from torch_npu_backend._run.manifest import (
+    FORMAT,
+    Manifest,
+    StoredProgram,
+    WeightFile,
+    from_json,
+    to_json,
+)
 from torch_npu_backend._run.mapped import MappedFile
 from torch_npu_backend._run.staging import staged
 
@@ -59,7 +68,7 @@ class Contents:
 def write(
     path: Path,
     manifest: Manifest,
-    programs: Sequence[Artifact],
+    members: Mapping[str, Data],
     tensors: Mapping[str, torch.Tensor],
     mode: str,
 ) -> None:
@@ -81,7 +90,7 @@ def write(
         files = [_write_weights(create, path, stem, group) for stem, group in layouts[mode]]
         with staged(create, path, path) as file:
             inside = tensors if mode == "internal" else None
-            _write_archive(file, replace(manifest, weight_files=files), programs, inside)
+            _write_archive(file, replace(manifest, weight_files=files), members, inside)
 
 
 def _file_name(name: str) -> str:
@@ -103,13 +112,11 @@ def _write_weights(
 def _write_archive(
     file: BinaryIO,
     manifest: Manifest,
-    programs: Sequence[Artifact],
+    programs: Mapping[str, Data],
     tensors: Mapping[str, torch.Tensor] | None,
 ) -> None:
     header = {"format": FORMAT, "key": KEY, "manifest": to_json(Manifest, manifest)}
-    members = {MANIFEST: json.dumps(header, separators=(",", ":")).encode()}
-    for index, program in enumerate(programs):
-        members |= {f"programs/{index}/{name}": data for name, data in program.files.items()}
+    members = {MANIFEST: json.dumps(header, separators=(",", ":")).encode(), **programs}
     for name, data in members.items():
         _require_within_limit(name, len(data))
     with writing_archive(file) as archive:
@@ -165,10 +172,8 @@ def read(path: Path) -> Contents:
             raise PackageError("its checksum is wrong, so it was altered or damaged")
         manifest: Manifest = from_json(Manifest, data if version == FORMAT else migrate(data))
         located = [(_locate(path, entry), entry) for entry in manifest.weight_files]
-        programs = [
-            Artifact(entry.manifest, _program_files(archive, index, entry.files))
-            for index, entry in enumerate(manifest.programs)
-        ]
+        used = dict.fromkeys(name for entry in manifest.programs for name in entry.files.values())
+        members = {name: _read_member(archive, name) for name in used}
         watched = [
             MappedFile(os.path.realpath(found), found.stat(), entry.bytes, entry.sha256)
             for found, entry in located
@@ -182,7 +187,9 @@ def read(path: Path) -> Contents:
             summed, checksum = len(mapped) - DIGEST_LENGTH, mapped[-DIGEST_LENGTH:].decode()
             watched.append(MappedFile(os.path.realpath(path), status, summed, checksum))
     parts = {name: part for body in files for name, part in weights.split(body).items()}
-    return Contents(version, manifest, programs, parts, watched if parts else [])
+    programs = [_program(entry, members, parts) for entry in manifest.programs]
+    zeros = {name: _zeros(name, size) for name, size in manifest.zeros.items()}
+    return Contents(version, manifest, programs, parts | zeros, watched if parts else [])
 
 
 def _read_header(archive: zipfile.ZipFile) -> tuple[int, Json]:
@@ -231,15 +238,33 @@ def _check_member(info: zipfile.ZipInfo, archive_bytes: int) -> None:
         raise PackageError(f"{info.filename} declares a size past the end of the package")
 
 
-def _program_files(archive: zipfile.ZipFile, index: int, names: list[str]) -> dict[str, bytes]:
-    files = {}
-    for name in names:
+def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    try:
+        return archive.read(name)
+    except KeyError:
+        raise PackageError(f"{name} is missing from it") from None
+
+
+def _program(
+    entry: StoredProgram, members: Mapping[str, bytes], parts: Mapping[str, torch.Tensor]
+) -> Artifact:
+    """Its constants stay mapped."""
+    files: dict[str, Data] = {name: members[member] for name, member in entry.files.items()}
+    for name, tensor in entry.constants.items():
+        if tensor not in parts:
+            raise PackageError(f"the weight {tensor!r} is missing")
+        files[name] = parts[tensor].numpy().data
+    for name in files:
         _require_inside(name)
-        try:
-            files[name] = archive.read(f"programs/{index}/{name}")
-        except KeyError:
-            raise PackageError(f"programs/{index}/{name} is missing from it") from None
-    return files
+    return Artifact(entry.manifest, files)
+
+
+def _zeros(name: str, size: int) -> torch.Tensor:
+    """NumPy's take no memory while they are only read."""
+    try:
+        return torch.from_numpy(np.zeros(size, np.uint8))
+    except MemoryError:
+        raise PackageError(f"the state {name!r} declares {size:,} bytes, which don't fit") from None
 
 
 def _locate(package: Path, entry: WeightFile) -> Path:

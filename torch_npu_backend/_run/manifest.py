@@ -60,7 +60,8 @@ class Method:
 class StoredProgram:
     device: str
     example_sizes: list[int]
-    files: list[str]
+    files: dict[str, str]  # the member of the archive that holds each
+    constants: dict[str, str]  # more of its files, each of which is the bytes of a stored tensor
     manifest: Json  # the device's own
 
 
@@ -79,6 +80,9 @@ class Manifest:
     methods: dict[str, Method]
     programs: list[StoredProgram]
     state: list[str]  # the stored tensors that some method writes to
+    zeros: dict[
+        str, int
+    ]  # those of them that start as zeros are not in a file, and have these bytes
     weight_files: list[WeightFile]
 
     def placement(self) -> tuple[int, Counter[str], list[Fallback]]:

@@ -12,8 +12,9 @@ from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.resetting import add_record
-from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault
+from torch_npu_backend._devices.contract import UNFINISHED, Declined, Device, Executable, Fault
 from torch_npu_backend._run import files, settings, structure
+from torch_npu_backend._run.finishing import Finisher, Unfinished
 from torch_npu_backend._run.launch import MAX_BINDINGS, bind
 from torch_npu_backend._run.manifest import FORWARD, Bucket, Manifest, Method, Trace
 from torch_npu_backend._run.mapped import MappedFile
@@ -170,9 +171,14 @@ def _load_programs(
     manifest = contents.manifest
     steps = (s for m in manifest.methods.values() for b in m.buckets() for s in b.plan.steps)
     needed = {s.program for s in steps if isinstance(s, Launch) and s.in_pytorch is None}
+    unfinished = {n: a for n, a in enumerate(contents.programs) if UNFINISHED in a.manifest}
+    finisher = Finisher(devices[manifest.device], unfinished)
     executables: list[Executable | None] = []
     for number, program in enumerate(manifest.programs):
         device = devices[program.device]
+        if number in unfinished:
+            executables.append(Unfinished(finisher, number))
+            continue
         try:
             executables.append(tried_here(device, contents.programs[number]))
         except DeviceError:

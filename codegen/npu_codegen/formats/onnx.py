@@ -1,5 +1,10 @@
-"""Writes an ONNX model. Large weights go to a file beside it, since a protobuf ends at 2 GB."""
+"""Writes an ONNX model.
 
+Each large constant goes to a file beside it that is named by its content. So a tied weight is one
+file, as is a weight of several models, and no model nears protobuf's limit of 2 GB.
+"""
+
+import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +16,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 OPSET = 23  # the first with RMSNormalization
 IR_VERSION = 10
 INLINE_BYTES = 1024
+FOLDER = "constants"
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,12 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self.read: set[str] = set()  # the values that some node reads
-        self._path, self._weights = path, path.with_suffix(".weights")
+        self.files: list[str] = []  # of each large constant, from the model's folder
+        self._path = path
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
         self._names: dict[Hashable, str] = {}
-        self._weights.write_bytes(b"")
+        (path.parent / FOLDER).mkdir(exist_ok=True)
 
     def node(self, op: str, inputs: Sequence[str], attrs: dict[str, Any]) -> str:
         """Equal nodes are written once."""
@@ -71,12 +78,12 @@ class Writer:
         self.read.update(inputs)
 
     def _external(self, array: np.ndarray, name: str) -> TensorProto:
-        with self._weights.open("ab") as file:
-            file.write(bytes(-file.tell() % 64))
-            place = {"location": self._weights.name, "offset": file.tell(), "length": array.nbytes}
-            file.write(array.data)
+        location = f"{FOLDER}/{hashlib.sha256(array.data).hexdigest()}"
+        if not (file := self._path.parent / location).exists():
+            file.write_bytes(array.data)
+        self.files.append(location)
         tensor = TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
         tensor.data_location = TensorProto.EXTERNAL
-        for key, value in place.items():
+        for key, value in {"location": location, "offset": 0, "length": array.nbytes}.items():
             tensor.external_data.add(key=key, value=str(value))
         return tensor

@@ -36,6 +36,39 @@ def quick_collections():
     gc.unfreeze()
 
 
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(2048, 128), requires_grad=False)
+
+    def forward(self, tokens):
+        return F.linear(F.embedding(tokens, self.table), self.table)
+
+    def step(self, tokens):
+        return self(tokens)
+
+
+def test_a_package_the_cache_and_the_card_each_hold_a_weight_once(cann, tmp_path):
+    model, tokens, path = Tied(), torch.tensor([7, 2000, 3]), tmp_path / "model.npu"
+    options = {"device": "ascend", "cache_dir": tmp_path / "cache"}
+    npu.export(model, (tokens,), path, methods={"step": {"args": (tokens[:1],)}}, options=options)
+    weights = model.table.nbytes
+    assert weights < path.stat().st_size < 1.3 * weights
+    assert weights < sum(file.stat().st_size for file in tmp_path.rglob("*.pack")) < 1.1 * weights
+
+    gc.collect()
+    before, loaded = cann.uploaded, npu.load(path, options={"cache_dir": tmp_path / "cache"})
+    torch.testing.assert_close(loaded(tokens), model(tokens), rtol=1e-4, atol=1e-4)
+    assert weights < cann.uploaded - before < 1.01 * weights and set(placed()) == {"aicore"}
+    step = npu.load(path, options={"cache_dir": tmp_path / "cache"}).step
+    del loaded
+    gc.collect()
+    torch.testing.assert_close(step(tokens[:1]), model(tokens[:1]), rtol=1e-4, atol=1e-4)
+    assert cann.uploaded - before < 1.01 * weights
+    del step
+    assert not toolkit.leaks(cann)
+
+
 def test_weights_are_uploaded_once_for_all_calls_and_sizes(cann):
     model = torch.nn.Linear(64, 256, bias=False)
     fast, inputs = on_ascend(model, dynamic=True), [torch.randn(n, 64) for n in (3, 3, 40, 3)]

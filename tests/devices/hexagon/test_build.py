@@ -268,7 +268,7 @@ def test_a_tied_weight_is_written_once(tmp_path):
     model[2].weight = model[0].weight
     assert_on_npu(model, torch.randn(2, 32), dump_dir=tmp_path)
     (text,) = tmp_path.rglob("*model.onnx.txt")
-    assert text.read_text().count("model.weights") == 1
+    assert text.read_text().count("constants/") == 1
 
 
 def test_the_stages_are_dumped(tmp_path):

@@ -87,6 +87,14 @@ def listed_npu(monkeypatch):
     return emulated.settings
 
 
+def test_two_chips_share_no_verdict_even_if_one_soc_is_named(listed_npu, monkeypatch):
+    device, identities = choose_device(read_options({"device": "hexagon", "soc": "SM8650"})), set()
+    for chip in ("one", "another"):
+        monkeypatch.setattr(provider, "detected_chip", chip.__str__)
+        identities.add(device.identity())
+    assert len(identities) == 2
+
+
 def assert_auto_takes_host(because, **options):
     with pytest.warns(UserWarning, match=f"passes over hexagon.*{because}") as warned:
         for function in (torch.relu, torch.neg):

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from npu_codegen.ir.graph import Origin
@@ -52,7 +53,7 @@ class Report(ctypes.Structure):
 
 
 class Blob(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_char_p), ("bytes", Integer))
+    _fields_ = (("name", ctypes.c_char_p), ("data", Pointer), ("bytes", Integer))
 
 
 class Setup(ctypes.Structure):
@@ -81,7 +82,8 @@ class AscendExecutable:
         self._patched: dict[int, Patched] = {}
         runtime.npu_load.restype, runtime.npu_run.restype = Pointer, Integer
         constants = [(n, artifact.files[f"constants/{n}"]) for n in self._manifest["constants"]]
-        blobs = [Blob(n.encode(), data, len(data)) for n, data in (*binaries.items(), *constants)]
+        arrays = [(n, np.frombuffer(data, np.uint8)) for n, data in (*binaries.items(), *constants)]
+        blobs = [Blob(name.encode(), array.ctypes.data, len(array)) for name, array in arrays]
         handles = [library._handle for library in session.libraries]
         setup = Setup(
             (Pointer * (len(handles) + 1))(*handles),

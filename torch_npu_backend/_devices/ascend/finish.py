@@ -17,7 +17,7 @@ def build_binaries(
     artifact: Artifact, compiler: KernelCompiler, chip: str, cache: Cache
 ) -> dict[str, bytes]:
     names = artifact.manifest["binaries"]
-    texts = {name: artifact.files[f"kernels/{name}.mlir"].decode("ascii") for name in names}
+    texts = {name: str(artifact.files[f"kernels/{name}.mlir"], "ascii") for name in names}
     verdicts = compiler.compile(texts.values(), chip, cache)
     for name, text in texts.items():
         if rejection := verdicts[text].rejection:
@@ -31,7 +31,7 @@ def build_binaries(
 def sources_of(artifact: Artifact, unit: str) -> tuple[tuple[str, bytes], ...]:
     """`unit`, and then the headers."""
     names = [f"src/{unit}", *(name for name in artifact.files if name.endswith(".h"))]
-    return tuple((name.removeprefix("src/"), artifact.files[name]) for name in names)
+    return tuple((name.removeprefix("src/"), bytes(artifact.files[name])) for name in names)
 
 
 def build_library(
@@ -44,4 +44,4 @@ def build_library(
             compiler.run([*FLAGS, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
             built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
         cache.put(key, built)
-    return built.files["library"]
+    return bytes(built.files["library"])

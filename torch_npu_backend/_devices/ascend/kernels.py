@@ -62,7 +62,7 @@ class KernelCompiler:
         def verdict_on(text: str) -> Verdict:
             key = cache_key(identity, chip, text)
             if known := cache.get(key):
-                return Verdict(None, known.files["kernel.o"])
+                return Verdict(None, bytes(known.files["kernel.o"]))
             verdict = _compile(self, identity, chip, text)
             if verdict.rejection is None:  # a rejection may be due to this process's environment
                 cache.put(key, Artifact({}, {"kernel.o": verdict.binary}))

@@ -1,9 +1,11 @@
 """From a Graph to a context binary and its manifest."""
 
+import hashlib
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,22 +37,28 @@ def _build(
     graph: Graph, provider: Provider, dump: Dump, watched: bool = False, guarded: bool = False
 ) -> Artifact:
     processes.start_early(provider)
+    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
+        model = Path(folder, vendor.MODEL)
+        manifest = write_model(graph, model, dump, watched, guarded)
+        return Artifact(manifest, child.compiled(model, provider))
+
+
+def write_model(
+    graph: Graph, model: Path, dump: Dump, watched: bool, guarded: bool
+) -> dict[str, Any]:
+    """Writes what the vendor's compiler is given, and returns the program's manifest."""
+    # It imports onnx, which takes a second. The child is starting meanwhile.
+    from npu_codegen.targets.hexagon.model import render
+
     updates = [graph.inputs.index(update.target) for update in graph.updates]
     graph, rows = return_rows(graph)
-    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-        # It imports onnx, which takes a second. The child is starting meanwhile.
-        from npu_codegen.targets.hexagon.model import render
-
-        legal = legalize(graph, watched)
-        dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
-        model, context = Path(folder, "model.onnx"), Path(folder, vendor.CONTEXT)
-        rendered = render(legal.graph, model, _narrow, guarded)
-        dump.write("model.onnx.txt", lambda: _as_text(model))
-        child.compile_model(model, context, provider)
-        files = {path.name: path.read_bytes() for path in Path(folder).glob("context*")}
+    legal = legalize(graph, watched)
+    dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
+    rendered = render(legal.graph, model, _narrow, guarded)
+    dump.write("model.onnx.txt", lambda: _as_text(model))
     names = [port.name for port in rendered.results]
     added = names[len(graph.outputs) : len(legal.graph.outputs)]
-    manifest = {
+    return {
         "inputs": [
             port and asdict(port) | {"limits": asdict(limits)}
             for port, limits in zip(rendered.inputs, legal.limits, strict=True)
@@ -69,8 +77,9 @@ def _build(
         ],
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
         "peak_live_bytes": None,
+        "model": hashlib.sha256(model.read_bytes()).hexdigest(),
+        "baked": [(name, (model.parent / name).stat().st_size) for name in rendered.constants],
     }
-    return Artifact(manifest, files)
 
 
 def _can_mirror(node: Node, graph: Graph) -> bool:

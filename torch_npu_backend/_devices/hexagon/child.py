@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from torch_npu_backend._base.artifact import Data
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import processes, vendor
@@ -52,8 +53,26 @@ def compile_model(model: Path, context: Path, provider: Provider) -> None:
     _perform("compile", arguments, folder, provider)
 
 
+def compiled(model: Path, provider: Provider) -> dict[str, Data]:
+    """The files of the program that is built from `model`."""
+    compile_model(model, model.with_name(vendor.CONTEXT), provider)
+    return _contexts_in(model.parent)
+
+
+def compiled_together(models: Sequence[Path], provider: Provider) -> dict[str, Data]:
+    """A context model for each, and one binary with all their weights, which is known to load."""
+    folder = models[0].parent
+    _perform("compile_together", {"models": [model.name for model in models]}, folder, provider)
+    _perform("load_together", {"count": len(models)}, folder, provider)
+    return _contexts_in(folder)
+
+
+def _contexts_in(folder: Path) -> dict[str, Data]:
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("context*"))}
+
+
 def run_once(
-    files: Mapping[str, bytes],
+    files: Mapping[str, Data],
     provider: Provider,
     names: Sequence[str],
     feeds: Mapping[str, np.ndarray],
@@ -115,7 +134,8 @@ def _ran_out_of_room(outcome: Outcome, folder: Path) -> bool:
 
 
 def _failure(outcome: Outcome, action: str, provider: Provider) -> Exception:
-    who = "Qualcomm's compiler" if action == "compile" else "Qualcomm's runtime"
+    compiles = action.startswith("compile")
+    who = "Qualcomm's compiler" if compiles else "Qualcomm's runtime"
     ending = _signal(outcome) or f"status {outcome.status}"
     if outcome.timed_out:
         return Rejected(f"{who} took over {TIME_LIMIT_SECONDS} s", lasting=False)
@@ -136,7 +156,7 @@ def _failure(outcome: Outcome, action: str, provider: Provider) -> Exception:
     lasting = not _memory_is_limited()
     if outcome.error is not None:
         # A real NPU may be full, or restarting.
-        lasting &= action == "compile" or provider.kind != "NPU"
+        lasting &= compiles or provider.kind != "NPU"
         message = outcome.error.rpartition(" : ")[2].strip()
         return Rejected(f"{who} failed: {message[:300]}", lasting=lasting)
     if ending in CRASHES:

@@ -5,6 +5,8 @@ Loading a package needs no compiler, so that is imported by the methods that use
 
 import functools
 import hashlib
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
@@ -14,8 +16,9 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.hexagon import child, probe, provider
+from torch_npu_backend._devices.hexagon import child, probe, provider, vendor
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
+from torch_npu_backend._devices.hexagon.finish import SHARED, Finisher
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend._devices.hexagon.session import Session
 
@@ -28,10 +31,18 @@ class HexagonDevice(Device):
         super().__init__(options)
         self._info = provider.discover()
         self._watched = options.precision != "fp16"
+        self._shared: dict[str, Session] = {}  # of the programs that were compiled together
+        self._sharing = threading.Lock()
 
     @functools.cached_property
     def _provider(self) -> provider.Provider:
         return provider.choose_provider(self.options, self._info.mode)
+
+    @functools.cached_property
+    def _finisher(self) -> Finisher:
+        # The emulator can't load a binary whose programs share their weights.
+        shares = self._info.mode == "hardware"
+        return Finisher(self._provider, self.identity(), self.options.cache, shares)
 
     def info(self) -> DeviceInfo:
         return self._info
@@ -48,7 +59,9 @@ class HexagonDevice(Device):
 
     def identity(self) -> str:
         # A binary loads without complaint on a chip that it was not built for.
-        chip = self._provider.settings.get("soc_model") or provider.detected_chip()
+        chip = self._provider.settings.get("soc_model", "")
+        if self._info.mode == "hardware" and self._info.available:
+            chip += provider.detected_chip()  # a trial's verdict is for the chip that ran it
         libraries = map(provider.package_library, self.options.op_packages)
         packages = [hashlib.sha256(library.read_bytes()).hexdigest() for library in libraries]
         return f"hexagon {self._info.mode} {chip} {provider.vendor_versions()} {packages}"
@@ -72,12 +85,30 @@ class HexagonDevice(Device):
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
         return self.build(graph, dump, guarded=True)
 
+    def for_package(self, built: Sequence[tuple[Graph, Artifact]], helps: bool) -> list[Artifact]:
+        from torch_npu_backend._devices.hexagon.sources import for_package
+
+        return for_package(built, self._finisher, self.options.tune)
+
+    def finish(self, unfinished: Mapping[int, Artifact], wanted: int) -> dict[int, Artifact]:
+        return self._finisher.finish(unfinished, wanted)
+
     def load(self, artifact: Artifact) -> HexagonExecutable:
-        session = Session(artifact.files, self._provider)
-        return HexagonExecutable(artifact, session.run, self._info.mode)
+        if not (shared := artifact.manifest.get(SHARED)):
+            run = Session(artifact.files, self._provider).run
+            return HexagonExecutable(artifact, run, self._info.mode)
+        with self._sharing:
+            if not (session := self._shared.get(shared["key"])):
+                session = Session(artifact.files, self._provider, shared["count"])
+                self._shared[shared["key"]] = session
+        run_one = functools.partial(session.run, place=shared["place"])
+        return HexagonExecutable(artifact, run_one, self._info.mode)
 
     def load_apart(self, artifact: Artifact) -> HexagonExecutable:
-        run = functools.partial(child.run_once, artifact.files, self._provider)
+        files = dict(artifact.files)
+        if shared := artifact.manifest.get(SHARED):
+            files[vendor.CONTEXT] = files[vendor.shared_context(shared["place"])]
+        run = functools.partial(child.run_once, files, self._provider)
         return HexagonExecutable(artifact, run, self._info.mode)
 
     def load_foreign(self, path: Path) -> ContextModel | None:

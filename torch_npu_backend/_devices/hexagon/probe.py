@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.keys import cache_key
@@ -45,20 +45,19 @@ def _check(results: list[np.ndarray]) -> None:
         raise DeviceError("the sum is wrong")
 
 
-def _build(provider: Provider) -> dict[str, bytes]:
+def _build(provider: Provider) -> dict[str, Data]:
     processes.start_early(provider)
     from npu_codegen.formats.onnx import Port, Writer  # onnx takes a second to import
 
     x, y = (Port(name, X.dtype.name, X.shape) for name in "xy")
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
+        path = Path(folder, vendor.MODEL)
         writer = Writer(path)
         writer.output(writer.node("Add", ["x", "x"], {}), y)
         writer.save([x], [y])
         try:
-            child.compile_model(path, Path(folder, vendor.CONTEXT), provider)
+            return child.compiled(path, provider)
         except Rejected as rejected:
             if not rejected.lasting:
                 raise
             raise DeviceError(f"{rejected}. Chips with Hexagon v68 have no float16") from None
-        return {path.name: path.read_bytes() for path in Path(folder).glob("context*")}

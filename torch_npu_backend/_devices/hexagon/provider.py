@@ -35,6 +35,7 @@ WITHOUT_FLOAT16 = ("QCS6490", "SC8280X", "SC8280XP")
 EMULATED_CHIP = "SM8650"
 
 POWER_MODES = {"low": "power_saver", "normal": "balanced", "high": "burst"}
+TUNED = {"htp_graph_finalization_optimization_mode": "3"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def choose_provider(options: Options, mode: str) -> Provider:
     if options.priority != "default":
         settings["qnn_context_priority"] = options.priority
     if options.tune:
-        settings["htp_graph_finalization_optimization_mode"] = "3"
+        settings |= TUNED
     if options.op_packages:
         settings["op_packages"] = ",".join(map(_with_absolute_path, options.op_packages))
     return Provider("NPU" if hardware else "CPU", settings)

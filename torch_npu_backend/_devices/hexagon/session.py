@@ -1,6 +1,7 @@
 """A program in this process, which is loaded again if the NPU restarts or needed its memory."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from torch_npu_backend._base.artifact import Data
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Declined
 from torch_npu_backend._devices.hexagon import loading, vendor
@@ -28,21 +30,24 @@ _sessions: "list[weakref.ref[Session]]" = []
 
 
 class Session:
-    def __init__(self, files: Mapping[str, bytes], provider: Provider) -> None:
-        self._provider = provider
-        self._files: dict[str, bytes | BinaryIO] = dict(files)
-        self._loaded: Any = None
+    def __init__(self, files: Mapping[str, Data], provider: Provider, count: int = 1) -> None:
+        """`count` programs that were compiled together are loaded and unloaded as one."""
+        self._provider, self._count = provider, count
+        self._files: dict[str, Data | BinaryIO] = dict(files)
+        self._loaded: list[Any] | None = None  # a list frees its first item last
         self._last_used = time.monotonic()
         self._failure: tuple[str, float] | None = None  # why, and when to try again
         with contextlib.suppress(Declined):  # a call will raise it
             self._obtain()
 
-    def run(self, names: Sequence[str], feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    def run(
+        self, names: Sequence[str], feeds: Mapping[str, np.ndarray], place: int = 0
+    ) -> list[np.ndarray]:
         """Raises `Declined` if the NPU can't run it now."""
         self._last_used = time.monotonic()
         for _ in range(2):
             try:
-                return list(self._obtain().run(names, feeds))
+                return _run(self._obtain(), place, names, feeds)
             except Declined:
                 raise
             except Exception as error:  # ONNX Runtime's errors have no narrower base
@@ -50,7 +55,7 @@ class Session:
                 cause = str(error)
         raise self._give_up(f"the NPU can't run its program ({cause})")
 
-    def _obtain(self) -> Any:
+    def _obtain(self) -> list[Any]:
         if loading.is_forked():
             raise Declined(loading.FORKED)
         if (loaded := self._loaded) is not None:
@@ -63,7 +68,7 @@ class Session:
                 _sessions[:] = map(weakref.ref, _loaded_sessions() | {self})
             return self._loaded
 
-    def _load(self) -> Any:
+    def _load(self) -> list[Any]:
         try:
             with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as name:
                 self._write_files(folder := Path(name))
@@ -74,12 +79,13 @@ class Session:
         except (OSError, DeviceError) as error:
             raise self._give_up(f"the NPU can't load its program ({error})") from None
 
-    def _open(self, folder: Path) -> Any:
+    def _open(self, folder: Path) -> list[Any]:
         """Any failure may mean that the NPU's memory is full."""
         kind, settings = self._provider.kind, self._provider.settings
+        opener = functools.partial(vendor.open_program, folder, kind, settings, count=self._count)
         while True:
             try:
-                return loading.load(lambda: vendor.open_program(folder, kind, settings))
+                return [loading.load(functools.partial(opener, at)) for at in range(self._count)]
             except DeviceError:
                 if not (others := _loaded_sessions()):
                     raise
@@ -88,7 +94,7 @@ class Session:
     def _write_files(self, folder: Path) -> None:
         for name, content in self._files.items():
             with (folder / name).open("wb") as file:
-                if isinstance(content, bytes):
+                if isinstance(content, Data):
                     file.write(content)
                 else:
                     content.seek(0)
@@ -97,7 +103,7 @@ class Session:
     def _keep_large_files(self, folder: Path) -> None:
         """They stay open but lose their names, so nothing is left however the process ends."""
         for name, content in self._files.items():
-            if isinstance(content, bytes) and len(content) > IN_MEMORY_UP_TO_BYTES:
+            if isinstance(content, Data) and len(content) > IN_MEMORY_UP_TO_BYTES:
                 with contextlib.suppress(OSError):  # it can stay in memory
                     file = open(folder / name, "rb", 0, opener=_open_deletable)  # noqa: SIM115
                     weakref.finalize(self, file.close).atexit = False
@@ -106,6 +112,13 @@ class Session:
     def _give_up(self, reason: str) -> Declined:
         self._failure = reason, time.monotonic() + RETRY_SECONDS
         return Declined(reason)
+
+
+def _run(
+    programs: list[Any], place: int, names: Sequence[str], feeds: Mapping[str, np.ndarray]
+) -> list[np.ndarray]:
+    """All of `programs` stay loaded during the run, even if another thread gives them up."""
+    return list(programs[place].run(names, feeds))
 
 
 def _loaded_sessions() -> set[Session]:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-CONTEXT = "context.onnx"
+MODEL, CONTEXT = "model.onnx", "context.onnx"
 # What ONNX Runtime says when the provider leaves it a node, for whatever reason.
 UNASSIGNED = "fallback to CPU EP"
 SETUP_ADVICE = (
@@ -78,8 +78,15 @@ def backend_path(library: str) -> str:
     return PureWindowsPath(library).name if mangled else library
 
 
-def compile_model(model: str, context: str, kind: str, settings: Mapping[str, str]) -> None:
+def compile_model(
+    model: str,
+    context: str,
+    kind: str,
+    settings: Mapping[str, str],
+    config: Mapping[str, str] | None = None,
+) -> Any:
     save = {
+        **(config or {}),
         "ep.context_enable": "1",
         "ep.context_embed_mode": "0",  # the binary is a file beside it, and is not copied about
         "ep.context_file_path": context,
@@ -90,12 +97,42 @@ def compile_model(model: str, context: str, kind: str, settings: Mapping[str, st
     partitions = len(session.get_provider_graph_assignment_info())
     if partitions != 1:
         raise RuntimeError(f"the model became {partitions} partitions, not 1")
+    return session
 
 
-def open_program(folder: Path, kind: str, settings: Mapping[str, str]) -> Any:
+def shared_context(place: int) -> str:
+    """The context model of one of the programs that were compiled together."""
+    return f"context{place}.onnx"
+
+
+def _sharing(place: int, count: int) -> dict[str, str]:
+    return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(place == count - 1))}
+
+
+def compile_together(models: Sequence[str], kind: str, settings: Mapping[str, str]) -> None:
+    """The last session writes the one binary, and needs the others to be open until then."""
+    sessions = []
+    for place, model in enumerate(models):
+        # A process finds a shared program by its name, so no other package's may have the same.
+        name = {"ep.context_node_name_prefix": Path(model).stem}
+        config = _sharing(place, len(models)) | name
+        sessions.append(compile_model(model, shared_context(place), kind, settings, config))
+
+
+def open_program(
+    folder: Path, kind: str, settings: Mapping[str, str], place: int = 0, count: int = 1
+) -> Any:
+    """`count` programs that were compiled together must all be opened, in order. The first loads
+    their binary, and must outlive the others."""
     # On Windows the provider would map the binary, and its folder could not be removed.
     settings = {**settings, **SATURATE, "disable_file_mapped_weights": "1"}
-    return open_session(folder / CONTEXT, kind, settings)
+    if count == 1:
+        return open_session(folder / CONTEXT, kind, settings)
+    return open_session(folder / shared_context(place), kind, settings, _sharing(place, count))
+
+
+def load_together(count: int, kind: str, settings: Mapping[str, str]) -> list[Any]:
+    return [open_program(Path.cwd(), kind, settings, place, count) for place in range(count)]
 
 
 def run_saved(

@@ -26,7 +26,12 @@ def serve(idle_seconds: float) -> None:
     _set_up_signals()
     vendor = runpy.run_path(str(Path(__file__).with_name("vendor.py")))
     vendor["provider_devices"]("CPU")  # loads the libraries while the parent writes the model
-    actions = {"compile": vendor["compile_model"], "run": _in_soiled_memory(vendor["run_saved"])}
+    actions = {
+        "compile": vendor["compile_model"],
+        "compile_together": vendor["compile_together"],
+        "load_together": vendor["load_together"],
+        "run": _in_soiled_memory(vendor["run_saved"]),
+    }
     while request := _next_request(idle_seconds):
         _reply(started=True)
         _reply(error=_attempt(actions[request["action"]], request), peak_bytes=_peak_bytes())

@@ -48,7 +48,7 @@ def build_library(
                         compiler.run([*NATIVE_FLAGS, "-c", name], folder)
                         artifact = Artifact({}, {"object": (folder / target).read_bytes()})
                         cache.put(key, artifact)
-                    _native_objects[key] = artifact.files["object"]
+                    _native_objects[key] = bytes(artifact.files["object"])
             (folder / target).write_bytes(_native_objects[key])
             return target
 

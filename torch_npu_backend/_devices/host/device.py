@@ -4,14 +4,14 @@ import functools
 import hashlib
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.target import Target
-from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError, DeviceError
 from torch_npu_backend._base.keys import cache_key
@@ -77,14 +77,29 @@ class HostDevice(Device):
         tuner = Tuner(self.options.cache, self.identity()) if self.options.tune else None
         return HostExecutable(artifact, tuner)
 
+    def for_package(self, built: Sequence[tuple[Graph, Artifact]], helps: bool) -> list[Artifact]:
+        """An NPU's package is for another machine, so it gets only the sources."""
+        return [self._as_sources(artifact) if helps else artifact for _, artifact in built]
+
+    def _as_sources(self, artifact: Artifact) -> Artifact:
+        custom = [entry["file"] for entry in artifact.manifest["constants"] if "source" in entry]
+        code = {LIBRARY, PREPARATION + LIBRARY, *custom}
+        files = {name: data for name, data in artifact.files.items() if name not in code}
+        sources = Artifact(artifact.manifest | {"machine": None}, files)
+        # Loading the package on this machine then builds nothing.
+        self.options.cache.put(self._rebuilt_key(sources), Artifact({}, artifact.files))
+        return sources
+
+    def _rebuilt_key(self, artifact: Artifact) -> str:
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
+        return cache_key(self.identity(), repr(sorted(digests.items())))
+
     def _rebuilt(self, artifact: Artifact) -> Artifact:
         """A package's program for this machine: its own may hold instructions that ours lacks."""
         if self._compiler is None:
             reason = why_no_compiler(VECTOR_EXTENSIONS)
             raise DeviceError(f"the program was built for another kind of machine, and {reason}")
-        cache = self.options.cache
-        digests = {name: hashlib.sha256(data).hexdigest() for name, data in artifact.files.items()}
-        key = cache_key(self.identity(), repr(digests))
+        cache, key = self.options.cache, self._rebuilt_key(artifact)
         if (rebuilt := cache.get(key)) is None:
             rebuilt = Artifact({}, self._compiled(artifact).files)
             cache.put(key, rebuilt)
@@ -95,7 +110,7 @@ class HostDevice(Device):
             raise CompileError(why_no_compiler(VECTOR_EXTENSIONS))
         files, sources = dict(artifact.files), files_in(artifact, SOURCES)
         preparation, cache = preparation_of(artifact), self.options.cache
-        jobs: dict[str, Callable[[], bytes]] = {
+        jobs: dict[str, Callable[[], Data]] = {
             LIBRARY: functools.partial(
                 build_library, self._compiler, self.identity(), sources, cache
             )
@@ -106,7 +121,7 @@ class HostDevice(Device):
         for constant in artifact.manifest["constants"]:
             if "source" in constant:
                 files[constant["file"]] = build_custom_kernel(
-                    self._compiler, files[constant["source"]]
+                    self._compiler, bytes(files[constant["source"]])
                 )
         return Artifact(artifact.manifest | {"machine": _machine()}, files)
 

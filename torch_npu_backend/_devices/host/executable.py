@@ -43,7 +43,7 @@ _data_ptr = torch.Tensor.data_ptr
 
 class HostExecutable:
     def __init__(self, artifact: Artifact, tuner: Tuner | None = None) -> None:
-        library = open_library(artifact.files[LIBRARY])
+        library = open_library(bytes(artifact.files[LIBRARY]))
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         # The idle arenas may have grown for this program. The others will map what they need.
         weakref.finalize(self, arenas.release)

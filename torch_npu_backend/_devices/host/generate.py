@@ -39,7 +39,7 @@ def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
     ]
     nested = {"positions": split.positions, "values": values, "manifest": preparation.manifest}
     files = {PREPARATION + name: data for name, data in preparation.files.items()}
-    return Artifact(main.manifest | {"preparation": nested}, main.files | files)
+    return Artifact(main.manifest | {"preparation": nested}, {**main.files, **files})
 
 
 def has_vnni() -> bool:

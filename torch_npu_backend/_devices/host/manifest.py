@@ -15,4 +15,6 @@ def preparation_of(artifact: Artifact) -> Artifact | None:
 
 def files_in(artifact: Artifact, folder: str) -> dict[str, bytes]:
     files = artifact.files.items()
-    return {name.removeprefix(folder): data for name, data in files if name.startswith(folder)}
+    return {
+        name.removeprefix(folder): bytes(data) for name, data in files if name.startswith(folder)
+    }

@@ -8,7 +8,8 @@ from torch_npu_backend._run.plan import step_kind
 
 
 def migrate(old: Json) -> Json:
-    signature, programs = _signature(old["signature"]), list(map(_program, old["programs"]))
+    signature = _signature(old["signature"])
+    programs = [_program(program, number) for number, program in enumerate(old["programs"])]
     buckets = [
         plan
         | {
@@ -20,7 +21,7 @@ def migrate(old: Json) -> Json:
     ]
     method = {"general": {"signature": signature, "buckets": buckets}, "variants": []}
     state = sorted({name for plan in old["plans"] for name in _written(plan, programs)})
-    return old | {"methods": {FORWARD: method}, "programs": programs, "state": state}
+    return old | {"methods": {FORWARD: method}, "programs": programs, "state": state, "zeros": {}}
 
 
 def _signature(old: Json) -> Json:
@@ -79,9 +80,10 @@ def _written(plan: Json, programs: list[Json]) -> list[str]:
     return [w["tensor"] for name, w in plan["weights"].items() if {"value": name} in targets]
 
 
-def _program(old: Json) -> Json:
+def _program(old: Json, number: int) -> Json:
     migrate_own = {"host": _host, "hexagon": _hexagon}.get(old["device"], dict)
-    return old | {"manifest": migrate_own(old["manifest"])}
+    files = {name: f"programs/{number}/{name}" for name in old["files"]}
+    return old | {"manifest": migrate_own(old["manifest"]), "files": files, "constants": {}}
 
 
 def _host(old: Json) -> Json:

@@ -24,6 +24,9 @@ from npu_codegen.targets.hexagon.guarded import GuardedBuilder
 class Rendered:
     inputs: list[Port | None]  # for each of the Graph's; None if nothing reads it
     results: list[Port]  # the Graph's outputs, then its updates
+    constants: list[
+        str
+    ]  # the file of each large one. A tied weight's is listed for each form of it
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
@@ -31,7 +34,7 @@ def _narrow(array: np.ndarray) -> np.ndarray:
 
 
 def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = False) -> Rendered:
-    """Write the model to `path`, and its weights to a file beside it.
+    """Write the model to `path`, and its weights to files beside it.
 
     The `guarded` form is slower, and leaves the vendor's compiler less to get wrong.
     """
@@ -43,7 +46,7 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
         writer.output(builder.name(value), port)
     read = [port if port.name in writer.read else None for port in inputs]
     writer.save([port for port in read if port], results)
-    return Rendered(read, results)
+    return Rendered(read, results, writer.files)
 
 
 def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
