@@ -27,7 +27,8 @@ FUNCTIONS = {
 }
 ERRORS = ["OptionError", "UnsupportedError", "CompileError", "DeviceError", "PackageError"]
 OPTIONS = """
-    device soc fallback cpu_ops min_region_size freeze precision shapes buckets max_programs streams power
+    device soc fallback cpu_ops min_region_size freeze precision shapes buckets max_programs
+    streams power
     priority bandwidth op_packages tune check_overflow cache_dir cache_version cache_max_bytes
     dump_dir
 """

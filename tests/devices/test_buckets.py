@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from padded_programs import WIDTH, Steps
 from torch import nn
 from torch.export import Dim
 
 import torch_npu_backend as npu
 from ascend_double import toolkit
 from hexagon_support import assert_near, on_npu
+from padded_programs import WIDTH, Steps
 from support import compiled, placed
 from toy_device import ToyDevice
 

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from padded_programs import STEPS, WIDTH, Steps, random_program
 
 import torch_npu_backend as npu
+from padded_programs import STEPS, WIDTH, Steps, random_program
 from support import compiled, placed
 from torch_npu_backend._run import padding
 

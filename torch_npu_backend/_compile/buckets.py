@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._frontend.expressions import expression_of
@@ -33,7 +35,7 @@ class Bucket:
         return [values[0], values[-1]]
 
     @property
-    def key(self) -> frozenset[tuple[sympy.Symbol, int | range]]:
+    def key(self) -> Hashable:
         return frozenset({**self.exact, **self.padded}.items())
 
     def holds(self, sizes: Symbols) -> bool:
@@ -152,10 +154,12 @@ class Buckets:
 
 def _batches(graph: fx.Graph) -> set[sympy.Symbol]:
     """The symbols that count whole sequences or images, so that each unit of padding is costly."""
-    firsts = (t.shape[0] for node in graph.nodes for t in tensors_of(node) if t.dim() >= 3)
+    firsts: Iterator[Any] = (
+        t.shape[0] for node in graph.nodes for t in tensors_of(node) if t.dim() >= 3
+    )
     return {size.node.expr for size in firsts if isinstance(size, torch.SymInt)}
 
 
-def _environment(source: Source) -> "torch.fx.experimental.symbolic_shapes.ShapeEnv":
+def _environment(source: Source) -> ShapeEnv:
     value = value_of(source.node)
     return (getattr(value, source.method)(source.axis) if source.method else value).node.shape_env

@@ -114,7 +114,7 @@ def to_json(kind: Any, value: Any) -> Json:
 
 def from_json(kind: Any, data: Json) -> Any:
     """Raises `KeyError` or `TypeError` if `data` is not a `kind`."""
-    if type(data) is kind or kind is Any:
+    if type(data) is kind or kind is Any or (kind is float and isinstance(data, int)):
         return data
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:

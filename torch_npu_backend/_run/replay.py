@@ -6,7 +6,6 @@ import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.tracing import rehearsal
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._run.agreement import Tolerance, magnitudes
+from torch_npu_backend._run.manifest import from_json
 from torch_npu_backend._run.noise import Noise
 from torch_npu_backend._run.padding import with_padding
 
@@ -33,11 +33,6 @@ class Replay:
     answers: list[list[float]]
     scales: list[float]
     tolerance: Tolerance
-
-    @staticmethod
-    def read(data: dict[str, Any]) -> "Replay":
-        inputs = [Noise(**recipe) for recipe in data["inputs"]]
-        return Replay(**data | {"inputs": inputs, "tolerance": Tolerance(**data["tolerance"])})
 
 
 def record_replay(
@@ -102,7 +97,7 @@ class Untried:
 
     def __init__(self, device: Device, artifact: Artifact, key: str) -> None:
         self._device, self._artifact, self._key = device, artifact, key
-        self._replay = Replay.read(artifact.manifest["replay"])
+        self._replay = from_json(Replay, artifact.manifest["replay"])
         self._apart = with_padding(device.load_apart(artifact), artifact.manifest)
         self._program: Executable | None = None
         self._lock = threading.Lock()

@@ -66,7 +66,7 @@ def pad(graph: Graph, bounds: Mapping[sympy.Symbol, int]) -> Padded:
 
 
 def _padded(padder: Padder, node: Node, operands: list[Value]) -> Value:
-    if _is_fixed(node):
+    if _is_fixed(node) and node.op != "div":  # which may end a mean along a padded axis
         inputs = tuple(operand.node for operand in operands)
         copy = Node(node.op, inputs, node.type, node.attrs, name=node.name)
         return Value(copy, plain_axes(node.shape))
