@@ -15,6 +15,7 @@ from torch_npu_backend._base.quantized_ops import DEQUANTIZE
 LIBRARY_OPS = {"aclnnMatmul", "aclnnConvolution", "aclnnMaxPool", "aclnnAvgPool2d"}
 LIBRARY_OPS |= {
     "aclnnFlashAttentionScore",
+    "aclnnFusedInferAttentionScoreV2",
     "aclnnIndexSelect",
     "aclnnIndexCopy",
     "aclnnInplaceCopy",

@@ -66,9 +66,11 @@ FORWARD(aclError, aclrtLaunchKernelWithHostArgs,
 FORWARD(void*, aclCreateTensor,
         (const int64_t* a, uint64_t b, aclDataType c, const int64_t* d, int64_t e, aclFormat f,
          const int64_t* g, uint64_t h, void* i), a, b, c, d, e, f, g, h, i)
+FORWARD(void*, aclCreateTensorList, (const void* const* a, uint64_t b), a, b)
 FORWARD(void*, aclCreateIntArray, (const int64_t* a, uint64_t b), a, b)
 FORWARD(void*, aclCreateScalar, (void* a, aclDataType b), a, b)
 FORWARD(int, aclDestroyTensor, (void* a), a)
+FORWARD(int, aclDestroyTensorList, (void* a), a)
 FORWARD(int, aclDestroyIntArray, (void* a), a)
 FORWARD(int, aclDestroyScalar, (void* a), a)
 FORWARD(int, aclDestroyAclOpExecutor, (void* a), a)

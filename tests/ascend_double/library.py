@@ -41,6 +41,11 @@ class Library:
         span = Span(data + offset * bits // 8, data + end * bits // 8)
         return self._new("tensor", Tensor(span, DTYPES[dtype], format, shape, strides))
 
+    def aclCreateTensorList(self, tensors, count):
+        require(count == 1, "a list holds one tensor for the whole batch")
+        self._get("tensor", handle := read_words(tensors, 1)[0])
+        return self._new("list", handle)
+
     def aclCreateIntArray(self, values, count):
         return self._new("array", read_words(values, count))
 
@@ -50,6 +55,9 @@ class Library:
 
     def aclDestroyTensor(self, handle):
         self._get("tensor", handle, destroy=True)
+
+    def aclDestroyTensorList(self, handle):
+        self.aclDestroyTensor(self._get("list", handle, destroy=True))
 
     def aclDestroyIntArray(self, handle):
         self._get("array", handle, destroy=True)
@@ -77,6 +85,7 @@ class Library:
         plain = {str: lambda word: ctypes.string_at(word).decode(), operators.DataType: DTYPES.get}
         plain[operators.Int32] = lambda word: ctypes.c_int32(word).value
         plain[float] = lambda word: struct.unpack("d", struct.pack("q", word))[0]
+        plain[operators.InList] = lambda word: self._get("tensor", self._get("list", word))
         return [
             (self._get(kinds[type], word) if word else None)
             if type in kinds
@@ -89,9 +98,8 @@ class Library:
         require(planned == name and size >= needed, "the executor or the workspace doesn't fit")
         arguments = self._decoded(name, words)  # its descriptions must have lasted until now
         typed = list(zip(operators.parameters_of(name), arguments, strict=True))
-        reads, writes = (
-            [x for t, x in typed if t is role and x] for role in (operators.In, operators.Out)
-        )
+        reads = [x for type, x in typed if type in (operators.In, operators.InList) and x]
+        writes = [x for type, x in typed if type is operators.Out and x]
         scratch = [Span(workspace, workspace + size)] if size else []
 
         def work():

@@ -12,12 +12,14 @@ from torch.nn import functional
 from ascend_double.instructions import Violation
 
 In, Out = NewType("In", torch.Tensor), NewType("Out", torch.Tensor)
+InList = NewType("InList", torch.Tensor)  # a list of one tensor
 Ints, Scalar = NewType("Ints", list), NewType("Scalar", float)
 Int8, DataType = NewType("Int8", int), NewType("DataType", torch.dtype)
 Int32 = NewType("Int32", int)
 
 C_TYPES = {In: "void*", Out: "void*", Ints: "void*", Scalar: "void*", str: "char*", bool: "bool"}
 C_TYPES |= {int: "int64_t", Int8: "int8_t", Int32: "int", float: "double", DataType: "aclDataType"}
+C_TYPES[InList] = "void*"
 SPATIAL = {"aclnnConvolution", "aclnnMaxPool", "aclnnAvgPool2d"}
 
 
@@ -231,6 +233,37 @@ def flash_attention(
     return statistic, statistic, result
 
 
+def fused_attention(
+    query: In, key: InList, value: InList, shift: In, hidden: In, lengths: Ints, key_lengths: Ints,
+    dequantize_1: In, quantize_1: In, dequantize_2: In, quantize_2: In, offset_2: In,
+    cache_scale: In, cache_offset: In, blocks: In, query_padding: In, key_padding: In,
+    key_scale: In, key_offset: In, value_scale: In, value_offset: In,
+    key_prefix: In, value_prefix: In, prefix_length: Ints,
+    heads: int, scale: float, before: int, after: int, layout: str, key_heads: int,
+    sparse_mode: int, precision: int, block_size: int, cache_mode: int, gives_sums: bool,
+    key_mode: int, value_mode: int, out: Out, sums: Out,
+):  # fmt: skip
+    given = {name for name, x in locals().items() if isinstance(x, torch.Tensor | list)}
+    require(given <= {"query", "key", "value", "hidden", "out"}, "it is not plain attention")
+    modes = (sparse_mode, block_size, cache_mode, gives_sums, key_mode, value_mode)
+    require(not any(modes) and precision in (0, 1), "an unexpected mode")
+    batch, _, length, depth = query.shape
+    require(query.dtype in (torch.float16, torch.bfloat16), "it takes only halves")
+    require((layout, heads, key_heads) == ("BNSD", query.shape[1], key.shape[1]), "a bad layout")
+    require(key.shape == value.shape and depth % 16 == 0 and depth <= 512, "a bad depth")
+    require(heads <= min(256, 64 * key_heads) and heads % key_heads == 0, "too many heads")
+    require(before >= length and after >= key.shape[2], "the band hides keys")
+    dense = (x.is_contiguous() for x in (query, key, value, hidden, out) if x is not None)
+    require(all(dense), "a tensor is not contiguous")
+    if hidden is not None:
+        fits = (hidden.dtype, hidden.shape) == (torch.bool, (batch, 1, length, key.shape[2]))
+        require(fits and not hidden.all(-1).any(), "a bad mask, or a row that is all hidden")
+    visible = None if hidden is None else ~hidden
+    return functional.scaled_dot_product_attention(
+        query, key, value, visible, scale=scale, enable_gqa=True
+    )
+
+
 _FUNCTIONS = ("abs", "floor", "sqrt", "exp", "expm1", "log", "erf", "tanh", "sin", "cos")
 OPERATORS = {
     **{f"aclnn{name.title()}": _unary(getattr(torch, name)) for name in _FUNCTIONS},
@@ -260,6 +293,7 @@ OPERATORS = {
     "aclnnMaxPool": max_pool,
     "aclnnAvgPool2d": average_pool,
     "aclnnFlashAttentionScore": flash_attention,
+    "aclnnFusedInferAttentionScoreV2": fused_attention,
 }
 
 

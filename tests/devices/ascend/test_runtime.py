@@ -140,7 +140,7 @@ def test_any_call_that_fails_is_a_device_error_and_leaks_nothing(cann, quick_col
     calls = cann.calls.copy()
     declared = set(re.findall(r"X\((acl\w+)", (NATIVE / "cann.h").read_text()))
     declared -= {"aclGetRecentErrMsg", "aclDestroyAclOpExecutor"}
-    unused = "Event|Scalar" if watched else "Overflow|SetDeviceSatMode"
+    unused = "List|Event|Scalar" if watched else "List|Overflow|SetDeviceSatMode"
     assert {name for name in declared if not re.search(unused, name)} <= set(calls)
 
     for name, count in calls.items():

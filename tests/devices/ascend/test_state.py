@@ -50,7 +50,8 @@ def test_a_token_of_generate_moves_the_same_bytes_for_any_cache(cann):
     near = functools.partial(assert_near, tolerance=0.01)
     short, long = (support.bytes_of_a_token(model, DEVICE, n, near, measure) for n in (32, 512))
     assert short == long and min(short) > 0
-    assert "aclnnInplaceScatterUpdate" in launched() and "aclnnIndexCopy" not in launched()
+    assert {"aclnnInplaceScatterUpdate", "aclnnFusedInferAttentionScoreV2"} <= launched()
+    assert "aclnnIndexCopy" not in launched()
     assert (npu.report().regions, set(placed())) == (1, {"aicore"})
 
 

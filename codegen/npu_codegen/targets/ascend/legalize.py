@@ -13,6 +13,7 @@ from npu_codegen.ir.sizes import dense_strides
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import clamp_indices
 from npu_codegen.passes.simplify import simplify
+from npu_codegen.targets.ascend.fused_attention import fuse_half_attention
 from npu_codegen.targets.ascend.in_place import scatter_in_place
 from npu_codegen.targets.ascend.library import as_calls, call, split_unfit_attention
 from npu_codegen.targets.ascend.signatures import USE_FP16
@@ -32,7 +33,8 @@ def legalize(
     graph = Graph(graph.inputs, graph.outputs + updates, list(on_card))
     graph = clamp_indices(_separate(graph) if separate_ops else graph, DType.f32)
     graph = as_weight_only_calls(graph, in_float16=cube == USE_FP16)
-    graph = rewrite(scatter_in_place(graph), split_unfit_attention)
+    graph = rewrite(scatter_in_place(graph), fuse_half_attention)
+    graph = rewrite(graph, split_unfit_attention)
     graph = rewrite(graph, lambda node: as_calls(node, cube))
     graph = rewrite(graph, lambda node: spell_out(node, OPS))
     return simplify(rewrite(graph, _fold))

@@ -21,8 +21,9 @@ ALL_TOKENS = 2**31 - 1
 def call(name: str, inputs: Sequence[Node], *results: TensorType, **settings: Any) -> Node:
     """The last result. Inputs and results go, in order, to the tensors that `settings` leaves."""
     attrs = {"name": name, "settings": settings, "types": results}
-    if SIGNATURES[name].dense_first:
-        attrs["orders"] = (tuple(range(inputs[0].rank)), *[None] * (len(inputs) - 1))
+    if dense := SIGNATURES[name].dense:
+        orders = (tuple(range(x.rank)) if at < dense else None for at, x in enumerate(inputs))
+        attrs["orders"] = tuple(orders)
     node = Node("aclnn", tuple(inputs), SEVERAL, attrs)
     return ops.result(node, len(results) - 1, results[-1])
 

@@ -11,6 +11,7 @@ hardware test compares this table with those.
 from dataclasses import dataclass
 
 IN, OUT = "const aclTensor*", "aclTensor*"
+LIST = "const aclTensorList*"  # of one tensor
 INTS, SCALAR, DTYPE = "const aclIntArray*", "const aclScalar*", "aclDataType"
 BOOL, INT8, INT, INT64, DOUBLE, TEXT = "bool", "int8_t", "int", "int64_t", "double", "char*"
 
@@ -20,7 +21,7 @@ class Signature:
     source: str
     parameters: dict[str, str]  # `OUT` marks what is written, whatever the header's `const` says
     spatial: bool = False  # whether its tensors must be labelled NCL, NCHW or NCDHW, and not ND
-    dense_first: bool = False  # whether its first tensor must be contiguous
+    dense: int = 0  # how many of its first tensors must be contiguous
     nibbles: bool = False  # whether a uint8 tensor is a transposed matrix of int4, two to a byte
 
 
@@ -28,6 +29,16 @@ UNARY = {"self": IN, "out": OUT}
 BINARY = {"self": IN, "other": IN, "out": OUT}
 SCALED = {"self": IN, "other": IN, "alpha": SCALAR, "out": OUT}
 EXTREME = {"self": IN, "dim": INTS, "keepDim": BOOL, "out": OUT}
+# For quantized and paged caches, sequences of several lengths, and a shared prefix.
+UNUSED_BY_FUSED_ATTENTION = (
+    {"actualSeqLengths": INTS, "actualSeqLengthsKv": INTS}
+    | dict.fromkeys(["deqScale1", "quantScale1", "deqScale2", "quantScale2", "quantOffset2"], IN)
+    | dict.fromkeys(["antiquantScale", "antiquantOffset", "blockTable"], IN)
+    | dict.fromkeys(["queryPaddingSize", "kvPaddingSize"], IN)
+    | dict.fromkeys(["keyAntiquantScale", "keyAntiquantOffset"], IN)
+    | dict.fromkeys(["valueAntiquantScale", "valueAntiquantOffset"], IN)
+    | {"keySharedPrefix": IN, "valueSharedPrefix": IN, "actualSharedPrefixLen": INTS}
+)
 
 SIGNATURES = {
     "aclnnAbs": Signature("aclnn_abs.h", UNARY),
@@ -63,6 +74,17 @@ SIGNATURES = {
         | {"softmaxMax": OUT, "softmaxSum": OUT, "softmaxOut": OUT, "attentionOut": OUT},
     ),
     "aclnnFloor": Signature("aclnn_floor.h", UNARY),
+    "aclnnFusedInferAttentionScoreV2": Signature(
+        "aclnn_fused_infer_attention_score_v2.h",
+        {"query": IN, "key": LIST, "value": LIST, "pseShift": IN, "attenMask": IN}
+        | UNUSED_BY_FUSED_ATTENTION
+        | {"numHeads": INT64, "scaleValue": DOUBLE, "preTokens": INT64, "nextTokens": INT64}
+        | {"inputLayout": TEXT, "numKeyValueHeads": INT64, "sparseMode": INT64}
+        | {"innerPrecise": INT64, "blockSize": INT64, "antiquantMode": INT64}
+        | {"softmaxLseFlag": BOOL, "keyAntiquantMode": INT64, "valueAntiquantMode": INT64}
+        | {"attentionOut": OUT, "softmaxLse": OUT},
+        dense=4,
+    ),
     "aclnnIndexCopy": Signature(
         "aclnn_index_copy.h", {"self": IN, "dim": INT64, "index": IN, "source": IN, "out": OUT}
     ),
@@ -110,7 +132,7 @@ SIGNATURES = {
         "aclnnWeightQuantBatchMatmulV2.md",
         {"x": IN, "weight": IN, "antiquantScale": IN, "antiquantOffset": IN, "quantScale": IN}
         | {"quantOffset": IN, "bias": IN, "antiquantGroupSize": INT, "y": OUT},
-        dense_first=True,
+        dense=1,
         nibbles=True,
     ),
 }

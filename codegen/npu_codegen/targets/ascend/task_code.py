@@ -49,8 +49,9 @@ def render_launch(kernel: Kernel) -> str:
         if name in kernel.attrs:
             code = _setting(kernel.attrs[name], type)
         else:
-            view = next(views[type])
+            view = next(views[signatures.IN if type == signatures.LIST else type])
             code = _tensor(view, positions[view.buffer], signature)
+            code = f"at.list({code})" if type == signatures.LIST else code
         arguments.append(f"\n      /* {name} */ {code}")
     return f"  {kernel.op}(at,{','.join(arguments)});"
 

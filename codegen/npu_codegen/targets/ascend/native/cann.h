@@ -51,9 +51,11 @@ struct Failed {};
   X(aclCreateTensor, aclTensor*, const int64_t* shape, uint64_t rank, aclDataType,   \
     const int64_t* strides, int64_t offset, aclFormat, const int64_t* storage_shape, \
     uint64_t storage_rank, void* data)                                               \
+  X(aclCreateTensorList, aclTensorList*, const aclTensor* const*, uint64_t count)    \
   X(aclCreateIntArray, aclIntArray*, const int64_t* values, uint64_t count)          \
   X(aclCreateScalar, aclScalar*, void* value, aclDataType)                           \
   X(aclDestroyTensor, int, const aclTensor*)                                         \
+  X(aclDestroyTensorList, int, const aclTensorList*)                                 \
   X(aclDestroyIntArray, int, const aclIntArray*)                                     \
   X(aclDestroyScalar, int, const aclScalar*)                                         \
   X(aclDestroyAclOpExecutor, int, aclOpExecutor*)
@@ -119,6 +121,7 @@ class Owner {
   ~Owner() { release(); }
 
   void add(std::function<void()> undo) { undos_.push_back(std::move(undo)); }
+  void replace_last(std::function<void()> undo) { undos_.back() = std::move(undo); }
 
   void release() {
     for (; !undos_.empty(); undos_.pop_back()) undos_.back()();

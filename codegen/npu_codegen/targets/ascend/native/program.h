@@ -10,6 +10,7 @@
 
 // The handles of the aclnn library.
 struct aclTensor;
+struct aclTensorList;
 struct aclScalar;
 struct aclIntArray;
 struct aclOpExecutor;
@@ -30,6 +31,7 @@ class Launcher {
   // The descriptions last until the task has been queued. `offset` counts elements.
   virtual aclTensor* tensor(int argument, aclDataType type, aclFormat format, List<int64_t> shape,
                             List<int64_t> strides, int64_t offset) = 0;
+  virtual aclTensorList* list(aclTensor* just_made) = 0;
   virtual aclIntArray* integers(List<int64_t> values) = 0;
   virtual aclScalar* scalar(float value) = 0;
   virtual aclScalar* scalar(int64_t value) = 0;

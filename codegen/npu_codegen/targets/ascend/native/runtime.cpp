@@ -59,6 +59,14 @@ class Run final : public Launcher {
     return made;
   }
 
+  // A list destroys its tensors.
+  aclTensorList* list(aclTensor* just_made) override {
+    aclTensorList* made = cann.aclCreateTensorList(&just_made, 1);
+    if (!made) cann.fail("aclCreateTensorList returned null");
+    descriptions_.replace_last([made] { NPU_NOTE(aclDestroyTensorList, made); });
+    return made;
+  }
+
   aclIntArray* integers(List<int64_t> values) override {
     aclIntArray* made = cann.aclCreateIntArray(values.begin(), values.size());
     if (!made) cann.fail("aclCreateIntArray returned null");
