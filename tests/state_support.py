@@ -200,3 +200,40 @@ def bytes_of_a_token(model, device, length, assert_close, measure=copied_bytes):
     assert_close(*answers)
     assert npu.report().taken_over == 0
     return measured[-1]
+
+
+@torch.no_grad()
+def assert_padded_prompts_write_only_their_rows(device, assert_close, dtype):
+    """The bucket is longer than the cache, and is built for a prompt that doesn't fit."""
+    model = Decoder(24).to(dtype)
+    model.layers[0].keys.normal_()
+    eager = copy.deepcopy(model)
+    fast = torch.compile(model, backend="npu", options=device | {"buckets": [32]}, dynamic=True)
+    assert_close(fast(x := tokens(5, dtype)), eager(x))
+    before = model.state()
+    with pytest.raises(IndexError, match="out of bounds"):
+        fast(tokens(30, dtype))
+    torch.testing.assert_close(model.state(), before, rtol=0, atol=0)
+    for count in (3, 7):
+        assert_close(fast(x := tokens(count, dtype)), eager(x))
+        assert_close(model.state(), eager.state())
+    assert torch.equal(model.layers[0].keys[:, :, 15:], eager.layers[0].keys[:, :, 15:])
+    report = npu.report()
+    assert (report.builds + report.cache_hits, report.ops["cpu"]) == (2, 0), report
+
+
+@torch.no_grad()
+def assert_a_moving_slice_is_written_in_place(device, assert_close):
+    def step(cache, start, x):
+        cache[:, start : start + x.shape[1]] = x @ x.mT @ x
+        return (x @ cache.mT).amax(-1)
+
+    ours = torch.randn(2, 200, DEPTH)
+    torch._dynamo.mark_static(ours)
+    eagers, fast = ours.clone(), torch.compile(step, backend="npu", options=device, dynamic=True)
+    for start, count in [(3, 4), (7, 3), (10, 5)]:
+        x = torch.randn(2, count, DEPTH) / 2
+        assert_close(fast(ours, start, x), step(eagers, start, x))
+    assert_close(ours, eagers)
+    assert torch.equal(ours[:, 15:], eagers[:, 15:]) and npu.report().ops["cpu"] == 0
+    assert copied_bytes(lambda: fast(ours, start, x))["outputs"] < ours.nbytes / 4

@@ -50,5 +50,9 @@ def divide_bucket(
         info = job.device.info()
         # A chip that an export names may be another than this machine's.
         is_elsewhere = not info.available or (info.mode == "hardware" and job.options.soc)
-        trials = Trials(samples, not (job.exports and is_elsewhere), needs_replay=job.exports)
+        least = buckets.sizes_in(bucket, largest=False) or first
+        smaller = samples[:-1] + (
+            [] if least == first else [Samples(frozen, call.arguments, least)]
+        )
+        trials = Trials(samples, not (job.exports and is_elsewhere), job.exports, smaller)
     return divide(job, frozen, sources=kept if bucket.padded else {}, trials=trials, bucket=bucket)

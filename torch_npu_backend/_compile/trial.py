@@ -46,6 +46,10 @@ class Undecided(Exception):
         self.origin = origin  # of the op whose values left the device's range
 
 
+class EagerRaises(Undecided):
+    """So the inputs are at fault, and not the device."""
+
+
 @dataclass(frozen=True)
 class Trials:
     """How the programs of one ATen graph are tried."""
@@ -53,6 +57,7 @@ class Trials:
     samples: list[Samples]  # at the first sizes, and then at the largest of the bucket
     runs: bool = True  # whether this machine can run them
     needs_replay: bool = False  # whether another machine must be able to repeat each trial
+    smaller: Sequence[Samples] = ()  # to try in turn if eager raises for `samples`
 
 
 @dataclass
@@ -78,6 +83,16 @@ class Trial:
         return passed | ({"replay": asdict(replay)} if replay else {})
 
     def _decide(self, program: Executable | None) -> Replay | None:
+        try:
+            return self._decide_for_bucket(program)
+        except EagerRaises:
+            # A bucket may reach past what the model takes, such as the end of its cache.
+            for samples in self.trials.smaller:
+                with contextlib.suppress(EagerRaises):
+                    return self._decide_at(samples, program, self.trials.needs_replay)
+            raise
+
+    def _decide_for_bucket(self, program: Executable | None) -> Replay | None:
         first, *largest = self.trials.samples
         needs_replay = self.trials.needs_replay
         if not (largest and self.lowered.notes):
@@ -91,6 +106,8 @@ class Trial:
         try:
             if program:
                 self._decide_at(first, program, needs_replay=False)
+        except EagerRaises:
+            raise
         except Undecided as undecided:
             raise NeedsExactSizes(f"once its region is padded, {undecided}", set()) from None
         return replay if needs_replay else None
@@ -172,7 +189,7 @@ class Trial:
         try:
             outputs = run_eagerly(self.region, self.placement, copies, samples.sizes, writes=True)
         except (IndexError, RuntimeError) as error:
-            raise Undecided(f"PyTorch raised {type(error).__name__}") from error
+            raise EagerRaises(f"PyTorch raised {type(error).__name__}") from error
         wanted = [*outputs, *(copies[position] for position in written)]
         if program is None:
             return wanted

@@ -126,3 +126,9 @@ def test_parts_of_one_tensor_stay_on_the_card_and_go_with_it(cann):
     assert cann.leaks()["memory"] == held + 2
     del both
     assert cann.leaks()["memory"] == held
+
+
+def test_padded_prompts(cann):
+    near = functools.partial(assert_near, tolerance=0.01)
+    support.assert_padded_prompts_write_only_their_rows(DEVICE, near, torch.float16)
+    assert {"aclnnInplaceIndexCopy", "aclnnFusedInferAttentionScoreV2"} <= launched()

@@ -130,3 +130,11 @@ def test_what_the_user_does_to_a_cache_is_seen():
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_prompt_longer_than_the_cache(exported, tmp_path):
     support.assert_a_long_prompt_changes_nothing(DEVICE, near, exported and tmp_path / "m.npu")
+
+
+def test_padded_prompts():
+    support.assert_padded_prompts_write_only_their_rows(DEVICE, near, torch.float32)
+
+
+def test_a_moving_slice():
+    support.assert_a_moving_slice_is_written_in_place(DEVICE, near)
