@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torchao import quantization as ao
 
 import torch_npu_backend as npu
@@ -12,6 +13,7 @@ import zoo
 from hexagon_support import assert_near, assert_on_npu, fallen, on_npu, reasons
 from npu_codegen.ir.integer_weights import IntegerWeight
 from quantization_support import Formats, Stored, assert_generates, mlp, tiny_llama
+from torch_npu_backend._base import quantized_ops
 from torch_npu_backend._devices.hexagon.device import HexagonDevice
 
 IDS = torch.tensor([[0, 39, 4], [8, 1, 32]])
@@ -80,6 +82,23 @@ def test_each_weight_goes_to_the_region_of_its_layer(tmp_path):
     assert_near(on_npu(model, cpu_ops=["aten.gelu"], dump_dir=tmp_path)(x), model(x))
     assert (npu.report().regions, fallen()) == (2, ["aten.gelu.default"])
     assert onnx_text(tmp_path).count("MatMulNBits <") == 2
+
+
+def test_a_trial_holds_few_weights_in_floats():
+    """The first region is tried by itself, and is run again for the second one's input."""
+    layers = [nn.Linear(32, 32) for _ in range(7)]
+    model = npu.quantize(nn.Sequential(*layers[:6], nn.GELU(), layers[6]), scheme="w8")
+    alive, counts, make = [], [], quantized_ops._dequantized_like
+
+    def spy(*operands):
+        weight = make(*operands)
+        alive.append(StorageWeakRef(weight.untyped_storage()))
+        counts.append(sum(not storage.expired() for storage in alive))
+        return weight
+
+    with mock.patch.object(quantized_ops, "_dequantized_like", spy):
+        on_npu(model, cpu_ops=["aten.gelu"])(torch.randn(2, 32))
+    assert len(counts) >= 13 and max(counts) <= 2
 
 
 @pytest.mark.filterwarnings("ignore:.*float16")

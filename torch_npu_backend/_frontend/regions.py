@@ -94,6 +94,9 @@ def run_eagerly(
         size = value_of(node)
         return size if isinstance(size, int) else int(evaluate(size.node.expr, symbols))
 
+    # A value is dropped after its last reader, or all quantized weights would be held in floats.
+    last_reader = {source: node for node in region.nodes for source in node.all_input_nodes}
+    kept = set(region.outputs)
     for node in region.nodes:
         if node.op == "get_attr":
             values[node] = attribute_of(node)
@@ -103,6 +106,9 @@ def run_eagerly(
             assert callable(node.target)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
             values[node] = node.target(*args, **kwargs)
+        for source in node.all_input_nodes:
+            if last_reader[source] is node and source not in kept:
+                values.pop(source, None)
     return [values[node] for node in region.outputs]
 
 

@@ -14,6 +14,7 @@ from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.expressions import spec_of
 from torch_npu_backend._frontend.nodes import value_of
+from torch_npu_backend._frontend.quantized.schemes import weight_expansions
 from torch_npu_backend._frontend.symbols import evaluate
 
 
@@ -31,6 +32,8 @@ class Samples:
         inputs = module.graph.find_nodes(op="placeholder")
         self._arguments = {node: arguments.get(at) for at, node in enumerate(inputs)}
         self._values: dict[fx.Node, Any] = {}
+        # Made just before each use and dropped after it, or a whole model would be held in floats.
+        self._fleeting = set(weight_expansions(module.graph))
         self.sizes = sizes
         self._lock = threading.Lock()
 
@@ -43,9 +46,11 @@ class Samples:
                 if last in self._values:
                     pending.pop()
                 elif missing := [x for x in last.all_input_nodes if x not in self._values]:
-                    pending += missing
+                    pending += sorted(missing, key=lambda x: x not in self._fleeting)
                 else:
                     self._values[last] = self._compute(last)
+                    for source in self._fleeting.intersection(last.all_input_nodes):
+                        del self._values[source]
             return self._values[node]
 
     def _compute(self, node: fx.Node) -> Any:
