@@ -74,6 +74,7 @@ STEPS = {
     "windows": lambda x, w: F.pad(x, (0, 0, 2, 0)).unfold(1, 3, 1).mean(-1),
     "scaled": lambda x, w: x / math.sqrt(x.shape[1]) + positions(x) / x.shape[1],
     "table": lambda x, w: x + (positions(x) * w[0, :, 0]).sin(),
+    "made": lambda x, w: x * x.new_ones(WIDTH) + x.new_ones(x.shape[1], 1).cumsum(0) / 8,
     "written": written,
     "assigned": assigned,
 }

@@ -182,8 +182,8 @@ def _computed(node: fx.Node, known: Mapping[fx.Node, Any], sizes: Sizes) -> Any:
     def argument(source: fx.Node) -> Any:
         if source in known:
             return known[source]
-        like = value_of(source)
-        shape, strides = sizes.type(like).shape, sizes.strides(like)
+        like, result = value_of(source), value_of(node)  # only the result's sizes are all known
+        shape, strides = sizes.type(result).shape, sizes.strides(result)
         return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
 
     assert callable(node.target)
