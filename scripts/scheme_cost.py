@@ -18,7 +18,7 @@ ROWS = (1, 32, 128)
 def main() -> None:
     harness.argument_parser(__doc__, models=False).parse_args()
     layer = torch.nn.Linear(INPUTS, OUTPUTS, bias=False)
-    forms = {"float16": layer}
+    forms: dict[str, torch.nn.Module] = {"float16": layer}
     forms |= {scheme: npu.quantize(layer, scheme=scheme) for scheme in ("w8", "w4")}
     forms["w8a16"] = npu.quantize(layer, [torch.randn(64, INPUTS)], scheme="w8a16")
     table = []
