@@ -80,10 +80,15 @@ def _averaged_axes(division: Node) -> Sequence[int]:
 
 def quantization(padder: Padder, node: Node, x: Value, *parameters: Value) -> Value:
     grid = node.inputs[1].shape
-    blocked = [size for size, count in zip(node.shape, grid, strict=False) if count != 1]
-    _require_fixed(
-        node, "scales", [*grid, *blocked, *node.shape[-1:] * node.attrs.get("packed", 0)]
-    )
+    # Along these axes each element has its own scale, as each row that an embedding reads does.
+    own = [
+        at for at, count in enumerate(grid) if count == node.shape[at] and not is_static([count])
+    ]
+    blocked = [node.shape[at] for at, count in enumerate(grid) if count != 1 and at not in own]
+    _require_fixed(node, "scales", [*blocked, *node.shape[-1:] * node.attrs.get("packed", 0)])
+    if own:
+        x, *others = aligned(padder, [x, *parameters], own)
+        parameters = tuple(others)
     axes = plain_axes(node.shape) if is_static(node.shape) else x.axes
     if node.attrs.get("packed"):
         axes = (*axes[:-1], Axis(node.shape[-1:]))
