@@ -87,6 +87,20 @@ def test_the_package_and_the_cache_hold_the_weights_once(exported):
     assert bytes_in(folder / "cache") < 1.3 * (half_bytes(model) + half_bytes(model.head))
 
 
+@pytest.mark.parametrize("scheme", ["w4", "w8a8"])
+def test_a_tied_and_quantized_weight_is_stored_once_as_integers(scheme, tmp_path):
+    calibration = [torch.arange(4096)[None]] if scheme == "w8a8" else None
+    model = npu.quantize(Tied().requires_grad_(False), calibration, scheme=scheme)
+    shapes, options = [{1: Dim("length", min=2, max=4)}], {"device": "hexagon", "buckets": [4]}
+    path = tmp_path / "package/model.npu"
+    npu.export(model, (TOKENS,), path, dynamic_shapes=shapes, options=options)
+    contents = files.read(path)
+    assert len(contents.programs) == 1
+    assert sum(map(len, contents.weights.values())) < 1.1 * half_bytes(Tied()) / 2
+    assert_near(npu.load(path)(TOKENS), model(TOKENS), 2e-2)
+    assert set(placed()) == {"aicore"}
+
+
 def test_the_exporting_machine_builds_and_tries_nothing_again(exported, requests):
     model, folder = exported
     assert_right(load(folder, folder / "cache"), model)

@@ -51,6 +51,7 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
 
 def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
     constants = find_constants(graph)
+    has_integer_layers = any(node.op == "integer_layer" for node in graph.nodes)
     values = {
         node: Value(port.name, port.shape, node.shape)
         for node, port in zip(graph.inputs, inputs, strict=True)
@@ -68,7 +69,7 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
         if node in constants or node.op == "input":
             continue
         if weight := weight_read_by(node):
-            values[node] = weight_only.emit(builder, node, weight, read_dense)
+            values[node] = weight_only.emit(builder, node, weight, read_dense, has_integer_layers)
         elif node.op in qdq.OPERATORS:
             values[node] = qdq.OPERATORS[node.op](builder, node, read_dense(node.inputs[0]))
         elif node.op in operators.BROADCASTING:

@@ -4,6 +4,7 @@ A linear layer is `MatMulNBits`, the one form in which the provider takes intege
 float16 activations. An embedding gathers bytes of the same layout, so a tied one has equal bytes.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -17,11 +18,14 @@ WORD_BITS = 32  # each group must fill whole words
 LEAST_OUTPUTS = 2  # a layer of one output gives zeros
 
 
-def emit(onnx: Builder, node: Node, weight: IntegerWeight, read: Callable[[Node], Value]) -> Value:
+def emit(
+    onnx: Builder, node: Node, weight: IntegerWeight, read: Callable[[Node], Value], signed: bool
+) -> Value:
+    """An embedding's bytes are `signed` beside layers of integer inputs, whose weights are too."""
     if node.op == "matmul":
         return _linear(onnx, read(node.inputs[0]), weight)
     index = read(node.inputs[1]).reshape((node.inputs[1].numel,))
-    return _embedding(onnx, index, weight).reshape(node.shape)
+    return _embedding(onnx, index, weight, signed and weight.bits == 8).reshape(node.shape)
 
 
 def _linear(onnx: Builder, x: Value, weight: IntegerWeight) -> Value:
@@ -48,7 +52,7 @@ def _linear(onnx: Builder, x: Value, weight: IntegerWeight) -> Value:
     return _first(onnx, y, outputs).reshape((rows, outputs))
 
 
-def _embedding(onnx: Builder, index: Value, weight: IntegerWeight) -> Value:
+def _embedding(onnx: Builder, index: Value, weight: IntegerWeight, signed: bool) -> Value:
     (count,), groups = index.shape, weight.scale.shape[1]
 
     def gathered(table: Value) -> Value:
@@ -61,11 +65,13 @@ def _embedding(onnx: Builder, index: Value, weight: IntegerWeight) -> Value:
     # keeps their scales among float16's normal numbers.
     step, middle = (2.0**-7, 128) if weight.bits == 8 else (1.0, 0)
     grid = [onnx.exact(np.array(step, np.float32)), onnx.exact(np.array(middle, np.uint8))]
-    table = onnx.exact(_bytes(weight).reshape(weight.shape[0], -1))
+    stored = _bytes(weight).reshape(weight.shape[0], -1)
+    table = onnx.exact(stored ^ np.uint8(middle) if signed else stored)
     rows = gathered(onnx.add("DequantizeLinear", [table, *grid], table.shape))
     rows = onnx.add("QuantizeLinear", [rows, *grid], rows.shape)
     half = element_type(np.float16)
     rows = onnx.add("DequantizeLinear", [rows, *grid], rows.shape, output_dtype=half)
+    rows = _with_top_bit_flipped(onnx, rows) if signed else rows
     rows = rows if weight.bits == 8 else _signed_nibbles(onnx, rows)
     rows = _first(onnx, rows.reshape((count, groups, _padded_group(weight))), weight.group)
     if weight.zeros is not None:
@@ -73,12 +79,21 @@ def _embedding(onnx: Builder, index: Value, weight: IntegerWeight) -> Value:
     return onnx.add("Mul", [rows, for_each_group(weight.scale / step)], rows.shape)
 
 
+def _apply(onnx: Builder, op: str, x: Value, number: float) -> Value:
+    return onnx.add(op, [x, constant([number], np.float16)], x.shape)
+
+
+def _with_top_bit_flipped(onnx: Builder, fractions: Value) -> Value:
+    """The NPU gathers signed bytes wrongly, so they were read as unsigned ones. This moves those
+    below zero up by one, and the others down by one."""
+    floor = onnx.add("Floor", [_apply(onnx, "Add", fractions, 2.0**-8)], fractions.shape)
+    shift = _apply(onnx, "Add", _apply(onnx, "Mul", floor, 2), 1)
+    return onnx.add("Sub", [fractions, shift], fractions.shape)
+
+
 def _signed_nibbles(onnx: Builder, pairs: Value) -> Value:
     """Both halves of each byte, which float16 holds exactly."""
-
-    def apply(op: str, x: Value, number: float) -> Value:
-        return onnx.add(op, [x, constant([number], np.float16)], x.shape)
-
+    apply = functools.partial(_apply, onnx)
     high = onnx.add("Floor", [apply("Mul", apply("Add", pairs, 0.5), 1 / 16)], pairs.shape)
     low = onnx.add("Sub", [pairs, apply("Mul", high, 16)], pairs.shape)
     halves = [apply("Sub", x, 8).reshape((*pairs.shape, 1)) for x in (low, high)]
