@@ -237,3 +237,38 @@ def assert_a_moving_slice_is_written_in_place(device, assert_close):
     assert_close(ours, eagers)
     assert torch.equal(ours[:, 15:], eagers[:, 15:]) and npu.report().ops["cpu"] == 0
     assert copied_bytes(lambda: fast(ours, start, x))["outputs"] < ours.nbytes / 4
+
+
+def unusual_updates(a, b, skewed, flags, counts, returned, at, x):
+    product = x @ a.T
+    old = b[2].clone()
+    b[2], b[5] = b[5].clone(), old  # rows that come from the state itself
+    a[at - 9] = x @ x.T @ x
+    a[1] = 0.1
+    skewed[:, at] = product.T[:4]
+    flags[at] = product[:, 0] > product[:, 0] - 1
+    counts.index_put_((at[0],), at[1] * 3)
+    returned.index_copy_(0, at, x)
+    at.add_(1)
+    return product + x @ a.T, returned
+
+
+def only_a_write(cache, x):
+    cache[2:4] = x
+
+
+def assert_unusual_updates_are_right(device, assert_close):
+    ours = [tokens(9), tokens(9), torch.randn(9, 4).T, torch.zeros(9, dtype=torch.bool)]
+    ours += [torch.zeros(9, dtype=torch.int32).long(), tokens(9), torch.tensor([4, 2])]
+    eagers = copy.deepcopy(ours)
+    fast = torch.compile(unusual_updates, backend="npu", options=device)
+    write = torch.compile(only_a_write, backend="npu", options=device)
+    for mode in (torch.inference_mode, torch.inference_mode, torch.no_grad):
+        with mode():
+            x = tokens(2) / 4
+            assert_close((fast(*ours, x), ours), (unusual_updates(*eagers, x), eagers))
+            write(ours[0], x), only_a_write(eagers[0], x)
+    for position in (1, 5):
+        assert torch.equal(ours[position], eagers[position])
+    assert torch.equal(ours[0][1:4], eagers[0][1:4])
+    assert npu.report().ops["aicore"] > npu.report().ops["cpu"], npu.report()

@@ -132,3 +132,7 @@ def test_padded_prompts(cann):
     near = functools.partial(assert_near, tolerance=0.01)
     support.assert_padded_prompts_write_only_their_rows(DEVICE, near, torch.float16)
     assert {"aclnnInplaceIndexCopy", "aclnnFusedInferAttentionScoreV2"} <= launched()
+
+
+def test_unusual_updates(cann):
+    support.assert_unusual_updates_are_right(DEVICE, close)

@@ -138,3 +138,7 @@ def test_padded_prompts():
 
 def test_a_moving_slice():
     support.assert_a_moving_slice_is_written_in_place(DEVICE, near)
+
+
+def test_unusual_updates():
+    support.assert_unusual_updates_are_right(DEVICE, near)
