@@ -13,7 +13,7 @@ from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
 
 aten = torch.ops.aten
 # Each gives its first argument with some elements replaced. The value is where the new ones are.
-REPLACING = {
+REPLACING: dict[object, int] = {
     aten.index_copy.default: 3,
     aten.index_put.default: 2,
     aten.scatter.src: 3,
@@ -61,7 +61,8 @@ def _update_by_rows(
     unless the ops only replace some elements, and the device takes them all."""
     target, value = write.args[:2]
     chain: set[fx.Node] = set()
-    new_values, pending = [], [value]
+    new_values: list[fx.Node] = []
+    pending = [value]
     while pending:
         node = pending.pop()
         if node is target or node in chain:

@@ -95,7 +95,9 @@ class Weights:
     def __init__(self, parts: Mapping[str, torch.Tensor], state: Collection[str]) -> None:
         """`parts` has the bytes of each stored tensor."""
         self._exported = parts
-        self._state = {name: parts[name].numpy().copy() for name in state}
+        # One storage for all views of each, so that the watcher sees a write through any of them.
+        with torch.inference_mode(False):
+            self._state = {name: parts[name].clone() for name in state}
         self._flat: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
     def view(self, weight: Weight) -> torch.Tensor:
@@ -117,7 +119,10 @@ class Weights:
 
     def _typed(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         """All plans get this one storage, so they share what a device prepares from it."""
-        data = self._state[name] if name in self._state else self._exported[name].numpy()
+        if name in self._state:
+            state = self._state[name]
+            return state[: len(state) // dtype.itemsize * dtype.itemsize].view(dtype)
+        data = self._exported[name].numpy()
         if data.ctypes.data % dtype.itemsize:  # another zip tool has repacked the file
             data = data.copy()
         flat = torch.frombuffer(data, dtype=dtype, count=len(data) // dtype.itemsize)
@@ -126,10 +131,7 @@ class Weights:
 
     def reset_state(self) -> None:
         for name, data in self._state.items():
-            data[:] = self._exported[name].numpy()
-        for (name, _), flat in self._flat.items():
-            if name in self._state:
-                flat.data_ptr()  # tells the watcher of frozen weights
+            data.copy_(self._exported[name])
 
 
 def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
