@@ -46,8 +46,15 @@ def record_replay(
     scales = [magnitudes(x.float()).max().item() if x.numel() else 0 for x in answers]
     stored = [[list(layout.shape), list(layout.strides)] for layout in layouts]
     return Replay(
-        inputs, stored, sizes, [_sample(x, count).tolist() for x in answers], scales, tolerance
+        inputs, stored, sizes, [_numbers(_sample(x, count)) for x in answers], scales, tolerance
     )
+
+
+def _numbers(values: torch.Tensor) -> list[float]:
+    """Nine digits hold any float32, in little more than half the text of a float64."""
+    if not values.is_floating_point() or values.dtype is torch.float64:
+        return values.tolist()
+    return [float(f"{value:.9g}") for value in values.tolist()]
 
 
 def _sample(answer: torch.Tensor, count: int) -> torch.Tensor:

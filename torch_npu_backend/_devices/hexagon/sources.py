@@ -35,7 +35,8 @@ def for_package(
     except OSError as error:
         raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
     for source, (_, binary) in zip(stored, built, strict=True):
-        finisher.remember(source, binary)
+        if UNFINISHED in source.manifest:
+            finisher.remember(source, binary)
     return stored
 
 
@@ -47,7 +48,8 @@ def _as_source(
     again = write_model(
         simplify(graph), model, Dump(None), manifest["watched"], "guarded" in manifest
     )
-    assert again["model"] == manifest["model"], "one Graph gave two different models"
+    if again["model"] != manifest["model"]:  # its ports and its replay are for the binary's model
+        return _without(binary, "baked")
     names = [name for name, _ in again["baked"]]
     constants |= {name: (folder / name).read_bytes() for name in names if name not in constants}
     files = {vendor.MODEL: model.read_bytes(), **{name: constants[name] for name in names}}
