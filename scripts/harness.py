@@ -43,6 +43,16 @@ class MeasurementError(Exception):
     """A figure would not mean what its label says."""
 
 
+MISTAKES = (
+    zoo.ModelError,
+    MeasurementError,
+    npu.OptionError,
+    npu.DeviceError,
+    npu.PackageError,
+    npu.UnsupportedError,
+)
+
+
 def argument_parser(description: str | None, *, models: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -125,7 +135,7 @@ def run_script(main: Callable[[], int | None]) -> None:
     """Exit with main's status. A mistake of the user's gets a message, a bug its traceback."""
     try:
         sys.exit(main())
-    except (zoo.ModelError, MeasurementError, npu.OptionError, npu.DeviceError) as error:
+    except MISTAKES as error:
         sys.exit(f"error: {error}")
 
 
