@@ -33,8 +33,8 @@ OPTIONS = """
     dump_dir
 """
 REPORT = """
-    device mode graphs regions builds cache_hits ops fallbacks taken_over guarded kernels tasks
-    workspace_bytes peak_live_bytes compile_seconds
+    device mode graphs regions builds cache_hits ops fallbacks taken_over guarded rescaled kernels
+    tasks workspace_bytes peak_live_bytes compile_seconds
 """
 TASK = "name kind mode ops module source thread stream start_us duration_us flops bytes"
 

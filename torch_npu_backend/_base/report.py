@@ -52,6 +52,7 @@ class GraphRecord:
     compile_seconds: float = 0.0
     taken_over: int = 0  # calls of a region that the CPU ran in the device's place
     guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
+    rescaled: list[str] = field(default_factory=list)  # why a region has more headroom
 
     def add_fallbacks(self, fallbacks: list[Fallback]) -> None:
         """Other sizes or weights mostly repeat what is known."""
@@ -76,6 +77,7 @@ class Report:
     fallbacks: list[Fallback]
     taken_over: int
     guarded: list[str]
+    rescaled: list[str]
     kernels: list[dict[str, Any]]
     tasks: int
     workspace_bytes: int
@@ -100,6 +102,7 @@ class Report:
         if self.taken_over:
             summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
         summary += [("lowered again", why) for why in self.guarded]
+        summary += [("rescaled", why) for why in self.rescaled]
         tables = [tabulate(summary, tablefmt="plain")]
         if self.kernels:
             tables.append(tabulate(self.kernels, headers={"name": "kernel"}))
@@ -130,6 +133,7 @@ def report() -> Report:
         fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
         taken_over=sum(graph.taken_over for graph in graphs),
         guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
+        rescaled=list(dict.fromkeys(why for graph in graphs for why in graph.rescaled)),
         kernels=[{"name": n, "kind": k, "launches": count} for (n, k), count in launches.items()],
         tasks=launches.total(),
         # Programs take turns in one arena, so the largest decides.

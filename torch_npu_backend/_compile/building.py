@@ -1,10 +1,12 @@
 """Builds regions: those of a graph side by side, and one for the sizes of a later call."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import fx
 
 from npu_codegen.errors import Unsupported
@@ -12,10 +14,11 @@ from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import progress
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._compile.buckets import Symbols
+from torch_npu_backend._compile.buckets import NeedsExactSizes, Symbols
 from torch_npu_backend._compile.culprits import ops_to_move
 from torch_npu_backend._compile.padding import Lowered, lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Program, Programs
+from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._frontend.expressions import expression_of
 from torch_npu_backend._frontend.nodes import origin_of
 from torch_npu_backend._frontend.overflow import OverflowFinder
@@ -27,6 +30,7 @@ from torch_npu_backend._frontend.regions import (
     needing_fixed_sizes,
     region_symbols,
 )
+from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._frontend.symbols import Sizes
 from torch_npu_backend._run.expressions import Expr
 
@@ -63,6 +67,15 @@ class Part:
         trial = programs.trial_of(self.region, self.placement, lowered)
         program = programs.obtain(lowered.graph, lowered.sizes_at(example), trial, lowered.notes)
         return Built(program, lowered.sizes, finder.origins if finder else None)
+
+    def rescale(self, symbols: Symbols, inputs: Sequence[torch.Tensor]) -> None:
+        """Tries the program on inputs that it has declined, so that a better one replaces it."""
+        samples = Samples.known(dict(zip(self.region.inputs, inputs, strict=True)), symbols)
+        programs = replace(self.programs, trials=Trials([samples], overflowed=True), _shared={})
+        with contextlib.suppress(OpsMustMove, NeedsExactSizes):
+            old, self.built = self.built, replace(self, programs=programs).build({}, symbols)
+            if old and old.program:
+                self.programs.forget(old.program)
 
 
 def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:

@@ -8,7 +8,7 @@ from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._compile.trial import Trial, Undecided, Wrong
-from torch_npu_backend._devices.contract import Device, Rejected
+from torch_npu_backend._devices.contract import MAY_RESCALE, Device, Rejected
 
 
 def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
@@ -42,6 +42,7 @@ def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifa
         if not is_suspect or "guarded" in artifact.manifest:
             raise
         guarded = _guarded(trial.device, graph, failure, dump)
+    guarded.manifest[MAY_RESCALE] = artifact.manifest.get(MAY_RESCALE, False)
     return passed(guarded, graph, trial, dump)
 
 

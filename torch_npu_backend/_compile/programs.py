@@ -19,11 +19,11 @@ from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._compile import making
+from torch_npu_backend._compile import making, rescaling
 from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
-from torch_npu_backend._devices.contract import Device, Executable, Rejected
+from torch_npu_backend._devices.contract import HEADROOM, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._run.padding import with_padding
@@ -98,6 +98,8 @@ class Programs:
         self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
         if "guarded" in manifest:
             self.record.guarded.append(making.why_guarded(manifest))
+        if manifest.get(HEADROOM):
+            self.record.rescaled.append(rescaling.why_rescaled(manifest))
         log.debug("program %s: %s", key, origin)
         return program
 
@@ -139,7 +141,7 @@ class Programs:
         try:
             artifact = cached or self._build(graph, dump)
             making.name_origins(artifact, origins_of(graph))
-            artifact = making.passed(artifact, graph, trial, dump) if trial else artifact
+            artifact = rescaling.passed(artifact, graph, trial, dump) if trial else artifact
         except Undecided as undecided:
             self.options.cache.put(key, artifact)  # other inputs may decide, in another process
             if undecided.origin:
@@ -151,7 +153,8 @@ class Programs:
                 raise OpsMustMove(str(rejected)) from None
             verdict = {"rejected": str(rejected), "in_trial": isinstance(rejected, Wrong)}
             artifact = Artifact(verdict, {})  # cached, so it is not tried again
-        return "cache" if cached else "built", artifact, True
+        is_old = cached and cached.manifest.get(HEADROOM, 0) >= artifact.manifest.get(HEADROOM, 0)
+        return "cache" if is_old else "built", artifact, True
 
     def _build(self, graph: Graph, dump: Dump) -> Artifact:
         dump.write("lowered.txt", lambda: format_graph(graph, origins=True))

@@ -16,6 +16,7 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import Fallback
 from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.building import Built, Part
+from torch_npu_backend._compile.rescaling import STEPS
 from torch_npu_backend._devices.contract import Declined, Executable, Fault
 from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
@@ -56,18 +57,22 @@ class RegionRunner:
         self._runners: dict[tuple[int, ...], Runner] = {}
         # By the symbols that a program fixes; least recently chosen first.
         self._built: dict[frozenset[tuple[sympy.Symbol, int]], Built] = {}
+        self._rescalings = 0
         self._unchanged: dict[sympy.Symbol, int] | None = None
         self._symbolic = part.programs.options.shapes != "strict"
 
     def launcher(self) -> Launcher:
-        runners = self._runners
+        runners, part = self._runners, self._part
 
         def run_region(
             sizes: tuple[int, ...], inputs: Sequence[torch.Tensor]
         ) -> list[torch.Tensor]:
+            built = part.built
             try:
                 return (runners.get(sizes) or self._prepare(sizes))(inputs)
             except Declined as declined:
+                if declined.rescalable and self._rescaled(sizes, inputs, built):
+                    return run_region(sizes, inputs)
                 return self._take_over(self._named(sizes), inputs, declined)
             except Fault as fault:
                 message, eager_type = str(fault), fault.eager_type
@@ -93,6 +98,19 @@ class RegionRunner:
                 self._runners[sizes] = self._runner(sizes)
             self._programs.record.compile_seconds += time.perf_counter() - start
             return self._runners[sizes]
+
+    def _rescaled(
+        self, sizes: tuple[int, ...], inputs: Sequence[torch.Tensor], declining: Built | None
+    ) -> bool:
+        """Whether another program has replaced `declining`."""
+        start = time.perf_counter()
+        with self._lock:
+            if self._part.built is declining and self._rescalings < len(STEPS):
+                self._rescalings += 1
+                self._part.rescale(self._named(sizes), inputs)
+                self._runners.clear()
+                self._programs.record.compile_seconds += time.perf_counter() - start
+            return self._part.built is not declining
 
     def _named(self, sizes: tuple[int, ...]) -> Symbols:
         return dict(zip(self._symbols, sizes, strict=True))

@@ -18,7 +18,14 @@ from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.tracing import rehearsal
 from torch_npu_backend._compile.buckets import NeedsExactSizes
 from torch_npu_backend._compile.padding import Lowered
-from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
+from torch_npu_backend._devices.contract import (
+    MAY_RESCALE,
+    Declined,
+    Device,
+    Executable,
+    Fault,
+    Rejected,
+)
 from torch_npu_backend._frontend import digits
 from torch_npu_backend._frontend.expressions import spec_of
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES
@@ -50,6 +57,13 @@ class EagerRaises(Undecided):
     """So the inputs are at fault, and not the device."""
 
 
+class NeedsHeadroom(Exception):
+    """A value overflowed that a rescaled program might hold."""
+
+    def __init__(self, origin: Origin | None) -> None:
+        self.origin = origin
+
+
 @dataclass(frozen=True)
 class Trials:
     """How the programs of one ATen graph are tried."""
@@ -58,6 +72,7 @@ class Trials:
     runs: bool = True  # whether this machine can run them
     needs_replay: bool = False  # whether another machine must be able to repeat each trial
     smaller: Sequence[Samples] = ()  # to try in turn if eager raises for `samples`
+    overflowed: bool = False  # whether a program has declined these samples as `rescalable`
 
 
 @dataclass
@@ -70,6 +85,11 @@ class Trial:
     loaded: Executable | None = None  # the program that passed, if it was tried in this process
 
     def is_settled(self, artifact: Artifact) -> bool:
+        # A package can't be rescaled later, and the last export may have had another example.
+        if artifact.manifest.get(MAY_RESCALE) and (
+            self.trials.overflowed or self.trials.needs_replay
+        ):
+            return False
         return ("replay" if self.trials.needs_replay else "passed_on") in artifact.manifest
 
     def verdict(self, artifact: Artifact) -> dict[str, Any]:
@@ -198,6 +218,8 @@ class Trial:
         try:
             answers = answers_of(program, inputs, layouts, sizes, written)
         except Declined as declined:
+            if declined.rescalable:
+                raise NeedsHeadroom(declined.origin) from None
             raise Undecided(str(declined), declined.origin) from None
         except Fault as fault:
             raise Wrong(f"in its trial {fault}, where eager raises nothing") from None

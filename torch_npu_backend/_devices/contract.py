@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from torch_npu_backend._base.dump import Dump
     from torch_npu_backend._base.options import Options
 
-UNFINISHED = "unfinished"  # a key in the manifest of a program that a package holds as its source
+# Keys in a program's manifest.
+HEADROOM = "headroom"  # the bits that `Device.with_headroom` was given
+MAY_RESCALE = "may_rescale"  # it may decline calls as `rescalable`, unless that was tried in vain
+UNFINISHED = "unfinished"  # a package holds it as its source
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,12 @@ class Fault(Exception):
 class Declined(Exception):
     """The device can't hold this call's values. It has changed no input, and the CPU takes over."""
 
-    def __init__(self, message: str, origin: Origin | None = None) -> None:
+    def __init__(
+        self, message: str, origin: Origin | None = None, rescalable: bool = False
+    ) -> None:
         super().__init__(message)
         self.origin = origin  # of the op whose values left the device's range, if one did
+        self.rescalable = rescalable  # whether a program with more headroom might take the call
 
 
 # While a value that is out of range is being looked for, a device gives what it computed.
@@ -127,6 +133,11 @@ class Device(ABC):
         """A slower lowering that leaves the vendor's compiler less freedom, if it has one. It is
         tried when the first gives a wrong answer."""
         return None
+
+    def with_headroom(self, bits: int) -> Device:
+        """A device whose programs shrink by `2**bits` the values whose scale doesn't matter. It is
+        asked for only after a call was declined as `rescalable`."""
+        raise NotImplementedError
 
     def load_apart(self, artifact: Artifact) -> Executable:
         """For a trial. If it can, it runs where a crash raises `Rejected` and spares the caller."""

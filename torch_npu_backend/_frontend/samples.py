@@ -37,6 +37,13 @@ class Samples:
         self.sizes = sizes
         self._lock = threading.Lock()
 
+    @staticmethod
+    def known(values: Mapping[fx.Node, Any], sizes: Mapping[sympy.Symbol, int]) -> "Samples":
+        """Those that a call has given to a region."""
+        samples = Samples(fx.GraphModule({}, fx.Graph()), {}, sizes)
+        samples._values.update(values)
+        return samples
+
     def value(self, node: fx.Node) -> Any:
         """None if it can't be had without an effect on the user's program, or eager raises."""
         with self._lock:

@@ -19,14 +19,16 @@ from npu_codegen.targets.hexagon.legalize import legalize
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._devices.contract import Rejected
+from torch_npu_backend._devices.contract import HEADROOM, MAY_RESCALE, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.provider import Provider
 
 
-def build(graph: Graph, provider: Provider, dump: Dump, watched: bool, guarded: bool) -> Artifact:
+def build(
+    graph: Graph, provider: Provider, dump: Dump, watched: bool, guarded: bool, headroom: int
+) -> Artifact:
     try:
-        return _build(graph, provider, dump, watched, guarded)
+        return _build(graph, provider, dump, watched, guarded, headroom)
     except Rejected as rejected:
         if rejected.lasting:
             _require_working_compiler(provider)
@@ -34,17 +36,22 @@ def build(graph: Graph, provider: Provider, dump: Dump, watched: bool, guarded: 
 
 
 def _build(
-    graph: Graph, provider: Provider, dump: Dump, watched: bool = False, guarded: bool = False
+    graph: Graph,
+    provider: Provider,
+    dump: Dump,
+    watched: bool = False,
+    guarded: bool = False,
+    headroom: int = 0,
 ) -> Artifact:
     processes.start_early(provider)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         model = Path(folder, vendor.MODEL)
-        manifest = write_model(graph, model, dump, watched, guarded)
+        manifest = write_model(graph, model, dump, watched, guarded, headroom)
         return Artifact(manifest, child.compiled(model, provider))
 
 
 def write_model(
-    graph: Graph, model: Path, dump: Dump, watched: bool, guarded: bool
+    graph: Graph, model: Path, dump: Dump, watched: bool, guarded: bool, headroom: int
 ) -> dict[str, Any]:
     """Writes what the vendor's compiler is given, and returns the program's manifest."""
     # It imports onnx, which takes a second. The child is starting meanwhile.
@@ -52,7 +59,7 @@ def write_model(
 
     updates = [graph.inputs.index(update.target) for update in graph.updates]
     graph, rows = return_rows(graph)
-    legal = legalize(graph, watched)
+    legal = legalize(graph, watched, headroom)
     dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
     rendered = render(legal.graph, model, _narrow, guarded)
     dump.write("model.onnx.txt", lambda: _as_text(model))
@@ -67,6 +74,8 @@ def write_model(
         "measurements": added[: legal.measures],
         "watched": watched,
         "watch": [vars(check).copy() for check in legal.checks],
+        HEADROOM: headroom,
+        MAY_RESCALE: any(check.rescalable for check in legal.checks),
         "checks": added[legal.measures :],
         "updates": updates,
         "rows": rows,

@@ -3,6 +3,7 @@
 Loading a package needs no compiler, so that is imported by the methods that use it.
 """
 
+import copy
 import functools
 import hashlib
 import threading
@@ -33,6 +34,7 @@ class HexagonDevice(Device):
         self._watched = options.precision != "fp16"
         self._shared: dict[str, Session] = {}  # of the programs that were compiled together
         self._sharing = threading.Lock()
+        self._headroom = 0
 
     @functools.cached_property
     def _provider(self) -> provider.Provider:
@@ -80,7 +82,7 @@ class HexagonDevice(Device):
     def build(self, graph: Graph, dump: Dump, guarded: bool = False) -> Artifact:
         from torch_npu_backend._devices.hexagon.build import build
 
-        return build(graph, self._provider, dump, self._watched, guarded)
+        return build(graph, self._provider, dump, self._watched, guarded, self._headroom)
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
         return self.build(graph, dump, guarded=True)
@@ -92,6 +94,11 @@ class HexagonDevice(Device):
 
     def finish(self, unfinished: Mapping[int, Artifact], wanted: int) -> dict[int, Artifact]:
         return self._finisher.finish(unfinished, wanted)
+
+    def with_headroom(self, bits: int) -> "HexagonDevice":
+        device = copy.copy(self)
+        device._headroom = bits
+        return device
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
         if not (shared := artifact.manifest.get(SHARED)):

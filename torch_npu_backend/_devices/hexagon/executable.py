@@ -11,7 +11,7 @@ from npu_codegen.targets.hexagon.checks import RangeCheck
 from npu_codegen.targets.hexagon.half import LARGEST_HALF
 from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
-from torch_npu_backend._devices.contract import Declined, Fault, declining
+from torch_npu_backend._devices.contract import MAY_RESCALE, Declined, Fault, declining
 from torch_npu_backend._devices.hexagon.boundary import Input, extremes
 from torch_npu_backend._devices.hexagon.state import bring_up_to_date, write_rows
 from torch_npu_backend._devices.mirrors import Mirror, mark_current_after_writes, mirrors_of
@@ -33,6 +33,7 @@ class HexagonExecutable:
         self._measurements = manifest["measurements"]
         self._watched = manifest["watched"]
         self._watch = [RangeCheck(**check) for check in manifest["watch"]]
+        self._may_rescale = manifest.get(MAY_RESCALE, False)
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )
@@ -94,7 +95,8 @@ class HexagonExecutable:
         for check in self._watch:
             if not check.passes(measured):
                 origins = (Origin(**self._origins[number]) for number in check.origins)
-                raise Declined(check.reason, next(origins, None))
+                rescalable = check.rescalable and self._may_rescale
+                raise Declined(check.reason, next(origins, None), rescalable)
         # The bounds rule this out, unless the NPU has a fault of its own.
         if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
             last = Origin(**self._origins[-1]) if self._origins else None

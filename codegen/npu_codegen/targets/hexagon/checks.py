@@ -36,6 +36,7 @@ class RangeCheck:
     high: float
     floor: float
     zero_with: Sequence[int] | None
+    rescalable: bool = False  # whether a program with more headroom might pass
 
     def passes(self, measured: Sequence[float]) -> bool:
         least, most = measured[self.least], measured[self.most]

@@ -34,6 +34,7 @@ from npu_codegen.targets.hexagon.masks import (
 )
 from npu_codegen.targets.hexagon.measure import measure
 from npu_codegen.targets.hexagon.patterns import find_patterns
+from npu_codegen.targets.hexagon.rescale import rescale
 from npu_codegen.targets.hexagon.target import OPS, TARGET
 from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon.watch import overflow_demands
@@ -53,13 +54,14 @@ class Legal:
     measures: bool  # whether there is an output of measurements for the checks
 
 
-def prepare(graph: Graph) -> Masked:
+def prepare(graph: Graph, headroom: int = 0) -> Masked:
     """The Graph in the NPU's shapes, with elementwise ops that still mean what they say."""
-    return clamp_masks(_apply(RULES, find_patterns(find_integer_layers(graph))))
+    graph = find_patterns(find_integer_layers(graph))
+    return clamp_masks(_apply(RULES, rescale(graph, headroom) if headroom else graph))
 
 
-def legalize(graph: Graph, watched: bool = True) -> Legal:
-    masked = prepare(graph)
+def legalize(graph: Graph, watched: bool = True, headroom: int = 0) -> Legal:
+    masked = prepare(graph, headroom)
     underflow = underflow_demands(masked.graph) if watched else Underflow()
     integers, compared = integer_limits(masked.graph), compared_with_zero(masked.graph)
     limits = [

@@ -22,6 +22,7 @@ class Demand:
     floor: float = 0  # of the largest magnitude, unless that is zero
     # If this is set, a tensor of zeros passes only when one of these inputs is all zeros too.
     zero_with: Sequence[int] | None = None
+    rescalable: bool = False  # whether `rescale` would shrink the node
 
 
 def whole_source(node: Node) -> Node:
@@ -59,7 +60,8 @@ def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[RangeC
         least, most = place(node, kinds[0]), place(node, kinds[-1])
         low, high = max(d.low, -1e9), min(d.high, 1e9)  # JSON has no infinity
         origins = [d.origin] if d.origin else []
-        checks.append(RangeCheck(d.reason, origins, least, most, low, high, d.floor, d.zero_with))
+        limits = low, high, d.floor, d.zero_with
+        checks.append(RangeCheck(d.reason, origins, least, most, *limits, d.rescalable))
     if extremes:
         outputs = [*graph.outputs, Output(ops.concat(extremes, 0), (1,))]
         graph = Graph(graph.inputs, outputs, graph.updates, graph.symbols)

@@ -58,7 +58,10 @@ def find_length(node: Node) -> Node | None:
         return _with(ops.pointwise("abs", x), length_along=())
     if not _is_reduction(total, "sum") or (x := _squared(total.inputs[0])) is None:
         return None
-    axes = total.attrs["axes"]
+    return length_of(x, total.attrs["axes"])
+
+
+def length_of(x: Node, axes: tuple[int, ...]) -> Node:
     largest = ops.reduce(ops.pointwise("abs", x), "maximum", axes)
     scale = ops.pointwise("maximum", largest, SMALLEST_NORMAL)
     unit = _with(x / scale, bounds=(-1, 1))
@@ -72,9 +75,24 @@ def find_normalize(node: Node) -> Node | None:
         return None
     eps, length = _number_and_operand(ops.unexpanded(node.inputs[1]), "maximum")
     if eps is not None and eps < SMALLEST_NORMAL and "length_along" in length.attrs:
-        unit = node.inputs[0] / ops.pointwise("maximum", length, SMALLEST_NORMAL)
-        return _with(unit, unit_along=length.attrs["length_along"])
+        return normalized(node.inputs[0], length)
     return None
+
+
+def normalized(x: Node, length: Node) -> Node:
+    unit = x / ops.pointwise("maximum", length, SMALLEST_NORMAL)
+    return _with(unit, unit_along=length.attrs["length_along"])
+
+
+def is_normalized(node: Node) -> bool:
+    """Whether `node` is `normalized(x, length_of(x))`, and not x over another tensor's length."""
+    if not node.attrs.get("unit_along"):
+        return False
+    source = node.inputs[1]
+    while source.op != "div":  # down to x / scale
+        source = source.inputs[0]
+    x = source.inputs[0]
+    return node.inputs[0] in (x, *(x.inputs if x.op == "abs" else ()))
 
 
 def find_safe_softmax(node: Node) -> Node | None:

@@ -32,6 +32,7 @@ from npu_codegen.targets.hexagon.masks import (
     exceeds,
 )
 from npu_codegen.targets.hexagon.measure import Demand, whole_source
+from npu_codegen.targets.hexagon.rescale import shrinkable
 
 OVERFLOW = "a value is beyond float16's range"
 TOO_SMALL = "a divisor, or the argument of a logarithm or a power, is too small for float16"
@@ -61,7 +62,11 @@ def overflow_demands(masked: Masked) -> list[Demand]:
             watch.add(node)
     for node in graph.results:
         watch.settle(node)
-    return watch.demands
+    shrunk = shrinkable(graph)
+    return [
+        replace(d, rescalable=d.reason == OVERFLOW and whole_source(d.node) in shrunk)
+        for d in watch.demands
+    ]
 
 
 @dataclass
