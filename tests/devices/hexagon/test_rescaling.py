@@ -36,7 +36,7 @@ def test_an_overflow_in_the_first_call(norm):
     assert_near(on_npu(model, fallback=False)(100 * X), model(100 * X))
     report = npu.report()
     assert (report.regions, report.ops["cpu"]) == (1, 0)
-    assert "16 times smaller" in report.rescaled[0]
+    assert f"{256 if norm == 'unit' else 16} times smaller" in report.rescaled[0]
     assert "test_rescaling.py" in str(report)
 
 
