@@ -1,7 +1,7 @@
 """Embed 200 sentences of mixed lengths with sentence-transformers, and compare with eager.
 
-    pip install sentence-transformers
-    python scripts/sentences.py --device hexagon
+pip install sentence-transformers
+python scripts/sentences.py --device hexagon
 """
 
 import re

@@ -34,9 +34,14 @@ def normalized(h):
     return h / h.sum(-1, keepdim=True)
 
 
+def unscalable_norm(h):
+    """GELU cares about scale, so what overflows before it can't be rescaled."""
+    return F.layer_norm(F.gelu(h), (16,))
+
+
 # A function, its ordinary arguments, and those that float16 can't compute it for.
 CASES = {
-    "overflow under a norm": (lambda x: F.layer_norm(x @ (W * 40), (16,)), [X], [X * 3e3]),
+    "overflow under a norm": (lambda x: unscalable_norm(x @ (W * 40)), [X], [X * 3e3]),
     "overflow that a sum hides": (lambda x, y: (x @ W * 8 + y).tanh(), [X, X], [X * 9e3, X * 9e3]),
     "overflow that a factor hides": (lambda x: x @ (W * 50) / 100 @ U, [X], [X * 2e3]),
     "overflow before a relu": (lambda x: (x @ (W * 50)).relu() / 64, [X], [X * 2e3]),
@@ -172,7 +177,7 @@ def test_what_float16_can_compute_stays_on_the_npu(soc):
 
 
 def hidden_overflow():
-    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)).eval()
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16)).eval()
     model[1].weight.data *= 1e3
     return model
 
@@ -206,7 +211,7 @@ def test_a_package_raises_and_only_fp16_drops_the_watch(tmp_path):
 
 
 def test_a_region_that_overflows_on_every_input_is_left_to_the_cpu():
-    function = lambda x: F.layer_norm((x.abs() + 9) @ (W.abs() * 1e4), (16,))  # noqa: E731
+    function = lambda x: unscalable_norm((x.abs() + 9) @ (W.abs() * 1e4))  # noqa: E731
     assert_near(on_npu(function)(X), function(X))
     assert set(placed()) == {"cpu"}
     assert all("no trial, since a value is beyond" in reason for reason in reasons())
