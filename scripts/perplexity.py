@@ -70,9 +70,15 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
     calibration = [{"input_ids": window[None], "use_cache": False} for window in seen]
     floats = zoo.pretrained("AutoModelForCausalLM", arguments.model)
     settings = {"group_size": arguments.group_size, "exempt": arguments.exempt}
-    recipes = {"fp32": None, "w8": ("w8", []), "w4": ("w4", [])}
-    rows, exact = [], {}
-    for label, recipe in (recipes | {"w4, calibrated": ("w4", calibration)}).items():
+    recipes: dict[str, tuple[str, list[Any]] | None] = {
+        "fp32": None,
+        "w8": ("w8", []),
+        "w4": ("w4", []),
+        "w4, calibrated": ("w4", calibration),
+    }
+    rows: list[Row] = []
+    exact: dict[str, float] = {}
+    for label, recipe in recipes.items():
         harness.progress(label)
         torch.compiler.reset()
         start = time.process_time()

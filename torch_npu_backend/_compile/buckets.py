@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_npu_backend._base.options import Options
-from torch_npu_backend._frontend.expressions import expression_of
+from torch_npu_backend._frontend.expressions import conditions_on
 from torch_npu_backend._frontend.nodes import tensors_of, value_of
 from torch_npu_backend._frontend.symbols import Source
 from torch_npu_backend._run.expressions import Expr, evaluate
@@ -80,12 +80,7 @@ class Buckets:
                     max(int(least or 0), 0),
                     None if most is None else int(most),
                 )
-            guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
-            buckets.conditions = [
-                expression_of(guard)
-                for guard in guards
-                if guard.free_symbols and guard.free_symbols <= sources.keys()
-            ]
+            buckets.conditions = conditions_on(sources.keys(), environment)
         return buckets
 
     def stop_padding(self, error: NeedsExactSizes, bucket: Bucket) -> None:

@@ -1,10 +1,12 @@
 """PyTorch's symbolic sizes as a plan's expressions, which are computed without sympy."""
 
 import functools
+from collections.abc import Iterable, Set
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._frontend.symbols import evaluate
@@ -61,3 +63,11 @@ def _number(expr: sympy.Basic) -> Any:
     if expr in (sympy.true, sympy.false):
         return bool(expr)
     return int(expr) if expr.is_Integer else float(expr)
+
+
+def conditions_on(
+    symbols: Set[sympy.Symbol], environment: ShapeEnv, more: Iterable[sympy.Basic] = ()
+) -> list[Expr]:
+    """What tracing assumed of `symbols`, beyond their ranges."""
+    guards = dict.fromkeys([*(environment.replace(g.expr) for g in environment.guards), *more])
+    return [expression_of(g) for g in guards if g.free_symbols and g.free_symbols <= symbols]

@@ -71,7 +71,8 @@ def _holders(root: torch.nn.Module) -> Iterator[tuple[str, Holder]]:
         if isinstance(value, NOT_DATA) or id(value) in seen:
             continue
         seen.add(id(value))
-        holder = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+        is_container = isinstance(value, dict | list | tuple)
+        holder: Any = value if is_container else getattr(value, "__dict__", ())
         if type(holder) in (dict, list):
             yield path, holder
         pending += [(f"{path}.{key}", member) for key, member in _entries(holder).items()]

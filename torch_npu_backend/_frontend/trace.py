@@ -17,7 +17,7 @@ from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._frontend.assignments import keeping_assignments
 from torch_npu_backend._frontend.capture import tracing_rules
 from torch_npu_backend._frontend.example import Example, require_plain
-from torch_npu_backend._frontend.expressions import expression_of, spec_of
+from torch_npu_backend._frontend.expressions import conditions_on, expression_of, spec_of
 from torch_npu_backend._frontend.holders import tracing_holders
 from torch_npu_backend._frontend.lower import WRITE_INPUT
 from torch_npu_backend._frontend.nodes import value_of
@@ -231,8 +231,6 @@ def _conditions(inputs: list[fx.Node], sources: Mapping[sympy.Symbol, Source]) -
     sizes = [size for node in inputs for _, size in _sizes(node)]
     if not sizes:
         return []
-    environment = sizes[0].node.shape_env
-    guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
     axes = (size.node.expr for node in inputs for axis, size in _sizes(node) if axis is not None)
-    guards |= dict.fromkeys(sympy.Ge(expr, 2) for expr in axes if not expr.is_Symbol)
-    return [expression_of(g) for g in guards if g.free_symbols and g.free_symbols <= sources.keys()]
+    at_least_two = [sympy.Ge(expr, 2) for expr in axes if not expr.is_Symbol]
+    return conditions_on(sources.keys(), sizes[0].node.shape_env, at_least_two)

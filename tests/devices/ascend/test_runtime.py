@@ -75,8 +75,10 @@ def test_weights_are_uploaded_once_for_all_calls_and_sizes(cann):
     for x in inputs:
         torch.testing.assert_close(fast(x), model(x))
     assert npu.report().builds == 2 and set(placed()) == {"aicore"}
-    in_trials = inputs[1:3]
-    assert cann.uploaded == model.weight.nbytes + sum(x.nbytes for x in (*inputs, *in_trials))
+    # 40 rows are padded to 64, and that bucket is tried twice: at 40 and when it is full.
+    rows_in_calls, rows_in_trials = 3 + 3 + 64 + 3, 3 + 64 + 64
+    sent_rows = (rows_in_calls + rows_in_trials) * inputs[0][0].nbytes
+    assert cann.uploaded == model.weight.nbytes + sent_rows
 
     with torch.no_grad():
         model.weight.mul_(2)

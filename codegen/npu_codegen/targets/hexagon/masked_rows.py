@@ -81,7 +81,8 @@ def find_sole_masks(
     kinds: dict[Node, set[tuple[DType, bool] | None]] = {}
     for softmax, sole in found.items():
         for source in sources.get(softmax.inputs[0], ()):
-            kinds.setdefault(source, set()).add(sole and (sole.dtype, sole.total is None))
+            kind = (sole.dtype, sole.total is None) if sole else None
+            kinds.setdefault(source, set()).add(kind)
     return {node: sole for node, sole in found.items() if sole and len(kinds[sole.source]) == 1}
 
 
@@ -89,7 +90,7 @@ def _sole_mask(x: Node, sources: dict[Node, set[Node]], pure: Container[Node]) -
     if len(sources.get(x, ())) != 1:
         return None
     (source,), dtype = sources[x], DType.f32
-    number = (_numbers(source) or [None])[0]
+    number = next(iter(_numbers(source) or ()), None)
     while x not in pure:
         masked = [operand for operand in x.inputs if sources.get(operand)]
         if len(masked) != 1 or not _fits(source, x.dtype):
