@@ -45,7 +45,7 @@ aten = torch.ops.aten
         ("cache_max_bytes", "500 MB", 500 * 10**6),
         ("cache_max_bytes", "1.5GiB", 3 * 2**29),
     ],
-    ids=str,
+    ids=lambda value: "a set" if isinstance(value, set) else str(value),  # its order varies
 )
 def test_values_as_people_type_them(name, typed, meant):
     assert getattr(read_options({name: typed}, environment={}), name) == meant
