@@ -1,6 +1,6 @@
 """Qualcomm's own estimate of one linear layer's time on `hexagon`, in each scheme.
 
-The layer has the size of SmolLM2-135M's widest. See `watch_cost.py` for what the estimate is.
+The layer has the size of SmolLM2-135M's widest. Nothing is run: see docs/estimate.md.
 """
 
 import torch
@@ -8,11 +8,10 @@ from tabulate import tabulate
 
 import harness
 import torch_npu_backend as npu
-import watch_cost
-import zoo
 
 INPUTS, OUTPUTS = 576, 1536
 ROWS = (1, 32, 128)
+OPTIONS = {"device": "hexagon", "precision": "fp16", "fallback": False}
 
 
 def main() -> None:
@@ -23,9 +22,8 @@ def main() -> None:
     forms["w8a16"] = npu.quantize(layer, [torch.randn(64, INPUTS)], scheme="w8a16")
     table = []
     for name, form in forms.items():
-        models = (zoo.Model(name, form, (torch.randn(rows, INPUTS),)) for rows in ROWS)
-        costs = (watch_cost.estimate(model, "fp16") for model in models)
-        table.append((name, *(f"{time} ({uncosted})" for time, uncosted in costs)))
+        costs = (npu.estimate(form, torch.randn(rows, INPUTS), options=OPTIONS) for rows in ROWS)
+        table.append((name, *(f"{cost.microseconds} ({cost.uncosted})" for cost in costs)))
     print(tabulate(table, ("µs (uncosted ops)", *(f"{rows} rows" for rows in ROWS))))
 
 

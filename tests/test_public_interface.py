@@ -16,6 +16,7 @@ FUNCTIONS = {
     "compare": "(model, *args, options=None, kwargs=None, tolerance=None)",
     "custom_kernel": "(op, *, symbol, source=None, library=None)",
     "devices": "()",
+    "estimate": "(model, *args, options=None, kwargs=None)",
     "export": "(model, args, path, *, kwargs=None, dynamic_shapes=None, weights='internal', "
     "options=None, methods=None)",
     "float_status": "()",

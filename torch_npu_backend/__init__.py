@@ -21,6 +21,7 @@ from torch_npu_backend._base.report import report
 _IMPORTED_ON_USE = {
     "backend": "_api.backend",
     "compare": "_api.compare",
+    "estimate": "_api.estimate",
     "export": "_api.export",
     "profile": "_api.profiler",
     "quantize": "_api.quantization.quantize",
@@ -30,6 +31,7 @@ _IMPORTED_ON_USE = {
 if _typing.TYPE_CHECKING:
     from torch_npu_backend._api.backend import backend
     from torch_npu_backend._api.compare import compare
+    from torch_npu_backend._api.estimate import estimate
     from torch_npu_backend._api.export import export
     from torch_npu_backend._api.profiler import profile
     from torch_npu_backend._api.quantization.quantize import quantize
@@ -58,6 +60,7 @@ __all__ = [
     "compare",
     "custom_kernel",
     "devices",
+    "estimate",
     "export",
     "float_status",
     "load",

@@ -123,7 +123,7 @@ def test_a_passing_fault_in_a_trial_is_neither_cached_nor_exported(monkeypatch, 
         patch.setattr(child, "run_once", run_once)
         assert_near(on_npu(model)(X), model(X))
         assert placed() == {"cpu": 5}
-        with pytest.raises(npu.DeviceError, match="can't be exported now"):
+        with pytest.raises(npu.DeviceError, match="can't be built now"):
             npu.export(model, (X,), tmp_path / "m.npu", options={"device": "hexagon"})
     torch.compiler.reset()
     assert_near(on_npu(model)(X), model(X))

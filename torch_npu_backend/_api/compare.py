@@ -1,9 +1,7 @@
 """Finding a wrong number: the error against eager, op by op."""
 
-import copy
-import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,9 +11,9 @@ from torch import fx
 
 from npu_codegen.ir.graph import origins_of
 from npu_codegen.passes.simplify import simplify
+from torch_npu_backend._api.one_call import call_once, uncompiled, written_inputs
 from torch_npu_backend._api.quantization.losses import LayerLoss, format_losses, layer_losses
 from torch_npu_backend._api.quantization.scales import MASKED
-from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.registry import DEFAULT
@@ -24,13 +22,14 @@ from torch_npu_backend._compile.pipeline import compile_graph
 from torch_npu_backend._devices import choose_device, open_device
 from torch_npu_backend._devices.contract import keep_saturated
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.capture import AtenGraph, capture
+from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.partition import Region, partition
 from torch_npu_backend._frontend.placement import place
 from torch_npu_backend._frontend.quantized import schemes
 from torch_npu_backend._frontend.regions import lower_region
 from torch_npu_backend._frontend.symbols import Sizes
 from torch_npu_backend._run.agreement import FULL_TOLERANCE, HALF_TOLERANCE, largest_error
+from torch_npu_backend._run.replay import copied
 
 NOTHING_COMPARED = "No op was compared: torch.compile traced none that computes a tensor."
 
@@ -78,55 +77,25 @@ def compare(
     tolerance: float | None = None,
 ) -> Comparison:
     """Call `model` once without gradients, running each graph in eager and on the device."""
-    model, chosen, errors = _uncompiled(model), read_options(options), []
+    model, chosen, errors = uncompiled(model), read_options(options), []
     layers = layer_losses(model, args, kwargs or {})
 
-    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        def compare_graph(graph: AtenGraph) -> Callable[[list[Any]], Any]:
-            def run(arguments: list[Any]) -> Any:
-                result, found = _run_both(graph, arguments, chosen, tolerance)
-                errors.extend(found)
-                return result
+    def run_graph(graph: AtenGraph, arguments: list[Any]) -> Any:
+        result, found = _run_both(graph, arguments, chosen, tolerance)
+        errors.extend(found)
+        return result
 
-            return run
-
-        return capture(module, examples, compare_graph)
-
-    compile_: Any = torch.compile
-    with torch.no_grad():
-        compile_(model, backend=backend, dynamic=False, isolate_recompiles=True)(
-            *args, **kwargs or {}
-        )
+    call_once(model, args, kwargs or {}, run_graph)
     if not errors:
         warnings.warn(f"npu.compare: {NOTHING_COMPARED}", stacklevel=2)
     return Comparison(errors, layers)
-
-
-def _uncompiled(model: Any) -> Any:
-    """A module that was compiled in place would run with its own backend, and not with ours."""
-    model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, torch.nn.Module):
-        return model
-
-    function = getattr(model.forward, "__func__", model.forward)
-    inner, bound = (
-        torch_private.eval_frame.innermost_fn(function),
-        getattr(model.forward, "__self__", None),
-    )
-    if inner is not function or model._compiled_call_impl:
-        model = copy.copy(model)  # shares the weights, and drops what `model.compile()` did
-    if inner is not function:
-        model.forward = inner if bound is None else types.MethodType(inner, bound)
-    return model
 
 
 def _run_both(
     graph: AtenGraph, arguments: list[Any], options: Options, tolerance: float | None
 ) -> tuple[Any, list[OpError]]:
     """Eager's result, and the errors."""
-    written = {n.all_input_nodes[0] for n in graph.module.graph.nodes if nodes.mutates(n)}
-    inputs = zip(graph.module.graph.find_nodes(op="placeholder"), arguments, strict=True)
-    copies = [_twin(value) if node in written else value for node, value in inputs]
+    copies = copied(arguments, written_inputs(graph.module))
 
     generator = torch.get_rng_state()
     eager = fx.Interpreter(graph.module, garbage_collect_values=False)
@@ -188,11 +157,6 @@ def _returning(module: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule
     graph.graph_copy(module.graph, copies)
     graph.output([copies[node] for node in results])
     return fx.GraphModule(module, graph)
-
-
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, which the program is built for."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

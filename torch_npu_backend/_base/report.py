@@ -1,12 +1,14 @@
 """What was compiled, and where each op runs."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tabulate import tabulate
 
 from npu_codegen.ir.graph import Origin
+from torch_npu_backend._base import tables
 
 PLACES = ("aicore", "aicpu", "custom", "cpu")
 MODES = {"cpu": "generated code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
@@ -22,6 +24,26 @@ class Fallback:
     @staticmethod
     def of(origin: Origin, reason: str) -> "Fallback":
         return Fallback(origin.op, reason, origin.source, origin.module)
+
+
+def format_fallbacks(fallbacks: Sequence[Fallback], most: int = 5) -> list[str]:
+    """A paragraph, if there are any, with the commonest reasons and where each applies."""
+    groups: dict[str, list[Fallback]] = {}
+    for fallback in fallbacks:
+        groups.setdefault(fallback.reason, []).append(fallback)
+    families = tables.module_families(fallback.module for fallback in fallbacks)
+    lines = []
+    for reason, group in sorted(groups.items(), key=lambda pair: -len(pair[1]))[:most]:
+        places = Counter(
+            f"{f.op}{f' in {families[f.module]}' if f.module else ''} at {f.source}" for f in group
+        )
+        shown = [place + (f" ({n} times)" if n > 1 else "") for place, n in places.most_common(2)]
+        more = f", and {len(places) - 2} more" if len(places) > 2 else ""
+        lines.append(tables.paragraph(f"{len(group)} op(s) on the CPU: {reason}"))
+        lines.append(tables.paragraph(", ".join(shown) + more, "    "))
+    if len(groups) > most:
+        lines.append(f"... and {len(groups) - most} more reason(s), which to_dict() lists")
+    return ["\n".join(lines)] if lines else []
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Job:
     guarded_inputs: bool
     exports: bool = False  # whether its programs are stored, and not loaded
     tried: bool = True  # if not, an NPU's programs are used as they are, so that their faults show
+    helped: bool = True  # whether the default device compiles what an NPU leaves
 
     def baked_weights(self, module: fx.GraphModule, weights: Container[int]) -> list[int]:
         """The positions of those of `weights` that become constants of the device's programs."""
@@ -89,7 +90,7 @@ def divide(
         refused |= moved
     programs.trials = None  # it holds the first call's tensors
     regions = len(parts)
-    if device.target.few_regions and fallbacks:
+    if device.target.few_regions and fallbacks and job.helped:
         # The default device compiles what an NPU leaves, so far as it can take it.
         helper = open_device(DEFAULT, options)
         leftovers = offload.place_leftovers(placement, helper, options)

@@ -8,7 +8,7 @@ from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._compile.trial import Trial, Undecided, Wrong
-from torch_npu_backend._devices.contract import MAY_RESCALE, Device, Rejected
+from torch_npu_backend._devices.contract import COST, MAY_RESCALE, Device, Rejected
 
 
 def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
@@ -58,10 +58,11 @@ def name_origins(artifact: Artifact, origins: list[Origin]) -> None:
 
 
 def _with_origins(artifact: Artifact, graph: Graph) -> Artifact:
-    """A device's tasks and checks hold `Origin`s, which become positions in the manifest's list."""
+    """A device's tasks, checks and nodes hold `Origin`s, which become positions in one list."""
     origins = origins_of(graph)
     numbers = {origin: number for number, origin in enumerate(origins)}
-    for part in (*artifact.manifest.get("tasks", ()), *artifact.manifest.get("watch", ())):
+    parts = [part for key in ("tasks", "watch", "nodes") for part in artifact.manifest.get(key, ())]
+    for part in (*parts, *artifact.manifest.get(COST, {}).get("nodes", ())):
         part["origins"] = [numbers[origin] for origin in part["origins"]]
     name_origins(artifact, origins)
     return artifact

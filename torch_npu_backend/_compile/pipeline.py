@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -14,7 +15,7 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.report import GraphRecord, records
 from torch_npu_backend._base.resetting import add_record
-from torch_npu_backend._compile.buckets import Bucket, Buckets
+from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
 from torch_npu_backend._compile.dividing import Division, Job, divide
 from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.page import render_page
@@ -22,9 +23,10 @@ from torch_npu_backend._compile.planning import make_plan
 from torch_npu_backend._compile.region import RegionRunner
 from torch_npu_backend._compile.specialize import Specializer
 from torch_npu_backend._devices import choose_device
+from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.symbols import find_sources
+from torch_npu_backend._frontend.symbols import Source, find_sources
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Compiled, Launcher, plan_function
 
@@ -64,6 +66,20 @@ def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Com
     return Specializer(module, baked, buckets, pads_all, compile_bucket, take_over)
 
 
+def divide_to_estimate(graph: AtenGraph, arguments: list[Any], device: Device) -> Division:
+    """As a first call would divide it, if all trials passed. Nothing is loaded or reported."""
+    module, options, info = graph.module, device.options, device.info()
+    record, dump = GraphRecord(info.name, info.mode), Dump(options.dump_dir).part("estimate")
+    dump.write("aten.txt", lambda: module.print_readable(False, include_stride=True))
+    job = Job(device, options, record, dump, True, exports=True, tried=False, helped=False)
+    mark_weights(module, graph.weights)
+    frozen = {at: arguments[at].detach() for at in job.baked_weights(module, graph.weights)}
+    sources = find_sources(module.graph)
+    buckets, sizes = Buckets.of(module, sources, options), _sizes(module, sources, arguments)
+    call = Call(sizes, dict(enumerate(arguments)))
+    return divide_bucket(job, module, sources, frozen, buckets, Bucket(sizes, {}), call)
+
+
 def _compile(job: Job, make_division: Callable[[], Division]) -> Compiled:
     start = time.perf_counter()
     division = make_division()
@@ -85,6 +101,16 @@ def _compile(job: Job, make_division: Callable[[], Division]) -> Compiled:
     job.dump.write("page.html", functools.partial(render_page, placement, record))
     record.compile_seconds += time.perf_counter() - start
     return compiled
+
+
+def _sizes(
+    module: fx.GraphModule, sources: Mapping[sympy.Symbol, Source], arguments: list[Any]
+) -> Symbols:
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    return {
+        symbol: getattr(given[s.node], s.method)(s.axis) if s.method else given[s.node]
+        for symbol, s in sources.items()
+    }
 
 
 def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:

@@ -106,7 +106,7 @@ class Programs:
     def raise_if_exporting(self, rejected: Rejected) -> None:
         """A temporary fault may send a region to the CPU in this process, but not in a package."""
         if self.exports:
-            raise DeviceError(f"the model can't be exported now: {rejected}") from None
+            raise DeviceError(f"the model can't be built now: {rejected}") from None
 
     def forget(self, program: Program) -> None:
         """Let a program be unloaded once no region holds it."""

@@ -6,7 +6,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 HEADROOM = "headroom"  # the bits that `Device.with_headroom` was given
 MAY_RESCALE = "may_rescale"  # it may decline calls as `rescalable`, unless that was tried in vain
 UNFINISHED = "unfinished"  # a package holds it as its source
+COST = "cost"  # a `Cost` as a dict, from a device that is `for_estimates`
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,24 @@ class DeviceInfo:
     available: bool
     mode: str  # "hardware", "emulator" or "cpu"
     reason: str | None = None  # why it is unavailable, and the remedy
+
+
+@dataclass(frozen=True)
+class NodeCost:
+    name: str
+    kernels: dict[str, float]  # the vendor's, each with its share of the program's microseconds
+    ddr_bytes: int
+    origins: list[Origin] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A vendor's estimate for one program."""
+
+    microseconds: float
+    uncosted: int  # the ops that its model has no cost for, and counts as free
+    program_bytes: int
+    nodes: list[NodeCost]
 
 
 class Fault(Exception):
@@ -138,6 +157,11 @@ class Device(ABC):
         """A device whose programs shrink by `2**bits` the values whose scale doesn't matter. It is
         asked for only after a call was declined as `rescalable`."""
         raise NotImplementedError
+
+    def for_estimates(self) -> tuple[str, Device] | None:
+        """If it has a cost model: the chip that is modelled, and a device whose programs can't be
+        loaded, and have a `COST` in their manifests."""
+        return None
 
     def load_apart(self, artifact: Artifact) -> Executable:
         """For a trial. If it can, it runs where a crash raises `Rejected` and spares the caller."""

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from npu_codegen.ir.graph import Origin
+
 OPSET = 23  # the first with RMSNormalization
 IR_VERSION = 10
 INLINE_BYTES = 1024
@@ -38,6 +40,8 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.read: set[str] = set()  # the values that some node reads
         self.files: list[str] = []  # of each large constant, from the model's folder
+        self.origin: Origin | None = None  # of the nodes that are written next
+        self.origins: dict[str, Origin | None] = {}  # by node
         self._path = path
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
@@ -49,6 +53,7 @@ class Writer:
         key = (op, *inputs, repr(attrs))
         if key not in self._names:
             name = self._names[key] = f"{op}_{len(self._nodes)}"
+            self.origins[name] = self.origin
             self._append(op, inputs, name, attrs)
         return self._names[key]
 

@@ -19,16 +19,24 @@ from npu_codegen.targets.hexagon.legalize import legalize
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._devices.contract import HEADROOM, MAY_RESCALE, Rejected
+from torch_npu_backend._devices.contract import COST, HEADROOM, MAY_RESCALE, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
+from torch_npu_backend._devices.hexagon.estimate import estimate_model
+from torch_npu_backend._devices.hexagon.node_names import NodeNames, list_nodes
 from torch_npu_backend._devices.hexagon.provider import Provider
 
 
 def build(
-    graph: Graph, provider: Provider, dump: Dump, watched: bool, guarded: bool, headroom: int
+    graph: Graph,
+    provider: Provider,
+    dump: Dump,
+    watched: bool,
+    guarded: bool,
+    headroom: int,
+    estimates: bool = False,
 ) -> Artifact:
     try:
-        return _build(graph, provider, dump, watched, guarded, headroom)
+        return _build(graph, provider, dump, watched, guarded, headroom, estimates)
     except Rejected as rejected:
         if rejected.lasting:
             _require_working_compiler(provider)
@@ -42,12 +50,22 @@ def _build(
     watched: bool = False,
     guarded: bool = False,
     headroom: int = 0,
+    estimates: bool = False,
 ) -> Artifact:
     processes.start_early(provider)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         model = Path(folder, vendor.MODEL)
         manifest = write_model(graph, model, dump, watched, guarded, headroom)
+        if estimates:
+            return Artifact(manifest | {COST: _cost(model, provider, manifest)}, {})
         return Artifact(manifest, child.compiled(model, provider))
+
+
+def _cost(model: Path, provider: Provider, manifest: dict[str, Any]) -> dict[str, Any]:
+    cost, names = asdict(estimate_model(model, provider)), NodeNames(manifest["nodes"])
+    for node in cost["nodes"]:
+        node["name"], node["origins"] = names.explain(node["name"])
+    return cost
 
 
 def write_model(
@@ -85,6 +103,7 @@ def write_model(
             if _can_mirror(node, graph) and not legal.limits[at].mask_levels
         ],
         "kernels": [{"name": "qnn_graph", "kind": "aicore", "launches": 1}],
+        "nodes": list_nodes(rendered.origins),
         "peak_live_bytes": None,
         "model": hashlib.sha256(model.read_bytes()).hexdigest(),
         "baked": [(name, (model.parent / name).stat().st_size) for name in rendered.constants],

@@ -59,6 +59,15 @@ def compiled(model: Path, provider: Provider) -> dict[str, Data]:
     return _contexts_in(model.parent)
 
 
+def estimate_model(model: Path, folder: Path, provider: Provider, whole: bool) -> None:
+    """Fills `folder` with what the compiler says of the model's cost."""
+    try:
+        path = os.path.relpath(model, folder)
+    except ValueError:  # it is on another drive
+        path = os.path.abspath(model)
+    _perform("compile_to_estimate", {"model": path, "whole": whole}, folder, provider)
+
+
 def compiled_together(models: Sequence[Path], provider: Provider) -> dict[str, Data]:
     """A context model for each, and one binary with all their weights, which is known to load."""
     folder = models[0].parent

@@ -17,7 +17,7 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device, DeviceInfo
-from torch_npu_backend._devices.hexagon import child, probe, provider, vendor
+from torch_npu_backend._devices.hexagon import child, estimate, probe, provider, vendor
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.finish import SHARED, Finisher
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
@@ -35,6 +35,7 @@ class HexagonDevice(Device):
         self._shared: dict[str, Session] = {}  # of the programs that were compiled together
         self._sharing = threading.Lock()
         self._headroom = 0
+        self._estimates = False
 
     @functools.cached_property
     def _provider(self) -> provider.Provider:
@@ -66,7 +67,8 @@ class HexagonDevice(Device):
             chip += provider.detected_chip()  # a trial's verdict is for the chip that ran it
         libraries = map(provider.package_library, self.options.op_packages)
         packages = [hashlib.sha256(library.read_bytes()).hexdigest() for library in libraries]
-        return f"hexagon {self._info.mode} {chip} {provider.vendor_versions()} {packages}"
+        mode = "estimate" if self._estimates else self._info.mode
+        return f"hexagon {mode} {chip} {provider.vendor_versions()} {packages}"
 
     def refusal(self, node: Node) -> str | None:
         from npu_codegen.targets.hexagon.refusals import float16_refusal
@@ -82,7 +84,8 @@ class HexagonDevice(Device):
     def build(self, graph: Graph, dump: Dump, guarded: bool = False) -> Artifact:
         from torch_npu_backend._devices.hexagon.build import build
 
-        return build(graph, self._provider, dump, self._watched, guarded, self._headroom)
+        form = self._watched, guarded, self._headroom
+        return build(graph, self._provider, dump, *form, self._estimates)
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
         return self.build(graph, dump, guarded=True)
@@ -99,6 +102,11 @@ class HexagonDevice(Device):
         device = copy.copy(self)
         device._headroom = bits
         return device
+
+    def for_estimates(self) -> tuple[str, "HexagonDevice"]:
+        device = copy.copy(self)
+        device._estimates = True
+        return estimate.CHIP, device
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
         if not (shared := artifact.manifest.get(SHARED)):

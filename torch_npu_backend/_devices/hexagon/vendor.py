@@ -13,6 +13,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 MODEL, CONTEXT = "model.onnx", "context.onnx"
+PROFILE = "profile.csv"
 # What ONNX Runtime says when the provider leaves it a node, for whatever reason.
 UNASSIGNED = "fallback to CPU EP"
 SETUP_ADVICE = (
@@ -56,16 +57,21 @@ def provider_devices(kind: str) -> list[Any]:
 
 
 def open_session(
-    model: Path, kind: str, settings: Mapping[str, str], config: Mapping[str, str] | None = None
+    model: Path,
+    kind: str,
+    settings: Mapping[str, str],
+    config: Mapping[str, str] | None = None,
+    whole: bool = True,
 ) -> Any:
-    """A session in which the provider runs every node, or an exception."""
+    """If it must be `whole`, a session in which the provider runs every node, or an exception."""
     ort, qnn = _libraries()
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1  # nothing runs on ONNX Runtime's own pool
-    # Its rewrites are for the CPU's kernels, and ours are already done.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    for key, value in {"session.disable_cpu_ep_fallback": "1", **(config or {})}.items():
+    if whole:  # Its rewrites are for the CPU's kernels, and ours are already done.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
     backend = {"backend_path": backend_path(qnn.get_qnn_htp_path())}
     options.add_provider_for_devices(provider_devices(kind)[:1], {**backend, **settings})
@@ -98,6 +104,15 @@ def compile_model(
     if partitions != 1:
         raise RuntimeError(f"the model became {partitions} partitions, not 1")
     return session
+
+
+def estimate_model(model: str, whole: bool, kind: str, settings: Mapping[str, str]) -> None:
+    """The compiler leaves its estimate in several files of the working folder."""
+    settings = {**settings, "profiling_level": "optrace", "profiling_file_path": PROFILE}
+    if whole:
+        compile_model(model, CONTEXT, kind, settings)
+    else:
+        open_session(Path(model), kind, settings, whole=False)
 
 
 def shared_context(place: int) -> str:

@@ -29,6 +29,7 @@ def serve(idle_seconds: float) -> None:
     actions = {
         "compile": vendor["compile_model"],
         "compile_together": vendor["compile_together"],
+        "compile_to_estimate": vendor["estimate_model"],
         "load_together": vendor["load_together"],
         "run": _in_soiled_memory(vendor["run_saved"]),
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from npu_codegen.analysis.constants import NUMPY_TYPES, compact, find_constants, value_of
 from npu_codegen.formats.onnx import Port, Writer
-from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.ir.integer_weights import weight_read_by
 from npu_codegen.targets.hexagon import operators, qdq, weight_only
 from npu_codegen.targets.hexagon.builder import (
@@ -27,6 +27,7 @@ class Rendered:
     constants: list[
         str
     ]  # the file of each large one. A tied weight's is listed for each form of it
+    origins: dict[str, Origin | None]  # by the name of each ONNX node
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
@@ -42,14 +43,14 @@ def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = F
     results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
     writer, halves = Writer(path), {port.name for port in inputs if port.dtype == "float16"}
     builder = GuardedBuilder(writer, narrow, halves) if guarded else Builder(writer, narrow)
-    for port, value in zip(results, _emit(builder, graph, inputs), strict=True):
+    for port, value in zip(results, _emit(builder, writer, graph, inputs), strict=True):
         writer.output(builder.name(value), port)
     read = [port if port.name in writer.read else None for port in inputs]
     writer.save([port for port in read if port], results)
-    return Rendered(read, results, writer.files)
+    return Rendered(read, results, writer.files, writer.origins)
 
 
-def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
+def _emit(builder: Builder, writer: Writer, graph: Graph, inputs: list[Port]) -> list[Value]:
     constants = find_constants(graph)
     has_integer_layers = any(node.op == "integer_layer" for node in graph.nodes)
     values = {
@@ -68,6 +69,7 @@ def _emit(builder: Builder, graph: Graph, inputs: list[Port]) -> list[Value]:
     for node in graph.nodes:
         if node in constants or node.op == "input":
             continue
+        writer.origin = node.origin
         if weight := weight_read_by(node):
             values[node] = weight_only.emit(builder, node, weight, read_dense, has_integer_layers)
         elif node.op in qdq.OPERATORS:
