@@ -132,6 +132,10 @@ def movement(x, index, cache):
     return *gathered, x.flip(0, 2), torch.cat([x, -x[:, :2]], 1), F.pad(x, (1, 2), value=3.0)
 
 
+def rankings(x):
+    return x.topk(3, 1), x.topk(2, 0, largest=False)
+
+
 def _normal(*shapes):
     return lambda: tuple(map(torch.randn, shapes))
 
@@ -169,5 +173,6 @@ FAMILIES = {
     quantized: lambda: (torch.randint(-1, 2, (3, 64)).half(),),
     windows: _normal((2, 4, 9, 10), (6, 4, 3, 3), (6,)),
     attention: _heads,
+    rankings: _normal((5, 9, 4)),
     movement: lambda: (torch.randn(5, 6, 7), torch.tensor([4, 0, 2]), torch.randn(5, 8, 7)),
 }

@@ -84,6 +84,13 @@ def index_select(self: In, dim: int, index: In, out: Out):
     return self.index_select(dim, index)
 
 
+def top_k(self: In, k: int, dim: int, largest: bool, is_sorted: bool, values: Out, indices: Out):
+    require(is_sorted and 0 <= k <= self.shape[dim], "a bad k, or unsorted results")
+    # The reference promises no order of equal elements, so here the last comes first.
+    found, places = self.flip(dim).sort(dim=dim, descending=largest, stable=True)
+    return found.narrow(dim, 0, k), self.shape[dim] - 1 - places.narrow(dim, 0, k)
+
+
 def index_copy(self: In, dim: int, index: In, source: In, out: Out):
     return self.index_copy(dim, index, source)
 
@@ -287,6 +294,7 @@ OPERATORS = {
     "aclnnIndexCopy": index_copy,
     "aclnnInplaceIndexCopy": index_copy_in_place,
     "aclnnInplaceScatterUpdate": scatter_update,
+    "aclnnTopk": top_k,
     "aclnnMatmul": matmul,
     "aclnnWeightQuantBatchMatmulV2": weight_only_matmul,
     "aclnnConvolution": convolution,

@@ -17,7 +17,7 @@ from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import open_device
 from torch_npu_backend._devices.contract import Device
-from torch_npu_backend._frontend import offload
+from torch_npu_backend._frontend import choices, offload
 from torch_npu_backend._frontend.empties import drop_empty_parts
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import freezable
@@ -77,6 +77,10 @@ def divide(
             and not refusal
             and separate_state(placement, device.target.computes_in_float16)
         ):
+            continue
+        tipping = [node for node in placement.rewritten if choices.may_tip(node, placement)]
+        if tipping and job.exports and options.fallback:
+            refused |= dict.fromkeys(tipping, choices.IN_A_PACKAGE)
             continue
         if device.target.few_regions:
             steps = offload.partition_for_offload(placement, device, smallest)

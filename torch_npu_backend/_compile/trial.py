@@ -26,7 +26,7 @@ from torch_npu_backend._devices.contract import (
     Fault,
     Rejected,
 )
-from torch_npu_backend._frontend import digits
+from torch_npu_backend._frontend import choices, digits
 from torch_npu_backend._frontend.expressions import spec_of
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES, tensors_of, value_of
@@ -205,12 +205,7 @@ class Trial:
     ) -> list[torch.Tensor]:
         """Eager's outputs, and then the inputs that it has written to."""
         written = written_inputs(self.region)
-        copies = copied(inputs, written)
-        try:
-            outputs = run_eagerly(self.region, self.placement, copies, samples.sizes, writes=True)
-        except (IndexError, RuntimeError) as error:
-            raise EagerRaises(f"PyTorch raised {type(error).__name__}") from error
-        wanted = [*outputs, *(copies[position] for position in written)]
+        wanted = self._eager(inputs, samples)
         if program is None:
             return wanted
         layouts = self._layouts(self.region.outputs, samples)
@@ -226,10 +221,33 @@ class Trial:
         except Rejected as rejected:
             raise Wrong(f"in its trial {rejected}", rejected.lasting) from None
         tolerance = self._tolerance()
+        if any(not answers[at].equal(wanted[at]) for at in self._choices().values()):
+            wanted = self._eager(inputs, samples, answers)
         for got, want in zip(answers, wanted, strict=True):
             if breach := tolerance.breach(got, want):
                 raise Wrong(f"in its trial the device gave a wrong answer, {breach}")
         return wanted
+
+    def _eager(
+        self, inputs: Tensors, samples: Samples, answers: Tensors = ()
+    ) -> list[torch.Tensor]:
+        """Given the device's `answers`, eager chooses between near ties as that did."""
+        region, written = self.region, written_inputs(self.region)
+        chosen = {node: answers[at] if answers else None for node, at in self._choices().items()}
+        copies, stand_ins = (
+            copied(inputs, written),
+            choices.following(chosen, self._tolerance().share),
+        )
+        try:
+            outputs = run_eagerly(region, self.placement, copies, samples.sizes, True, stand_ins)
+        except (IndexError, RuntimeError) as error:
+            raise EagerRaises(f"PyTorch raised {type(error).__name__}") from error
+        return [*outputs, *(copies[position] for position in written)]
+
+    def _choices(self) -> dict[fx.Node, int]:
+        """The ops that may tip, and where their indices are among the outputs."""
+        choosers = (choices.chooser_of(node, self.placement) for node in self.region.outputs)
+        return {node: at for at, node in enumerate(choosers) if node}
 
     def _tolerance(self) -> agreement.Tolerance:
         nodes = self.region.nodes

@@ -13,7 +13,7 @@ from torch import fx
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._frontend.corrections import corrected_tracing
 from torch_npu_backend._frontend.draws import return_unused_draws, without_last
-from torch_npu_backend._frontend.nodes import NAME, is_item, is_random
+from torch_npu_backend._frontend.nodes import NAME, is_item, is_tagged_random
 from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.overlap import guard_overlap
 from torch_npu_backend._frontend.quantized import pt2e
@@ -109,7 +109,7 @@ def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.checkpoint import CheckpointPolicy
 
     for node in joint.graph.nodes:
-        if "recompute" in node.meta and is_random(node):
+        if "recompute" in node.meta and is_tagged_random(node):
             for drawn in (node, *filter(is_item, node.users)):
                 drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return torch_private.min_cut_partition(joint, *args, **kwargs)

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.nodes import is_view, tensors_of
@@ -12,6 +13,7 @@ from torch_npu_backend._frontend.placement import ON_DEVICE, Placement
 CAST = torch.ops.aten._to_copy.default
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "frac"})
+LONGEST_SAMPLED = 128  # up to here float16 has steps of 1/16
 WIDE = (torch.float32, torch.bfloat16)  # float16 can't hold every value of these
 
 
@@ -31,6 +33,10 @@ def keep_digits(placement: Placement, late: Container[fx.Node], may_fall_back: b
             rounded.add(node)
         elif is_early and short_name(node) in ("sin", "cos"):
             reason = "float16 can't resolve large angles"
+        elif is_early and may_fall_back and node in placement.rewritten and _counts(node):
+            reason = reason or "here it splits no region, and the CPU has all of its digits"
+        elif short_name(node) == "grid_sampler_2d" and not _is_small(node.all_input_nodes[0]):
+            reason = reason or f"float16 can't place a point among over {LONGEST_SAMPLED} pixels"
         if reason and place in ON_DEVICE:
             placement.move_to_cpu(node, reason)
 
@@ -42,6 +48,14 @@ def is_step(node: fx.Node) -> bool:
     if node.target is CAST:
         return not has_floats(node)
     return short_name(node) in COMPARISONS | ROUNDINGS | {"sign", "sgn"}
+
+
+def _counts(node: fx.Node) -> bool:
+    return short_name(node) in ("cumsum", "sort", "topk", "argmax", "argmin", "max", "min", "histc")
+
+
+def _is_small(image: fx.Node) -> bool:
+    return all(statically_known_true(n <= LONGEST_SAMPLED) for n in tensors_of(image)[0].shape[2:])
 
 
 def _is_moved_by_rounding(step: fx.Node) -> bool:

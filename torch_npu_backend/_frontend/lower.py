@@ -1,6 +1,6 @@
 """From ATen nodes to Graph nodes, by the table of ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from torch_npu_backend._frontend.nodes import (
 )
 from torch_npu_backend._frontend.ops import custom
 from torch_npu_backend._frontend.ops.library import call_library
-from torch_npu_backend._frontend.ops.table import RULES, Call, rule_name
+from torch_npu_backend._frontend.ops.table import RULES, Call, Rule, rewrite_of, rule_name
 from torch_npu_backend._frontend.symbols import Sizes
 
 WRITE_INPUT = torch.ops.aten.copy_.default
@@ -44,6 +44,7 @@ class Lowering:
     sizes: Sizes
     is_size: Callable[[fx.Node], bool]
     refusal: Callable[[Node], str | None]  # the device's
+    rewritten: Container[fx.Node] = ()  # those that take their form for an NPU
     values: dict[fx.Node, Any] = field(default_factory=dict)
     updates: dict[Node, Update] = field(default_factory=dict)
     inputs: dict[fx.Node, Node] = field(default_factory=dict)
@@ -111,6 +112,8 @@ class Lowering:
             self.values[node] = [kept.get(i) for i in range(len(types))] if several else kept[0]
             return made
 
+        if node in self.rewritten and (rewrite := rewrite_of(node)):
+            return accept(self._apply(rewrite, call, arguments))
         if op in custom.KERNELS:
             return accept(custom.call_custom(call, arguments))
         rule = RULES.get(rule_name(op))
@@ -118,14 +121,17 @@ class Lowering:
         if rule is None or (not rule.moves and any(tensor.is_complex() for tensor in tensors)):
             return accept(call_library(op, arguments, types, self._orders(node)))
         try:
-            if not rule.runtime_scalars and any(map(self._is_scalar, node.all_input_nodes)):
-                raise Unsupported("a number among its arguments changes between calls")
-            return accept(rule.lower(call, *arguments[: rule.arguments]))
+            return accept(self._apply(rule, call, arguments))
         except Unsupported as refusal:
             try:
                 return accept(call_library(op, arguments, types, self._orders(node)))
             except Unsupported:
                 raise refusal from None
+
+    def _apply(self, rule: Rule, call: Call, arguments: Any) -> Any:
+        if not rule.runtime_scalars and any(map(self._is_scalar, call.traced.all_input_nodes)):
+            raise Unsupported("a number among its arguments changes between calls")
+        return rule.lower(call, *arguments[: rule.arguments])
 
     def _add_control(self, node: fx.Node) -> list[Node]:
         is_cond = node.target is torch.ops.higher_order.cond

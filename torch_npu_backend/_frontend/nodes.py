@@ -34,6 +34,7 @@ BY_ROWS = "npu_rows"  # in that of each op of an update that changes only some r
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
+ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 # Dynamo spells a module as the way to it from a local variable: L['self'].encoder.layer.0
 _MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
@@ -88,6 +89,13 @@ def mutates(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
+    if node.target is ATTENTION:  # only its dropout draws
+        return bool(node.args[3] if node.args[3:] else node.kwargs.get("dropout_p"))
+    return is_tagged_random(node)
+
+
+def is_tagged_random(node: fx.Node) -> bool:
+    """As PyTorch's own passes see it."""
     target = node.target
     if is_control(node):
         return any(is_random(inner) for sub in subgraphs_of(node) for inner in sub.graph.nodes)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from torch_npu_backend._frontend.choices import chooser_of
 from torch_npu_backend._frontend.nodes import (
     BY_ROWS,
     is_item,
@@ -122,7 +123,11 @@ def region_of(members: list[fx.Node], placement: Placement) -> Region:
     def draws(node: fx.Node) -> bool:  # it moves the generator on, even if its values go unread
         return is_random(node) and isinstance(value_of(node), torch.Tensor)
 
-    outputs = [node for node in members if not mutates(node) and (escapes(node) or draws(node))]
+    outputs = [
+        node
+        for node in members
+        if not mutates(node) and (escapes(node) or draws(node) or chooser_of(node, placement))
+    ]
     return Region(sorted(inside), sorted(inputs), outputs)  # nodes compare by their position
 
 

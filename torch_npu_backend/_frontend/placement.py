@@ -1,7 +1,7 @@
 """Decides where each ATen node runs, by trying to lower it alone."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -20,11 +20,13 @@ from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
-from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, value_of
+from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, tensors_of, value_of
+from torch_npu_backend._frontend.ops.table import rewrite_of
 from torch_npu_backend._frontend.quantized.schemes import require_schemes, weight_expansions
 from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
+MOST_COORDINATES = 4  # of a position
 LISTED = "it is listed in cpu_ops"
 KEEPS_STATE = "it updates state, whose digits float16 would lose"
 
@@ -52,6 +54,16 @@ class Placement:
     subgraphs: dict[fx.Node, list["Placement"]] = field(default_factory=dict)  # of control flow
     heavy: set[fx.Node] = field(default_factory=set)  # the ops that an NPU is there for
     arithmetic: set[fx.Node] = field(default_factory=set)  # those that compute new floats
+    rewritten: set[fx.Node] = field(default_factory=set)  # those that take their form for an NPU
+
+    def lower_alone(
+        self, node: fx.Node, sizes: Sizes, refusal: Callable[[Node], str | None]
+    ) -> tuple[Lowering, list[Node]]:
+        lowering = Lowering(sizes, self.is_size, refusal, self.rewritten)
+        for source in node.all_input_nodes:
+            if not self.is_size(source):
+                lowering.add_input(source)
+        return lowering, lowering.add(node)
 
     def counts(self) -> Counter[str]:
         """Ops by place. Control flow on the device counts as the ops inside it."""
@@ -116,11 +128,7 @@ def place(
             inner = [place(sub, device, options, None, placement.sources) for sub in modules]
             placement.subgraphs[node] = inner
             _require_whole(inner)
-        lowering = Lowering(sizes, placement.is_size, device.refusal)
-        for source in node.all_input_nodes:
-            if not placement.is_size(source):
-                lowering.add_input(source)
-        made = lowering.add(node)
+        lowering, made = _lowered(node, placement, sizes, device)
         _require_tensors(lowering, node, device)
         if any(_is_heavy(new, node) for new in made):
             placement.heavy.add(node)
@@ -163,6 +171,23 @@ def place(
     return placement
 
 
+def _lowered(
+    node: fx.Node, placement: Placement, sizes: Sizes, device: Device
+) -> tuple[Lowering, list[Node]]:
+    try:
+        return placement.lower_alone(node, sizes, device.refusal)
+    except Unsupported:
+        parts = (node, *node.all_input_nodes)
+        firsts = (tensor for part in parts for tensor in tensors_of(part)[:1])
+        is_empty = any(statically_known_true(tensor.numel() == 0) for tensor in firsts)
+        if is_empty or not (device.target.ops and rewrite_of(node)):
+            raise
+    placement.rewritten.add(node)
+    if any(map(symbols_of, parts)):  # one op on the CPU is better than a program for each size
+        placement.lower_alone(node, Sizes({}), lambda _: None)
+    return placement.lower_alone(node, sizes, device.refusal)
+
+
 def _require_tensors(lowering: Lowering, node: fx.Node, device: Device) -> None:
     """Any operand or result of an op may come to be a region's input."""
     value = lowering.values[node]
@@ -172,8 +197,10 @@ def _require_tensors(lowering: Lowering, node: fx.Node, device: Device) -> None:
 
 
 def _is_heavy(made: Node, node: fx.Node) -> bool:
-    if made.op == "matmul" and made.inputs[0].shape[-1] == 1:
-        return not _gives_angles(node)  # that is how models spell their rotary tables
+    if made.op == "matmul" and made.inputs[0].shape[-1] <= MOST_COORDINATES:
+        return not _gives_angles(
+            node
+        )  # that is how models spell rotary tables and Fourier features
     return made.op in ("matmul", "convolution", "attention")
 
 
@@ -202,7 +229,7 @@ def _require_whole(subgraphs: list[Placement]) -> None:
 def _is_bookkeeping(node: fx.Node) -> bool:
     name = nodes.op_name(node)
     arithmetic = isinstance(value_of(node), (*SYMBOLIC, int, float)) and not any(
-        nodes.tensors_of(source) for source in node.all_input_nodes
+        tensors_of(source) for source in node.all_input_nodes
     )
     if node.target is copy_of_constant:
         return True
@@ -213,10 +240,10 @@ def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | 
     """What keeps `node` off every device, whatever its op."""
     if not isinstance(node.target, torch_private.OpOverload) and not nodes.is_control(node):
         return "it is not an ATen op"
-    if not nodes.tensors_of(node):
+    if not tensors_of(node):
         return "its result is not a tensor"
     for part in (*node.all_input_nodes, node):
-        tensors = nodes.tensors_of(part)
+        tensors = tensors_of(part)
         if not (
             tensors or nodes.is_subgraph(part) or isinstance(value_of(part), (*SCALAR_DTYPES, int))
         ):
@@ -246,5 +273,5 @@ def _fills_storage(node: fx.Node) -> bool:
     """The scatters of views keep their argument's whole storage, and its offset in that."""
     return "_scatter" not in nodes.op_name(node) or all(
         statically_known_true(t.untyped_storage().nbytes() == t.numel() * t.element_size())
-        for t in nodes.tensors_of(node)
+        for t in tensors_of(node)
     )

@@ -15,6 +15,7 @@ from torch_npu_backend._frontend.nodes import attribute_of, is_item, value_of
 from torch_npu_backend._frontend.overflow import OverflowFinder, float_operands
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
+from torch_npu_backend._frontend.samples import as_traced
 from torch_npu_backend._frontend.symbols import Sizes, evaluate, symbols_of
 
 
@@ -35,7 +36,7 @@ def lower_region(
     finder: OverflowFinder | None = None,
 ) -> Graph:
     """With `finder`, the last output is the first op to overflow."""
-    lowering = Lowering(sizes, placement.is_size, refusal)
+    lowering = Lowering(sizes, placement.is_size, refusal, placement.rewritten)
     for node in region.inputs:
         lowering.add_input(node)
     for node in region.nodes:
@@ -64,12 +65,8 @@ def needing_fixed_sizes(
     for node in region.nodes:
         if node.op == "get_attr" or is_item(node):
             continue
-        lowering = Lowering(Sizes(fixed), placement.is_size, refusal)
-        for source in node.all_input_nodes:
-            if not placement.is_size(source):
-                lowering.add_input(source)
         try:
-            lowering.add(node)
+            placement.lower_alone(node, Sizes(fixed), refusal)
         except Unsupported as unsupported:
             found[node] = f"its kernel needs fixed sizes: {unsupported}"
     return found
@@ -81,6 +78,7 @@ def run_eagerly(
     inputs: Sequence[torch.Tensor],
     symbols: Mapping[sympy.Symbol, int],
     writes: bool,
+    stand_ins: Mapping[fx.Node, Callable[..., Any]] | None = None,
 ) -> list[torch.Tensor]:
     """Without `writes`, the inputs are left as they are."""
     values: dict[fx.Node, Any] = {
@@ -105,7 +103,8 @@ def run_eagerly(
         else:
             assert callable(node.target)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
-            values[node] = node.target(*args, **kwargs)
+            result = (stand_ins or {}).get(node, node.target)(*args, **kwargs)
+            values[node] = as_traced(node, result, symbols)
         for source in node.all_input_nodes:
             if last_reader[source] is node and source not in kept:
                 values.pop(source, None)

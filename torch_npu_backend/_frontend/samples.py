@@ -15,7 +15,7 @@ from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.expressions import spec_of
 from torch_npu_backend._frontend.nodes import value_of
 from torch_npu_backend._frontend.quantized.schemes import weight_expansions
-from torch_npu_backend._frontend.symbols import evaluate
+from torch_npu_backend._frontend.symbols import evaluate, symbols_of
 
 
 class Samples:
@@ -70,9 +70,18 @@ class Samples:
         assert callable(node.target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         try:
-            return node.target(*args, **kwargs)
+            return as_traced(node, node.target(*args, **kwargs), self.sizes)
         except Exception:  # the call itself will meet the same error, and raise it
             return None
+
+
+def as_traced(node: fx.Node, result: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
+    """Eager's convolution may choose another layout than tracing foresaw, as it does for a batch
+    of one. The ops after it rely on the traced one."""
+    is_known = (
+        node.target is torch.ops.aten.convolution.default and symbols_of(node) <= sizes.keys()
+    )
+    return _resized(result, value_of(node), sizes) if is_known else result
 
 
 def _resized(given: Any, traced: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:

@@ -57,6 +57,13 @@ class Writer:
             self._append(op, inputs, name, attrs)
         return self._names[key]
 
+    def second_result(self, op: str, inputs: Sequence[str], attrs: dict[str, Any]) -> str:
+        """Of an operator that has two. Nothing reads the first."""
+        name = self.node(op, inputs, attrs)
+        if self._nodes[-1].output == [name]:  # it is new
+            self._nodes[-1].output.insert(0, f"{name}_unread")
+        return name
+
     def constant(self, array: np.ndarray) -> str:
         """`array` must be contiguous."""
         name = f"constant_{len(self._constants)}"

@@ -8,7 +8,7 @@ from npu_codegen.errors import ShapeError
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.sizes import Shape
+from npu_codegen.ir.sizes import Shape, Size
 
 ROW_OPS = frozenset({"softmax", "log_softmax", "layer_norm", "rms_norm"})
 
@@ -86,6 +86,12 @@ def layer_norm(x: Node, weight: Node, bias: Node, eps: float) -> Node:
 
 def rms_norm(x: Node, axes: Sequence[int], eps: float) -> Node:
     return Node("rms_norm", (x,), x.type, {"axes": tuple(axes), "eps": eps})
+
+
+def top_k(x: Node, count: Size, largest: bool) -> Node:
+    """The indices of each row's `count` largest or smallest elements, from the most extreme on.
+    Equal elements may come in any order. `host` leaves this to ATen, and has no such op."""
+    return Node("top_k", (x,), TensorType(DType.i64, (*x.shape[:-1], count)), {"largest": largest})
 
 
 def library_call(

@@ -43,6 +43,8 @@ def op_of(node: Node) -> tuple[str, DType]:
             return "scatter_add", node.dtype
         case "pool" if set(node.attrs["window"].dilation) != {1}:
             return "dilated_pool", node.dtype
+        case "top_k":
+            return "top_k", node.inputs[0].dtype
         case "result" if node.attrs["index"]:
             return "later_result", node.dtype
     return node.op, node.inputs[0].dtype if node.op in COMPARISONS else node.dtype

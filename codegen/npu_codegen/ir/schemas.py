@@ -281,6 +281,13 @@ def _layer_norm(
     return rms_norm(node, x, axes=axes, eps=eps)
 
 
+@schema("top_k")
+def _top_k(node: Node, x: Node, *, largest: bool) -> TensorType:
+    require_floats(x)
+    _require_within(x, x.rank - 1, 0, node.shape[-1] - 1)
+    return composites.top_k(x, node.shape[-1], largest).type
+
+
 @schema("quantize")
 def _quantize(
     node: Node, x: Node, scale: Node, zero: Node | None = None, *, low: int, high: int

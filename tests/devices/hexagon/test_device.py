@@ -31,7 +31,7 @@ assert npu.report().device == "host"
 assert not {"onnx", "onnxruntime"} & sys.modules.keys()
 
 torch.compiler.reset()
-function = lambda x: (x @ x).cumsum(0)
+function = lambda x: (x @ x).logcumsumexp(0)
 fast = torch.compile(function, backend="npu", options={"device": "hexagon"})
 torch.testing.assert_close(fast(x), function(x), atol=0.02, rtol=0)
 print(npu.report().ops, [kernel["kind"] for kernel in npu.report().kernels])
@@ -274,7 +274,7 @@ def test_mask_preparation_does_not_split_the_model():
 
 
 def test_a_light_tail_gets_no_region_of_its_own():
-    assert_falls_back(lambda x: (x @ x).cumsum(0).T + 1, X, because="no matmul", regions=1)
+    assert_falls_back(lambda x: (x @ x).logcumsumexp(0).T + 1, X, because="no matmul", regions=1)
 
 
 def test_cpu_ops_and_random_draws_between_regions():

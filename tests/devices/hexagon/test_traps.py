@@ -205,9 +205,9 @@ def test_rotary_tables_are_computed_on_the_cpu_before_the_region():
 
 
 def test_any_other_product_over_one_element_stays_on_the_npu():
-    function = lambda x, weight: (x @ weight).cumsum(0)  # noqa: E731
+    function = lambda x, weight: (x @ weight).logcumsumexp(0)  # noqa: E731
     assert_falls_back(function, torch.randn(6, 1), torch.randn(1, 4), because="no such op")
-    assert fallen() == ["aten.cumsum.default"]
+    assert fallen() == ["aten.logcumsumexp.default"]
 
 
 @pytest.mark.parametrize("value", [2**31, -(2**40), 100_000])
@@ -266,8 +266,9 @@ def test_empty_tensors_never_reach_the_npu():
     ("function", "because"),
     [
         (lambda x: x.double() * 2, "f64"),
-        (lambda x: x.cumsum(0), "no such op"),
-        (lambda x: x.argmax(1), "no NaN"),
+        (lambda x: x.cumprod(0), "no such op"),
+        (lambda x: x.isnan(), "no NaN"),
+        (lambda x: x.argmax(1), "all of its digits"),
         (lambda x: x.prod(1), "no product"),
         (lambda x: x.long() // 2, "no fmod"),
         (lambda x: x.abs().to(torch.uint8) + 1, "no u8"),

@@ -1,6 +1,5 @@
 """Ops that make a tensor from numbers."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -94,5 +93,5 @@ def linspace(call: Call, start: Any, end: Any, steps: Size) -> Node:
 @lowers("logspace")
 def logspace(call: Call, start: Any, end: Any, steps: Size, base: float) -> Node:
     require_floats(call.type)
-    exact = replace(call, results=[TensorType(DType.f64, call.shape)])
+    exact = call.giving(TensorType(DType.f64, call.shape))
     return ops.pointwise("pow", base, linspace(exact, start, end, steps))

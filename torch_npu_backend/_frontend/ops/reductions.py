@@ -78,9 +78,12 @@ def extreme_and_index(call: Call, x: Node, dim: int) -> list[Node]:
     axis = axis_of(dim, x)
     best = extreme_over(x, [axis], call.op._opname)
     found = pointwise("eq", x, best) | is_nan(x) if x.dtype in FLOATS else pointwise("eq", x, best)
-    candidates = ops.where(found, ops.positions(x.shape, axis), limits(DType.i32)[1] * 2**32)
-    first = ops.reduce(candidates, "minimum", [axis])
-    return [ops.reshape(best, call.shape), ops.reshape(first, call.shape)]
+    return [ops.reshape(best, call.shape), ops.reshape(first_true(found, axis), call.shape)]
+
+
+def first_true(found: Node, axis: int) -> Node:
+    candidates = ops.where(found, ops.positions(found.shape, axis), found.shape[axis] - 1)
+    return ops.reduce(candidates, "minimum", [axis])
 
 
 @lowers("argmax", "argmin")

@@ -8,7 +8,7 @@ or a sequence with None for each result that it can't give. Results are cast to 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, HALVES, DType, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.sizes import Shape
+from npu_codegen.ir.sizes import Shape, Size
 from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES
 from torch_npu_backend._frontend.ops.numbers import fitting
@@ -50,6 +50,10 @@ class Call:
         result = self.results[index]
         return result.shape if result else ()
 
+    def giving(self, type: TensorType) -> "Call":
+        """For a rule that uses another on its way."""
+        return replace(self, results=[type])
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -60,6 +64,8 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+# For an NPU that refuses an op's rule, or has none: a test of the node, and another rule.
+REWRITES: dict[str, tuple[Callable[[fx.Node], bool], Rule]] = {}
 
 
 def rule_name(op: OpOverload) -> str:
@@ -72,12 +78,31 @@ def lowers(
     """Register a rule for ATen overloads, named like "add.Tensor" or "relu"."""
 
     def register(function: Function) -> Function:
-        code = function.__code__
-        count = None if code.co_flags & inspect.CO_VARARGS else code.co_argcount - 1
-        RULES.update(dict.fromkeys(names, Rule(function, count, runtime_scalars, moves)))
+        RULES.update(dict.fromkeys(names, _rule(function, runtime_scalars, moves)))
         return function
 
     return register
+
+
+def rewrites(
+    *names: str, when: Callable[[fx.Node], bool] = lambda _: True
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        REWRITES.update(dict.fromkeys(names, (when, _rule(function, False, False))))
+        return function
+
+    return register
+
+
+def rewrite_of(node: fx.Node) -> Rule | None:
+    found = REWRITES.get(rule_name(node.target)) if isinstance(node.target, OpOverload) else None
+    return found[1] if found and found[0](node) else None
+
+
+def _rule(function: Callable[..., Any], runtime_scalars: bool, moves: bool) -> Rule:
+    code = function.__code__
+    count = None if code.co_flags & inspect.CO_VARARGS else code.co_argcount - 1
+    return Rule(function, count, runtime_scalars, moves)
 
 
 def rearranges(*names: str) -> Callable[[Function], Function]:
@@ -169,6 +194,12 @@ def require_floats(*operands: Node | TensorType) -> None:
 def require_same_dtype(*operands: Node | None) -> None:
     if len({operand.dtype for operand in operands if operand}) > 1:
         raise Unsupported("the operands' dtypes differ")
+
+
+def fixed(*sizes: Size) -> list[int]:
+    if not all(isinstance(size, int) for size in sizes):
+        raise Unsupported("its form for an NPU needs a size to be fixed, and that changes")
+    return list(map(int, sizes))
 
 
 def axis_of(dim: int, x: Node | TensorType) -> int:

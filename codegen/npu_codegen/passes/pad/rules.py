@@ -248,6 +248,11 @@ def norm(padder: Padder, node: Node, x: Value, *parameters: Value) -> Value:
     return Value(made, kept)
 
 
+def top_k(padder: Padder, node: Node, x: Value) -> Value:
+    _require_fixed(node, "rows", [node.inputs[0].shape[-1], node.shape[-1]])
+    return x.with_axis(_like(padder, node, [x.node]), node.rank - 1, Axis(node.shape[-1:]))
+
+
 def matmul(padder: Padder, node: Node, a: Value, b: Value) -> Value:
     """Both are zeroed, since zero times NaN is NaN."""
     last = node.rank - 1
@@ -311,6 +316,6 @@ RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("convolution", "pool"), window),
     **{rule.__name__: rule for rule in (full, iota, reshape, permute, expand, unfold, concat)},
     **{rule.__name__: rule for rule in (check_index, gather, scatter)},
-    **{rule.__name__: rule for rule in (reduce, matmul, attention, result)},
+    **{rule.__name__: rule for rule in (reduce, top_k, matmul, attention, result)},
     "slice": slice_,
 }

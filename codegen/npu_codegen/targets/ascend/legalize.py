@@ -35,6 +35,7 @@ def legalize(
     graph = as_weight_only_calls(graph, in_float16=cube == USE_FP16)
     graph = rewrite(scatter_in_place(graph), fuse_half_attention)
     graph = rewrite(graph, split_unfit_attention)
+    graph = rewrite(graph, lambda node: _fold(node) if _reverses(node) else node)
     graph = rewrite(graph, lambda node: as_calls(node, cube))
     graph = rewrite(graph, lambda node: spell_out(node, OPS))
     return simplify(rewrite(graph, _fold))
@@ -52,9 +53,14 @@ def _separate(graph: Graph) -> Graph:
     return rebuild(graph, store)
 
 
+def _reverses(node: Node) -> bool:
+    """That is no view for the library, so it would copy a transposed convolution's filters."""
+    return node.op == "slice" and node.attrs["step"] < 0
+
+
 def _fold(node: Node) -> Node:
     """Computes what depends on no input. Views stay, so that no weight is copied to be read."""
-    computes = node.op in FUNCTIONS or node.op in ("iota", "full")
+    computes = node.op in FUNCTIONS or node.op in ("iota", "full") or _reverses(node)
     if not computes or not is_constant(node):
         return node
     array = stored = np.asarray(compact(value_of(node)), NUMPY_TYPES[node.dtype])

@@ -1,4 +1,4 @@
-"""Matmul, convolution, pooling, attention, gather and scatter as calls of the `aclnn` library."""
+"""Matmul, convolution, pooling, attention, top_k, gather and scatter as `aclnn` calls."""
 
 import math
 from collections.abc import Sequence
@@ -53,6 +53,10 @@ def as_calls(node: Node, cube: int) -> Node:
             return _pool(node)
         case "result" if node.inputs[0].op == "attention":
             return _attention(node.inputs[0], node.type)
+        case "top_k":
+            values = TensorType(node.inputs[0].dtype, node.shape)
+            settings = {"k": node.shape[-1], "dim": node.rank - 1, "sorted": True} | node.attrs
+            return call("aclnnTopk", node.inputs, values, node.type, **settings)
         case "gather" | "scatter":
             return _indexed(node)
         case "slice" if node.attrs["step"] < 0:  # a tensor can't have a negative stride

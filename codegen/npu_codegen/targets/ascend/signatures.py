@@ -128,6 +128,11 @@ SIGNATURES = {
     "aclnnSqrt": Signature("aclnn_sqrt.h", UNARY),
     "aclnnSub": Signature("aclnn_sub.h", SCALED),
     "aclnnTanh": Signature("aclnn_tanh.h", UNARY),
+    "aclnnTopk": Signature(
+        "aclnn_topk.h",
+        {"self": IN, "k": INT64, "dim": INT64, "largest": BOOL, "sorted": BOOL}
+        | {"valuesOut": OUT, "indicesOut": OUT},
+    ),
     "aclnnWeightQuantBatchMatmulV2": Signature(
         "aclnnWeightQuantBatchMatmulV2.md",
         {"x": IN, "weight": IN, "antiquantScale": IN, "antiquantOffset": IN, "quantScale": IN}

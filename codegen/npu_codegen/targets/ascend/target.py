@@ -17,7 +17,7 @@ OPS = OpSet(
     on_floats=ON_INTEGERS
     | ROW_OPS
     | {"div", "pow", "floor", "sqrt", "exp", "expm1", "log", "erf", "tanh", "sin", "cos"}
-    | {"matmul", "convolution", "pool", "dequantize"},
+    | {"matmul", "convolution", "pool", "top_k", "dequantize"},
     on_integers=ON_INTEGERS,
     on_booleans={"and", "or", "where"},
 )

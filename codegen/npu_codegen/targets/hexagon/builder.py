@@ -60,6 +60,10 @@ class Builder:
         name = self._node(op, [self.name(value) for value in inputs], attrs)
         return Value(name, storable(tuple(shape)), tuple(shape))
 
+    def second_result(self, op: str, inputs: Sequence[Value], shape: Dims, **attrs: Any) -> Value:
+        name = self._writer.second_result(op, [self.name(value) for value in inputs], attrs)
+        return Value(name, storable(shape), shape)
+
     def exact(self, array: np.ndarray) -> Value:
         """A constant that is written as it is, such as a scale, which float16 would spoil."""
         dense = np.ascontiguousarray(array).reshape(array.shape)

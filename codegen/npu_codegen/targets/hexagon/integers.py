@@ -72,6 +72,8 @@ def _overflows(
                 bounds[node] = limits[node]
             case "check_index":
                 bounds[node] = node.attrs["size"]
+            case "top_k":
+                bounds[node] = node.inputs[0].shape[-1]
             case "gather":
                 bounds[node] = bound(node.inputs[0])
             case "add" | "sub":

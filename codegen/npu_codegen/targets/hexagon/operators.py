@@ -15,7 +15,7 @@ from npu_codegen.analysis.constants import NUMPY_TYPES, scalar_of
 from npu_codegen.formats.onnx import element_type
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.targets.hexagon import windows
+from npu_codegen.targets.hexagon import ranking, windows
 from npu_codegen.targets.hexagon.builder import (
     MAX_RANK,
     Builder,
@@ -280,6 +280,7 @@ DENSE: dict[str, Operator] = {
     "matmul": matmul,
     "convolution": windows.convolution,
     "pool": windows.pool,
+    "top_k": ranking.top_k,
     "softmax": softmax,
     "log_softmax": softmax,
     "layer_norm": norm,

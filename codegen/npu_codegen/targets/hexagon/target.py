@@ -3,7 +3,7 @@
 from npu_codegen.ir.composites import ROW_OPS
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.opset import OpSet
-from npu_codegen.targets.target import Target
+from npu_codegen.targets.target import Limit, Target
 
 SELECTING = {"where", "eq", "lt", "le", "gt", "ge"}
 ON_INTEGERS = SELECTING | {"cast", "add", "sub", "mul", "abs", "maximum", "minimum", "reduce"}
@@ -16,7 +16,7 @@ OPS = OpSet(
     | ROW_OPS
     | {"neg", "div", "pow", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"}
     | {"erf", "erfc", "tanh", "atan", "sin", "cos", "sigmoid", "gelu", "gelu_tanh"}
-    | {"floor", "ceil", "round", "matmul", "convolution", "pool"},
+    | {"floor", "ceil", "round", "matmul", "convolution", "pool", "top_k"},
     on_integers=ON_INTEGERS,
     on_narrow_integers=SELECTING,
     on_booleans={"and", "or", "xor"},  # its cast to them makes negative numbers false
@@ -25,6 +25,8 @@ OPS = OpSet(
 
 TARGET = Target(
     ops=OPS,
+    # Over longer rows it gives wrong indices.
+    limits=(Limit("top_k", "row length", 65_536, lambda node: node.inputs[0].shape[-1:]),),
     float_type=DType.f16,
     schemes=("w8", "w4", "w8a8", "w8a16"),
     fixed_sizes=True,

@@ -50,6 +50,8 @@ def underflow_demands(graph: Graph) -> Underflow:
             matters.add(node.inputs[0])
             if node.inputs[0] in faint and rows[1]:
                 _demand_rows(graph, node, *rows, found)
+        if _ranks(node):
+            matters.add(node.inputs[0])
         if node not in matters:
             continue
         found.demands += _demands(node, faint)
@@ -103,6 +105,11 @@ def _find_faint(graph: Graph) -> dict[Node, frozenset[int]]:
         if is_faint:
             faint[node] = sources[node]
     return faint
+
+
+def _ranks(node: Node) -> bool:
+    """Whether `node` finds the largest or smallest elements, however small they all are."""
+    return node.op == "top_k" or (node.op == "eq" and ops.unexpanded(node.inputs[1]).op == "reduce")
 
 
 def _shrinks(node: Node) -> bool:

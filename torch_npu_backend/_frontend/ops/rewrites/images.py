@@ -1,0 +1,168 @@
+"""Ops that move the pixels of an image, or blend a few of them."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from npu_codegen.errors import Unsupported
+from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.ops import pointwise
+from npu_codegen.ir.sizes import Size, product
+from torch_npu_backend._frontend.nodes import DTYPES
+from torch_npu_backend._frontend.ops.arithmetic import clamp
+from torch_npu_backend._frontend.ops.table import (
+    Call,
+    axis_of,
+    fixed,
+    require_floats,
+    require_same_dtype,
+    rewrites,
+    widened,
+)
+from torch_npu_backend._frontend.ops.views import pad
+
+LONGEST_RESIZED = 4096  # finding its weights takes memory for the square of this
+BILINEAR, ZEROS, BORDER = 0, 0, 1  # settings of grid_sampler
+
+
+@rewrites("pixel_shuffle")
+def pixel_shuffle(call: Call, x: Node, factor: int) -> Node:
+    planes = product(call.shape[:-2])
+    split = ops.reshape(x, (planes, factor, factor, *x.shape[-2:]))
+    return ops.reshape(ops.permute(split, (0, 3, 1, 4, 2)), call.shape)
+
+
+@rewrites("pixel_unshuffle")
+def pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
+    height, width = fixed(*call.shape[-2:])
+    split = ops.reshape(x, (product(x.shape[:-2]), height, factor, width, factor))
+    return ops.reshape(ops.permute(split, (0, 2, 4, 1, 3)), call.shape)
+
+
+@rewrites(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in "123"))
+def pad_with_own_elements(call: Call, x: Node, widths: Sequence[Size]) -> Node:
+    """Hexagon's own Pad repeats an edge wrongly."""
+    for index in range(len(widths) // 2):
+        axis, (before, after) = x.rank - 1 - index, fixed(*widths[2 * index : 2 * index + 2])
+        left, right, last = max(before, 0), max(after, 0), x.shape[axis] - 1
+        if "reflection" in call.op.name():
+            ends = [ops.slice_axis(x, axis, *end, -1) for end in ((left, left), (last - 1, right))]
+        else:
+            ends = [
+                ops.expand(ops.slice_axis(x, axis, at, 1), ops.resized(x.shape, axis, count))
+                for at, count in ((0, left), (last, right))
+            ]
+        padded = ops.concat([ends[0], x, ends[1]], axis)
+        x = ops.slice_axis(padded, axis, left - before, call.shape[axis])
+    return x
+
+
+@rewrites("unfold", "unfold_copy", when=lambda node: node.meta["val"].dim() > 1)
+def unfold(call: Call, x: Node, dim: int, length: Size, step: Size) -> Node:
+    axis = axis_of(dim, x)
+    windows = _windows(x, axis, (call.shape[axis], length), (step, 1))
+    return ops.permute(windows, [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1])
+
+
+@rewrites("im2col")
+def columns_of_image(call: Call, x: Node, *settings: Sequence[Size]) -> Node:
+    kernel, dilation, padding, stride = (fixed(*pair) for pair in settings)
+    sizes = [n + 2 * more for n, more in zip(fixed(*x.shape[-2:]), padding, strict=True)]
+    padded = call.giving(TensorType(x.dtype, (*x.shape[:-2], *sizes)))
+    x = pad(padded, x, [padding[1]] * 2 + [padding[0]] * 2, 0)
+    x = ops.reshape(x, (product(x.shape[:-2]), *sizes))
+    for at in (1, 0):
+        count = (sizes[at] - (kernel[at] - 1) * dilation[at] - 1) // stride[at] + 1
+        x = _windows(x, 1 + at, (kernel[at], count), (dilation[at], stride[at]))
+    return ops.reshape(ops.permute(x, (0, 1, 3, 2, 4)), call.shape)
+
+
+def _windows(x: Node, axis: int, grid: tuple[Size, Size], steps: tuple[Size, Size]) -> Node:
+    index = ops.positions(grid, 0) * steps[0] + ops.positions(grid, 1) * steps[1]
+    return ops.gather(x, [index], axis)
+
+
+@rewrites(
+    *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123")
+)
+@rewrites("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
+@rewrites("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+@rewrites("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def resize(call: Call, x: Node, size: Sequence[Size], *rest: Any) -> Node:
+    """Each works on one axis at a time, and is linear. So eager's kernel tells its own weights,
+    with all their quirks, when it is given an identity matrix."""
+    require_floats(x)
+    x, rank = widened(x), len(size)
+    flags, scales = rest[:-rank], rest[-rank:]
+    for at, axis in enumerate(range(x.rank - rank, x.rank)):
+        old, new = fixed(x.shape[axis], call.shape[axis])
+        if max(old, new) > LONGEST_RESIZED:
+            raise Unsupported(f"an axis is longer than {LONGEST_RESIZED:,}")
+        if scales and new in (old, 2 * old) and scales[at] not in (None, new / old):
+            raise Unsupported("some of eager's kernels ignore such a scale, and others don't")
+        if new == 1 and call.op.name().endswith("_aa"):  # so the other axes below have two
+            raise Unsupported("eager antialiases in another way beside an axis of one element")
+        shape, wanted = ([n if a == at else 2 for a in range(rank)] for n in (old, new))
+        identity = torch.eye(old, dtype=torch.float32, device="cpu")
+        identity = identity.view(old, *[1] * at, old, *[1] * (rank - at - 1)).expand(1, old, *shape)
+        own = [scale if a == at else None for a, scale in enumerate(scales)]
+        weights = call.op(identity.contiguous(), wanted, *flags, *own).movedim(2 + at, 2)
+        x = _blended(x, axis, weights.reshape(old, new, -1)[:, :, 0])
+    return x
+
+
+def _blended(x: Node, axis: int, matrix: torch.Tensor) -> Node:
+    """`x` times a matrix that has a few weights in each column."""
+    counts = (matrix != 0).sum(0)
+    index = matrix.abs().topk(int(counts.max()), dim=0).indices
+    # A column with fewer shares its first weight out, since zero times infinity would be NaN.
+    is_spare = matrix.gather(0, index) == 0
+    index = torch.where(is_spare, index[0], index)
+    weights = matrix.gather(0, index) / torch.where(index == index[0], is_spare.sum(0) + 1, 1)
+    terms = ops.gather(x, [_constant(index)], axis)
+    if not (weights == 1).all():
+        terms = terms * ops.reshape(_constant(weights), (*index.shape, *[1] * (x.rank - axis - 1)))
+    return ops.reshape(ops.reduce(terms, "sum", [axis]), ops.resized(x.shape, axis, index.shape[1]))
+
+
+def _constant(tensor: torch.Tensor) -> Node:
+    type = TensorType(DTYPES[tensor.dtype], tuple(tensor.shape))
+    return ops.constant(type, tensor.contiguous().numpy().tobytes())
+
+
+@rewrites("grid_sampler_2d")
+def grid_sample(call: Call, x: Node, grid: Node, mode: int, padding: int, corners: bool) -> Node:
+    require_floats(x)
+    require_same_dtype(x, grid)
+    if mode != BILINEAR or padding not in (ZEROS, BORDER):
+        raise Unsupported("the NPU samples only bilinearly, and pads with zeros or the border")
+    pixels, grid = ops.permute(widened(x), (0, 2, 3, 1)), widened(grid)
+    rows, columns = (
+        _neighbours(ops.slice_axis(grid, 3, at, 1), size, padding, corners)
+        for at, size in zip((1, 0), fixed(*x.shape[2:]), strict=True)
+    )
+    items = ops.positions(grid.shape[:3], 0)
+    terms = [
+        ops.where(row_inside & inside, ops.gather(pixels, [items, row, column], 0), 0)
+        * (row_weight * weight)
+        for row, row_inside, row_weight in rows
+        for column, inside, weight in columns
+    ]
+    return ops.permute(functools.reduce(operator.add, terms), (0, 3, 1, 2))
+
+
+def _neighbours(at: Node, size: int, padding: int, corners: bool) -> list[tuple[Node, Node, Node]]:
+    """The pixels on both sides of each coordinate: an index, whether it is inside, and a weight."""
+    at = at * ((size - corners) / 2) + (size - 1) / 2
+    at = clamp(at, 0, size - 1) if padding == BORDER else clamp(at, -2, size + 1)
+    floor = pointwise("floor", at)
+    first, share, found = ops.cast(floor, DType.i64), at - floor, []
+    for step, weight in enumerate((1 - share, share)):
+        index = ops.reshape(clamp(first + step, 0, size - 1), at.shape[:3])
+        found.append((index, (floor >= -step) & (floor < size - step), weight))
+    return found
