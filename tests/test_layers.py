@@ -13,7 +13,7 @@ import torch_npu_backend
 from torch_npu_backend._base import torch_private
 
 LAYERS = {
-    torch_npu_backend: ["_api", "_compile", "_frontend", "_run", "_devices", "_base"],
+    torch_npu_backend: ["_api", "_deploy", "_compile", "_frontend", "_run", "_devices", "_base"],
     npu_codegen: ["targets", "formats", "program", "passes", "analysis", "ir"],
 }
 

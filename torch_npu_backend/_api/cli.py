@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -62,6 +63,16 @@ def inspect(arguments: argparse.Namespace) -> Outcome:
     return Outcome(summary, format_summary(summary))
 
 
+def deploy(arguments: argparse.Namespace) -> Outcome:
+    from torch_npu_backend._deploy import project  # no other command needs it
+
+    folder = arguments.folder.expanduser()
+    name = project.deploy(arguments.package.expanduser(), folder, arguments.name)
+    data = {"path": str(folder), "name": name, "target": f"npu::{name}"}
+    build = shlex.join(["cmake", "-S", str(folder), "-B", "build"])
+    return Outcome(data, f"wrote {folder}. To build it: {build} && cmake --build build --parallel")
+
+
 def cache_info(arguments: argparse.Namespace) -> Outcome:
     cache = _cache(arguments)
     count, size = _totals(cache.entries())
@@ -115,6 +126,10 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--device", help="test only this one")
     show = add(commands, "inspect", "check and describe a package, without running it", inspect)
     show.add_argument("package", type=Path, metavar="PACKAGE")
+    write = add(commands, "deploy", "write a package out as a CMake project", deploy)
+    write.add_argument("package", type=Path, metavar="PACKAGE")
+    write.add_argument("folder", type=Path, metavar="FOLDER")
+    write.add_argument("--name", help="of the library and its function; by default, the package's")
     cache = add(commands, "cache", "show or empty the cache", None).add_subparsers(required=True)
     for command in (
         add(cache, "info", "show the cache's folder and size", cache_info),

@@ -15,7 +15,7 @@ import torch
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.targets.target import Target
-from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.artifact import Artifact, Data
 
 if TYPE_CHECKING:
     from torch_npu_backend._base.dump import Dump
@@ -93,6 +93,16 @@ class Rejected(Exception):
         super().__init__(message)
         # False if the cause may pass, as a lack of time or memory does. It is then never cached.
         self.lasting = lasting
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A device's part of a deployed project. `native/driver.h` says what its C++ implements."""
+
+    # By path in the folder that has the device's name. `device.cmake` adds the sources to
+    # `${NPU_LIBRARY}`, and they define `npu::Linked npu::link_NAME()`.
+    files: Mapping[str, Data]
+    blobs: Sequence[Data] = ()  # they go in the weight file, and reach the driver mapped
 
 
 class Executable(Protocol):
@@ -175,6 +185,15 @@ class Device(ABC):
     def finish(self, unfinished: Mapping[int, Artifact], wanted: int) -> dict[int, Artifact]:
         """Builds one of a package's programs, and any others that are best built along with it."""
         raise NotImplementedError
+
+    def deploy(self, programs: Sequence[Artifact], name: str) -> Deployment | None:
+        """For all its programs of a package, which the driver numbers in this order; or None if it
+        has no driver in C++. `name` is the model's. It may raise `Unsupported`."""
+        return None
+
+    def needing_pytorch(self, artifact: Artifact) -> list[Origin]:
+        """The ops for which a program calls PyTorch, so that it can't be deployed."""
+        return []
 
     def narrows(self) -> bool:
         """Whether float32 results have only float16's digits."""

@@ -85,6 +85,9 @@ class Manifest:
     ]  # those of them that start as zeros are not in a file, and have these bytes
     weight_files: list[WeightFile]
 
+    def plans(self) -> list[Plan]:
+        return [bucket.plan for method in self.methods.values() for bucket in method.buckets()]
+
     def placement(self) -> tuple[int, Counter[str], list[Fallback]]:
         """The regions, ops and fallbacks of one call of each method."""
         firsts = [method.general.buckets[0] for method in self.methods.values()]

@@ -169,7 +169,7 @@ def _load_programs(
 ) -> list[Executable | None]:
     """None for a CPU program that needs a compiler which is missing, if PyTorch can stand in."""
     manifest = contents.manifest
-    steps = (s for m in manifest.methods.values() for b in m.buckets() for s in b.plan.steps)
+    steps = (step for plan in manifest.plans() for step in plan.steps)
     needed = {s.program for s in steps if isinstance(s, Launch) and s.in_pytorch is None}
     unfinished = {n: a for n, a in enumerate(contents.programs) if UNFINISHED in a.manifest}
     finisher = Finisher(devices[manifest.device], unfinished)

@@ -47,13 +47,16 @@ def _is_same_chip(name: str, options: Options, soc: str) -> bool:
     """Only a device knows the spellings of its chips, and all of them give it one identity."""
     if options.soc == soc:
         return True
-    asked, built = _open(name, options), _open(name, dataclasses.replace(options, soc=soc))
+    asked, built = (
+        open_installed(name, options),
+        open_installed(name, dataclasses.replace(options, soc=soc)),
+    )
     # Without its tools a device has no identity. Opening it for use will say what is missing.
     return bool(asked.why_no_build()) or asked.identity() == built.identity()
 
 
 def open_for_use(name: str, options: Options) -> Device:
-    device = _open(name, options)
+    device = open_installed(name, options)
     # All that the default device can lack is a compiler, and a built program needs none.
     if name != DEFAULT and not device.info().available:
         raise DeviceError(
@@ -62,7 +65,7 @@ def open_for_use(name: str, options: Options) -> Device:
     return device
 
 
-def _open(name: str, options: Options) -> Device:
+def open_installed(name: str, options: Options) -> Device:
     if name not in device_names():
         raise PackageError(f"it is for the device {name!r}, which is not installed")
     return open_device(name, options)

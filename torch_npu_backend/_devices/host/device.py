@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.ir.graph import Graph, Node, Origin
 from npu_codegen.targets.target import Target
 from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError, DeviceError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._devices.contract import Device, DeviceInfo
+from torch_npu_backend._devices.contract import Deployment, Device, DeviceInfo
 from torch_npu_backend._devices.host.build import build_custom_kernel, build_library
 from torch_npu_backend._devices.host.executable import HostExecutable
 from torch_npu_backend._devices.host.manifest import (
@@ -80,6 +80,19 @@ class HostDevice(Device):
     def for_package(self, built: Sequence[tuple[Graph, Artifact]], helps: bool) -> list[Artifact]:
         """An NPU's package is for another machine, so it gets only the sources."""
         return [self._as_sources(artifact) if helps else artifact for _, artifact in built]
+
+    def deploy(self, programs: Sequence[Artifact], name: str) -> Deployment:
+        from torch_npu_backend._devices.host.deploy import deployment
+
+        return deployment(programs, name)
+
+    def needing_pytorch(self, artifact: Artifact) -> list[Origin]:
+        manifest, preparation = artifact.manifest, preparation_of(artifact)
+        tasks = [task for task in manifest["tasks"] if task["kind"] == "aicpu"]
+        found = [Origin(**manifest["origins"][at]) for task in tasks for at in task["origins"][-1:]]
+        if not all(task["origins"] for task in tasks):
+            found.append(Origin("an op on weights alone", "a line that freeze=False would show"))
+        return found + (self.needing_pytorch(preparation) if preparation else [])
 
     def _as_sources(self, artifact: Artifact) -> Artifact:
         custom = [entry["file"] for entry in artifact.manifest["constants"] if "source" in entry]

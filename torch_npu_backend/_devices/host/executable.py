@@ -19,25 +19,21 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._devices.host import arenas
+from torch_npu_backend._devices.host.driver import (
+    BAD_INDEX,
+    DEVICE_ERROR,
+    TENSOR,
+    Driver,
+    Driverless,
+)
 from torch_npu_backend._devices.host.frozen import FrozenWeights
 from torch_npu_backend._devices.host.loading import address_of, torch_library
-from torch_npu_backend._devices.host.manifest import LIBRARY, preparation_of
+from torch_npu_backend._devices.host.manifest import LIBRARY, place_of, preparation_of
 from torch_npu_backend._devices.host.tuning import Tuner
 from torch_npu_backend._devices.toolchain import open_library
 
-# As in native/scalar.h, native/runtime.h and native/program.h.
-FAULTS: dict[int, tuple[type[Exception], str]] = {
-    1: (IndexError, "an index is out of range"),
-    2: (RuntimeError, "ZeroDivisionError: integer division by zero"),
-    3: (RuntimeError, "an ATen kernel failed"),
-    5: (RuntimeError, "a number can't be converted to its dtype without overflow"),
-}
-CUSTOM_FAULT = 4
-SCRATCH_BYTES = 4 << 20
-Call = ctypes.c_int64 * 8
-Trace = ctypes.c_int64 * 5
+Trace = ctypes.c_int64 * 5  # as in native/program.h
 
-_fill_call = struct.Struct("8q").pack_into  # several times quicker than Call's own constructor
 _data_ptr = torch.Tensor.data_ptr
 
 
@@ -50,21 +46,20 @@ class HostExecutable:
         if hasattr(library, "npu_bind_aten"):
             library.npu_bind_aten.restype = None
             library.npu_bind_aten(ctypes.c_void_p(torch_library()._handle))
-        self._run, self._costs = library.npu_run, library.npu_costs
+        self._costs = library.npu_costs
         self._workspace_bytes = library.npu_workspace_bytes
         self._workspace_bytes.restype = ctypes.c_int64
-        self._parallel_for = address_of(torch_library(), "torch_parallel_for")
 
         self._manifest = manifest = artifact.manifest
         self._updated = manifest["updates"]
         self._tensors: list[torch.Tensor] = []
-        self._constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
-        self._table = struct.Struct(f"{manifest['arguments'] + len(self._constants)}P")
+        constants = [self._constant(entry, artifact) for entry in manifest["constants"]]
+        kind = Driver if hasattr(library, "npu_driver") else Driverless
+        self._driver = kind(library, manifest["arguments"], manifest["streams"], constants)
+        self._table = struct.Struct(TENSOR * manifest["arguments"])
         self._sizes = struct.Struct(f"{manifest['symbols']}q")
-        self._scratch = manifest["streams"] * SCRATCH_BYTES
-        self._fixed_bytes = None if manifest["symbols"] else self.workspace_bytes(())
         self._tuner, self._tilings = tuner, np.zeros(len(manifest["tasks"]), np.uint8)
-        self._tilings_address = self._tilings.ctypes.data
+        self._tilings_address = self._tilings.ctypes.data if tuner else 0
         preparation = preparation_of(artifact)
         self._frozen = preparation and FrozenWeights(
             manifest["preparation"], HostExecutable(preparation)._run_on
@@ -105,7 +100,7 @@ class HostExecutable:
             trial = functools.partial(self._trial, inputs, addresses, outputs, values)
             kernels = [task["name"] for task in self._manifest["tasks"]]
             self._tilings[:] = list(tuner.tilings(kernels, sizes, trial))
-        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs))
         if not (tracing.recordings or torch_private.profiler_enabled()):
             return self._launch(table, values, 0, self._tilings_address)
         timings = np.zeros((len(self._manifest["tasks"]), 3), np.int64)
@@ -120,7 +115,7 @@ class HostExecutable:
         tracing.record(functools.partial(self._spans, timings, values, before))
 
     def _run_on(self, addresses: list[int]) -> None:
-        self._launch(self._table.pack(*addresses, *self._constants), b"", 0, 0)
+        self._launch(self._table.pack(*addresses), b"", 0, 0)
 
     def _trial(
         self,
@@ -132,7 +127,7 @@ class HostExecutable:
     ) -> tuple[list[int], list[torch.Tensor]]:
         copies = {at: copy.deepcopy(inputs[at].detach()) for at in self._updated}
         addresses = [copies[at].data_ptr() if at in copies else a for at, a in enumerate(addresses)]
-        table = self._table.pack(*addresses, *map(_data_ptr, outputs), *self._constants)
+        table = self._table.pack(*addresses, *map(_data_ptr, outputs))
         timings, chosen = np.zeros((len(tilings), 3), np.int64), np.frombuffer(tilings, np.uint8)
         trace = Trace(timings.ctypes.data, time.CLOCK_MONOTONIC)
         with torch.random.fork_rng(devices=[]):
@@ -140,29 +135,19 @@ class HostExecutable:
         return timings[:, 1].tolist(), [*(output.clone() for output in outputs), *copies.values()]
 
     def _launch(self, table: bytes, values: bytes, trace: int, tilings: int) -> None:
-        threads = torch.get_num_threads()
-        scratch = threads * self._scratch
-        arena = arenas.take(scratch + (self._fixed_bytes or self._workspace_bytes(values)))
-        start = arena.address
-        call = Call()
-        _fill_call(
-            call, 0, self._parallel_for, threads, start, start + scratch, trace, 0, 0, tilings
-        )
         try:
-            fault = self._run(call, table, values)
+            status, problem = self._driver.run(
+                table, values, torch.get_num_threads(), trace, tilings
+            )
         except SystemError as wrapper:
             # Under a dispatch mode, as on every first call, ATen's kernels raise through Python.
             raise (wrapper.__cause__ or wrapper) from None
-        finally:
-            arenas.give_back(arena)
-        if fault:
-            task, detail = call[5:7]
-            origins = self._origins(self._manifest["tasks"][task])
-            where = "{op} at {source}".format(**origins[-1]) if origins else f"task {task}"
-            if fault == CUSTOM_FAULT:
-                raise DeviceError(f"the custom kernel of {where} returned {detail}")
-            eager_type, message = FAULTS[fault]
-            raise Fault(f"{message} in {where}", eager_type)
+        if status:
+            where = place_of(self._manifest, problem.task)
+            if status == DEVICE_ERROR:
+                raise DeviceError(f"the custom kernel of {where} returned {problem.detail}")
+            eager_type = IndexError if status == BAD_INDEX else RuntimeError
+            raise Fault(f"{problem.message.decode()} in {where}", eager_type)
 
     def _origins(self, task: dict[str, Any]) -> list[dict[str, str]]:
         return [self._manifest["origins"][number] for number in task["origins"]]

@@ -9,11 +9,10 @@ CPU_FLAGS = (
     # For Intel's processors, compilers would give loops half of AVX-512's width.
     *(["-mprefer-vector-width=512"] if _MACHINE == "x86_64" else []),
 )
-_LIBRARY_FLAGS = ("-std=c++17", "-O2", *CPU_FLAGS, "-fPIC")
+_BUILD_FLAGS = ("-std=c++17", *CPU_FLAGS, "-fPIC")
 # No -ffast-math: NaN, inf and -0.0 keep their meaning. Integers wrap, as PyTorch's do.
-FLAGS = (
-    *_LIBRARY_FLAGS,
-    "-fvisibility=hidden",
+PORTABLE_FLAGS = (
+    "-O2",
     "-fopenmp-simd",
     "-fno-math-errno",
     "-fno-trapping-math",
@@ -21,13 +20,13 @@ FLAGS = (
     "-fno-rtti",
     "-fno-strict-aliasing",
     "-fwrapv",
-    "-pipe",
     "-w",
 )
+FLAGS = (*_BUILD_FLAGS, *PORTABLE_FLAGS, "-fvisibility=hidden", "-pipe")
 # Generated code rounds after each op as eager does, so that a * b - a * b is 0.
 GENERATED_FLAGS = (*FLAGS, "-ffp-contract=off")
 NATIVE_FLAGS = (*FLAGS, "-ffp-contract=fast")
-CUSTOM_FLAGS = (*_LIBRARY_FLAGS, "-shared")
+CUSTOM_FLAGS = (*_BUILD_FLAGS, "-O2", "-shared")
 # Neither the C++ library nor OpenMP's is needed, and leaving them out halves the time to link.
 LINK_FLAGS = (
     ("-shared",)

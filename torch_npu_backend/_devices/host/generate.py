@@ -11,6 +11,7 @@ from npu_codegen.ir.dtypes import item_bytes
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.ops import Function
 from npu_codegen.program.program import Program, assemble, format_program, schedule
+from npu_codegen.targets.host.deployed import DRIVER_SOURCES
 from npu_codegen.targets.host.kernels import render_kernel
 from npu_codegen.targets.host.lowering import OWN_OPS
 from npu_codegen.targets.host.task_code import NATIVE, native_units, render_units
@@ -61,7 +62,7 @@ def _artifact_of(graph: Graph, streams: int, dump: Dump) -> Artifact:
     units = render_units(program, most=CORES)
     for unit in units:
         dump.write("kernels.cpp", unit.__str__)
-    return _describe(program, sources_of(units))
+    return _describe(program, sources_of(units) | _driver_files())
 
 
 def _describe(program: Program, sources: dict[str, bytes]) -> Artifact:
@@ -113,3 +114,8 @@ def sources_of(generated: Sequence[str], *more: str) -> dict[str, bytes]:
 @functools.cache
 def _native_files() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(NATIVE.glob("*.[hc]*"))}
+
+
+@functools.cache
+def _driver_files() -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in DRIVER_SOURCES.items()}

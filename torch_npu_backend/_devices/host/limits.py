@@ -9,7 +9,7 @@ import torch
 
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._devices.host.build import build_library
-from torch_npu_backend._devices.host.executable import Call
+from torch_npu_backend._devices.host.driver import Call
 from torch_npu_backend._devices.host.generate import sources_of
 from torch_npu_backend._devices.host.loading import address_of, torch_library
 from torch_npu_backend._devices.toolchain import (

@@ -1,5 +1,7 @@
 """Where the parts of a `host` artifact are."""
 
+from typing import Any
+
 from torch_npu_backend._base.artifact import Artifact
 
 LIBRARY = "program.so"
@@ -18,3 +20,11 @@ def files_in(artifact: Artifact, folder: str) -> dict[str, bytes]:
     return {
         name.removeprefix(folder): bytes(data) for name, data in files if name.startswith(folder)
     }
+
+
+def place_of(manifest: dict[str, Any], task: int) -> str:
+    """For a message about a fault."""
+    numbers = manifest["tasks"][task]["origins"]
+    return (
+        "{op} at {source}".format(**manifest["origins"][numbers[-1]]) if numbers else f"task {task}"
+    )

@@ -1,5 +1,6 @@
 """A call of one of ATen's kernels, through `native/bridge.h`."""
 
+from npu_codegen.formats.cpp import string_literal
 from npu_codegen.ir.composites import Argument
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.kernels import Kernel, View
@@ -62,12 +63,3 @@ def render_library_call(kernel: Kernel, pointers: Pointers) -> list[str]:
 
 def _dtype(dtype: DType) -> str:
     return f'aten::dtype("aoti_torch_dtype_{ATEN_DTYPES[dtype]}")'
-
-
-def string_literal(text: str) -> str:
-    """Whatever `text` holds, it stays text: all but letters, digits, `_` and `:` is escaped."""
-    plain = (
-        chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in "_:") else f"\\{b:03o}"
-        for b in text.encode()
-    )
-    return '"' + "".join(plain) + '"'

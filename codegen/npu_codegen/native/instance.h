@@ -1,0 +1,55 @@
+// A loaded model: its weights, its state, and its devices.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "memory.h"
+#include "package.h"
+#include "threads.h"
+
+namespace npu {
+
+class WeightFile {
+ public:
+  WeightFile() = default;
+  WeightFile(const WeightFile&) = delete;
+  ~WeightFile();
+  void open(const NpuOptions& options);
+
+  char* at(i64 start) const { return const_cast<char*>(data_) + start; }
+  const char* folder() const { return folder_.c_str(); }
+  bool is_mapped() const { return mapped_.data; }
+
+ private:
+  NpuBlob mapped_ = {};
+  const char* data_ = nullptr;
+  std::string folder_;
+};
+
+struct OpenDevice {
+  const NpuDriver* driver = nullptr;  // null until it is open
+  void* context = nullptr;
+  NpuSetup setup = {};
+  std::vector<NpuBlob> blobs;
+
+  ~OpenDevice() {
+    if (driver) driver->close(context);
+  }
+};
+
+struct Instance {
+  explicit Instance(const NpuOptions& options);
+  void reset_state();
+  // Tells every device but `writer` of a write to the state.
+  void note_write(const void* start, i64 bytes, const OpenDevice* writer = nullptr);
+
+  NpuSetup setup = {};
+  WeightFile file;
+  Threads threads;
+  std::vector<Memory> state;
+  std::vector<OpenDevice> devices;
+  std::vector<bool> has_passed;  // whether each program has passed its trial here
+};
+
+}  // namespace npu

@@ -1,0 +1,128 @@
+// From a plan's launch to its driver: the first call's trial, and padding to the program's bucket.
+#include <cstring>
+
+#include "run.h"
+
+namespace npu {
+namespace {
+
+using Parts = List<Padding::Part>;
+
+Sizes padded_shape(const Padding& padding, Parts parts, Sizes shape) {
+  for (const auto& part : parts) shape[part.axis] = 1;
+  for (const auto& part : parts) shape[part.axis] *= padding.rooms[part.size].most;
+  return shape;
+}
+
+// The last elements are repeated. Zeros could take a device out of its range, as divisors.
+void pad(const Tensor& padded, const Tensor& x) {
+  if (count_of(x.shape) == 0) {
+    std::memset(padded.data(), 0, padded.span_bytes());
+    return;
+  }
+  Tensor filled = padded;
+  filled.shape = x.shape;
+  copy(filled, x);
+  for (int axis = 0; axis < x.shape.size; axis++) {
+    const i64 size = x.shape[axis], room = filled.shape[axis] = padded.shape[axis];
+    const Tensor rest = slice(filled, axis, size, room, 1);
+    copy(rest, expand(slice(filled, axis, size - 1, size, 1), rest.shape));
+  }
+}
+
+// An axis that was merged from others has padding after each of them.
+void cut(const Tensor& x, const Tensor& padded, const Padding& padding, Parts parts,
+         const i64* sizes) {
+  Sizes rooms, shape;
+  for (const auto& part : parts) {
+    rooms.push(padding.rooms[part.size].most);
+    shape.push(sizes[part.size]);
+  }
+  Tensor real = view(padded, rooms);
+  real.shape = shape;
+  copy(view(x, shape), real);
+}
+
+}  // namespace
+
+void Run::launch(const Launch& step, std::initializer_list<i64> sizes) {
+  const StoredProgram& program = kPackage.programs[step.program];
+  operands_.clear();
+  for (int value : step.tensors) operands_.push_back(values_[value]);
+  try {
+    // In the first round, so that a program that fails has left the state as it was.
+    if (program.replay && !described_ && !instance_.has_passed[step.program]) {
+      Run(instance_).try_program(program, operands_, step.input_count);
+      instance_.has_passed[step.program] = true;
+    }
+    run_padded(program, step.input_count, sizes.begin());
+  } catch (const Failure& failure) {
+    const bool hints = failure.status == NPU_BAD_INDEX && *step.bad_index_hint;
+    fail(failure.status, failure.message, ", in the region that starts at ", step.source,
+         hints ? ". " : "", hints ? step.bad_index_hint : "");
+  }
+}
+
+void Run::run_padded(const StoredProgram& program, i64 inputs, const i64* sizes) {
+  if (!program.padding) return run_program(program, inputs, sizes);
+  const Padding& padding = *program.padding;
+  for (i64 at = 0; at < padding.rooms.size; at++)
+    if (sizes[at] < padding.rooms[at].least || sizes[at] > padding.rooms[at].most)
+      fail(NPU_DECLINED, "a tensor is empty, or too large for its bucket");
+  unpadded_ = operands_;
+  const i64 count = unpadded_.size(), added = padding.lengths.size;
+  for (i64 at = 0; at < count; at++) {
+    const Tensor& x = unpadded_[at];
+    if (!padding.tensors[at].size) continue;
+    operands_[at] = fresh(x.dtype, padded_shape(padding, padding.tensors[at], x.shape));
+    if (in_earnest_ && at < inputs) pad(operands_[at], x);
+  }
+  for (i64 at = 0; at < added; at++) {
+    const Padding::Length& length = padding.lengths[at];
+    const i64 size = sizes[length.size];
+    const Number value = length.divides ? python::truediv_(length.dividend, size) : size;
+    operands_.insert(operands_.begin() + inputs + at, scalar(length.dtype, value));
+  }
+  run_program(program, inputs + added, nullptr);
+  if (!in_earnest_) return;
+  const auto bring_back = [&](i64 at, const Tensor& padded) {
+    const Tensor& x = unpadded_[at];
+    if (!padding.tensors[at].size) return;
+    cut(x, padded, padding, padding.tensors[at], sizes);
+    if (x.role == NPU_STATE) instance_.note_write(x.data(), x.span_bytes());
+  };
+  for (i64 at = inputs; at < count; at++) bring_back(at, operands_[at + added]);
+  for (int at : program.updates) bring_back(at, operands_[at]);
+}
+
+void Run::run_program(const StoredProgram& program, i64 inputs, const i64* sizes) {
+  const OpenDevice& device = instance_.devices[program.device];
+  const i64 threads = instance_.threads.count();
+  if (!in_earnest_) {
+    const i64 bytes =
+        device.driver->workspace_bytes(device.context, program.number, sizes, threads);
+    if (bytes < 0) too_large();
+    if (bytes > workspace_bytes_) workspace_bytes_ = bytes;
+    return;
+  }
+  tensors_.clear();
+  roles_.clear();
+  for (Tensor& x : operands_) {
+    tensors_.push_back(x.dlpack());
+    roles_.push_back(x.role);
+  }
+  const i64 outputs = operands_.size() - inputs;
+  const NpuLaunch launch{tensors_.data(), roles_.data(),         inputs,  outputs, sizes,
+                         arena_.data(),   Threads::parallel_for, threads, nullptr};
+  NpuProblem problem;
+  problem.message[0] = 0;
+  instance_.threads.choose();
+  const NpuStatus status = device.driver->run(device.context, program.number, &launch, &problem);
+  for (int at : program.updates) {
+    const Tensor& x = operands_[at];
+    if (x.role == NPU_STATE) instance_.note_write(x.data(), x.span_bytes(), &device);
+  }
+  check(status, problem);
+}
+
+}  // namespace npu

@@ -1,0 +1,216 @@
+#include "os.h"
+
+#include <memory>
+#include <thread>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#endif
+
+namespace npu::os {
+namespace {
+
+constexpr size_t kStackBytes = 8 << 20;  // musl's default is too small for the kernels
+
+struct Start {
+  void (*body)(void*);
+  void* closure;
+};
+
+[[noreturn]] void unreadable(const std::string& path, const std::string& why) {
+  fail(NPU_BAD_WEIGHTS, "can't read the weight file ", path, ": ", why);
+}
+
+}  // namespace
+
+#ifdef _WIN32
+
+static std::wstring widened(const std::string& text) {
+  std::wstring wide(text.size() + 1, 0);
+  wide.resize(MultiByteToWideChar(CP_UTF8, 0, text.data(), int(text.size()), wide.data(),
+                                  int(wide.size())));
+  return wide;
+}
+
+static std::string last_error() { return "Windows error " + std::to_string(GetLastError()); }
+
+NpuBlob map_file(const std::string& path) {
+  const HANDLE file = CreateFileW(widened(path).c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr,
+                                  OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr);
+  if (file == INVALID_HANDLE_VALUE) unreadable(path, last_error());
+  LARGE_INTEGER size = {};
+  GetFileSizeEx(file, &size);
+  const HANDLE mapping = CreateFileMappingW(file, nullptr, PAGE_READONLY, 0, 0, nullptr);
+  const void* data = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : nullptr;
+  const std::string why = last_error();
+  if (mapping) CloseHandle(mapping);
+  CloseHandle(file);
+  if (!data && size.QuadPart) unreadable(path, why);
+  return {data, size.QuadPart};
+}
+
+void unmap_file(NpuBlob file) {
+  if (file.data) UnmapViewOfFile(file.data);
+}
+
+void page_out(const void* start, i64 bytes) { VirtualUnlock(const_cast<void*>(start), bytes); }
+
+void* allocate(size_t bytes) {
+  return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+}
+
+void release(void* memory, size_t) { VirtualFree(memory, 0, MEM_RELEASE); }
+
+int cpu_count() { return int(std::thread::hardware_concurrency()); }
+
+static DWORD WINAPI enter(void* given) {
+  const std::unique_ptr<Start> start(static_cast<Start*>(given));
+  start->body(start->closure);
+  return 0;
+}
+
+void* start_thread(void (*body)(void*), void* closure) {
+  std::unique_ptr<Start> start(new Start{body, closure});
+  const HANDLE thread = CreateThread(nullptr, kStackBytes, enter, start.get(),
+                                     STACK_SIZE_PARAM_IS_A_RESERVATION, nullptr);
+  if (!thread) fail(NPU_NO_MEMORY, "can't start a thread: ", last_error());
+  start.release();
+  return thread;
+}
+
+void join_thread(void* thread) {
+  WaitForSingleObject(thread, INFINITE);
+  CloseHandle(thread);
+}
+
+std::string own_path() {
+  HMODULE module = nullptr;
+  GetModuleHandleExW(
+      GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT,
+      reinterpret_cast<LPCWSTR>(&own_path), &module);
+  std::wstring wide(32768, 0);
+  wide.resize(GetModuleFileNameW(module, wide.data(), DWORD(wide.size())));
+  std::string path(3 * wide.size() + 1, 0);
+  path.resize(WideCharToMultiByte(CP_UTF8, 0, wide.data(), int(wide.size()), path.data(),
+                                  int(path.size()), nullptr, nullptr));
+  return path;
+}
+
+void* load_library(const std::string& path) {
+  const HMODULE library = LoadLibraryW(widened(path).c_str());
+  if (!library) fail(NPU_DEVICE_ERROR, "can't load ", path, ": ", last_error());
+  return library;
+}
+
+static void* symbol_in(void* library, const char* name) {
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
+}
+
+#else
+
+NpuBlob map_file(const std::string& path) {
+  // Without O_NONBLOCK, opening a pipe would wait for ever.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) unreadable(path, std::strerror(errno));
+  struct stat status;
+  const bool is_file = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+  const size_t bytes = is_file ? status.st_size : 0;
+  const void* data = bytes ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
+  const int error = errno;
+  close(file);
+  if (!is_file) unreadable(path, "it is not a file");
+  if (data == MAP_FAILED) unreadable(path, std::strerror(error));
+  return {data, i64(bytes)};
+}
+
+void unmap_file(NpuBlob file) {
+  if (file.data) munmap(const_cast<void*>(file.data), file.bytes);
+}
+
+void page_out(const void* start, i64 bytes) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE), first = (uintptr_t(start) + page - 1) / page * page;
+  const uintptr_t end = (uintptr_t(start) + bytes) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
+
+void* allocate(size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+#ifdef MADV_HUGEPAGE
+  madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  return memory;
+}
+
+void release(void* memory, size_t bytes) { munmap(memory, bytes); }
+
+int cpu_count() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return int(std::thread::hardware_concurrency());
+}
+
+static void* enter(void* given) {
+  const std::unique_ptr<Start> start(static_cast<Start*>(given));
+  start->body(start->closure);
+  return nullptr;
+}
+
+void* start_thread(void (*body)(void*), void* closure) {
+  std::unique_ptr<Start> start(new Start{body, closure});
+  auto thread = std::make_unique<pthread_t>();
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  const int error = pthread_create(thread.get(), &attributes, enter, start.get());
+  pthread_attr_destroy(&attributes);
+  if (error) fail(NPU_NO_MEMORY, "can't start a thread: ", std::strerror(error));
+  start.release();
+  return thread.release();
+}
+
+void join_thread(void* thread) {
+  const std::unique_ptr<pthread_t> owned(static_cast<pthread_t*>(thread));
+  pthread_join(*owned, nullptr);
+}
+
+std::string own_path() {
+  Dl_info info;
+  const bool found = dladdr(reinterpret_cast<void*>(&own_path), &info) && info.dli_fname;
+  // A program that was found through PATH has only a name, and one linked statically has none.
+  const char* name = found && std::strchr(info.dli_fname, '/') ? info.dli_fname : "/proc/self/exe";
+  const std::unique_ptr<char, void (*)(void*)> path(realpath(name, nullptr), std::free);
+  return path ? path.get() : "";
+}
+
+void* load_library(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) fail(NPU_DEVICE_ERROR, "can't load ", path, ": ", dlerror());
+  return library;
+}
+
+static void* symbol_in(void* library, const char* name) { return dlsym(library, name); }
+
+#endif
+
+void* find_symbol(void* library, const char* name) {
+  void* address = symbol_in(library, name);
+  if (!address) fail(NPU_DEVICE_ERROR, "a library lacks the function ", name);
+  return address;
+}
+
+}  // namespace npu::os

@@ -1,0 +1,26 @@
+// All that is asked of the operating system. Paths are UTF-8. A failure is thrown.
+#pragma once
+
+#include "failure.h"
+
+namespace npu::os {
+
+NpuBlob map_file(const std::string& path);
+void unmap_file(NpuBlob file);
+// Says that these bytes of a mapped file won't be read again soon.
+void page_out(const void* start, i64 bytes);
+
+// Zeros, which take no memory until they are written to; or null.
+void* allocate(size_t bytes);
+void release(void* memory, size_t bytes);
+
+int cpu_count();
+void* start_thread(void (*body)(void* closure), void* closure);
+void join_thread(void* thread);
+
+std::string own_path();  // of the library or the program that this code is in
+// The library is never unloaded, since it may have left threads behind.
+void* load_library(const std::string& path);
+void* find_symbol(void* library, const char* name);
+
+}  // namespace npu::os

@@ -1,0 +1,1 @@
+"""From a package to a CMake project that needs no Python."""
