@@ -57,6 +57,16 @@ def test_lengths_go_to_powers_of_two(toy):
     assert builds_after([5, 6, 32, 5, 33, 64, 65]) == [1, 2, 2, 2, 3, 3, 4]
 
 
+def test_keys_and_values_that_grow_share_a_bucket(toy):
+    """Dynamo gives each of them a symbol of its own, as it does in a dynamic KV cache."""
+    fast, query = compiled(F.scaled_dot_product_attention, **TOY), torch.randn(1, 2, 1, 8)
+    for length in (5, 6, 7, 20):
+        key, value = torch.randn(2, 1, 2, length, 8).unbind()
+        want = F.scaled_dot_product_attention(query, key, value)
+        torch.testing.assert_close(fast(query, key.clone(), value.clone()), want)
+    assert npu.report().builds == 2 and set(placed()) == {"aicore"}
+
+
 @pytest.mark.parametrize("buckets", [[1, 10, 40], " 40, 10 ", "[10, 40]"])
 def test_named_buckets_and_sizes_beyond_them(toy, buckets):
     assert builds_after([5, 6, 10, 11, 40, 41, 64], buckets=buckets) == [1, 2, 2, 3, 3, 4, 4]

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torch_npu_backend._base import torch_private
-from torch_npu_backend._frontend.corrections import corrected_tracing
+from torch_npu_backend._frontend.corrections import corrected_tracing, equate_attention_sizes
 from torch_npu_backend._frontend.draws import return_unused_draws, without_last
 from torch_npu_backend._frontend.nodes import NAME, is_item, is_tagged_random
 from torch_npu_backend._frontend.ops import foreach
@@ -85,6 +85,7 @@ def capture(
     plain_mode = not (torch.is_grad_enabled() or torch_private.is_any_autocast_enabled())
     names = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
     tracing = _Tracing(example_inputs, names, compile_graph, plain_mode)
+    equate_attention_sizes(module)
     draws = return_unused_draws(module)
     # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
     with torch_private.aot_config.patch(donated_buffer=False), tracing_rules() as decompositions:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.torch_private import DispatchKey, OpOverload
@@ -69,6 +71,24 @@ def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
         return whole(x, output, *align_corners, *(scales or ()))
 
     return resize
+
+
+def equate_attention_sizes(module: fx.GraphModule) -> None:
+    """Dynamo gives keys and values their own symbols, as in a cache that grows, and tracing never
+    compares them. Comparing them here adds a guard, and makes one symbol of the two."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+    for node in module.graph.find_nodes(op="call_function", target=attention):
+        given: Any = dict(zip(("query", "key", "value"), node.args, strict=False)) | node.kwargs
+        query, key, value = (
+            given[name].meta.get("example_value") for name in ("query", "key", "value")
+        )
+        if all(x is not None and x.dim() == 4 and not x.is_nested for x in (query, key, value)):
+            pairs = [
+                *zip(key.shape[:3], value.shape[:3], strict=True),
+                (query.size(0), key.size(0)),
+            ]
+            for first, second in pairs:
+                guard_or_false(first == second)
 
 
 def _max_pool1d(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
