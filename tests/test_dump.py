@@ -56,3 +56,20 @@ def test_users_names_never_reach_generated_source(tmp_path):
     (source,), (program,) = tmp_path.rglob("*.cpp"), tmp_path.rglob("*program.txt")
     assert "zebra" not in source.read_text().lower()
     assert "zebra è.py:2" in program.read_text(encoding="utf-8")
+
+
+@torch.no_grad()
+def test_the_vendors_model_can_be_loaded_even_when_the_cache_is_warm(tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model, x = torch.nn.Linear(64, 64), torch.randn(4, 64)
+    for options in ({}, {"dump_dir": tmp_path}):
+        torch.compiler.reset()
+        compiled(model, device="hexagon", **options)(x)
+    (path,) = tmp_path.rglob("*.onnx")
+    onnx.checker.check_model(onnx.load(path))
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (port,) = session.get_inputs()
+    result = session.run(None, {port.name: x.half().numpy().reshape(port.shape)})[0]
+    torch.testing.assert_close(
+        torch.from_numpy(result).float().view(4, 64), model(x), rtol=0, atol=1e-2
+    )

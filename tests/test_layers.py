@@ -81,4 +81,4 @@ def test_pytorchs_private_names_are_in_one_file_and_all_exist():
         text = re.sub(r"torch\.ops\.\S+", "", path.read_text(encoding="utf-8"))
         found = private.search(text.replace("torch_npu_backend", ""))
         assert not found or path.name == "torch_private.py", f"{path}: {found[0]}"
-    assert all(getattr(torch_private, name) for name in torch_private.PLACES)
+    assert all(hasattr(torch_private, name) for name in torch_private.PLACES)

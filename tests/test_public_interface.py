@@ -31,12 +31,13 @@ OPTIONS = """
     device soc fallback cpu_ops min_region_size freeze precision shapes buckets max_programs
     streams power
     priority bandwidth op_packages tune check_overflow cache_dir cache_version cache_max_bytes
-    dump_dir
+    dump_dir cpu_modules
 """
 REPORT = """
     device mode graphs regions builds cache_hits ops fallbacks taken_over guarded rescaled kernels
-    tasks workspace_bytes peak_live_bytes compile_seconds
+    tasks workspace_bytes peak_live_bytes compile_seconds modules uncompiled
 """
+OP_ERROR = "op source module error mismatch snr_db eager_range device_range"
 TASK = "name kind mode ops module source thread stream start_us duration_us flops bytes"
 
 
@@ -78,4 +79,4 @@ def test_results():
     assert fields_of(npu.devices()[0]) == {"name", "available", "mode", "reason"}
     assert fields_of(npu.float_status()) == {"overflow", "op", "source"}
     (op,) = npu.compare(lambda x: x.tanh(), x).ops
-    assert fields_of(op) == {"op", "source", "module", "error", "mismatch"}
+    assert fields_of(op) == set(OP_ERROR.split())

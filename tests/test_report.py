@@ -43,8 +43,9 @@ def test_the_dict_and_the_tables():
     assert {key: report[key] for key in expected} == expected
     assert [(k["kind"], k["launches"]) for k in report["kernels"]] == [("aicore", 1)] * 2
     text = str(npu.report())
-    for part in ("not an NPU", "aten.tanh.default", source, report["kernels"][0]["name"]):
+    for part in ("not an NPU", "aten.tanh.default", source, "mul"):
         assert part in text
+    assert report["kernels"][0]["name"] not in text
 
 
 def test_every_reset_clears_a_model_that_was_wrapped_once():

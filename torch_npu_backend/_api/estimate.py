@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from torch_npu_backend._api.one_call import call_once, uncompiled, written_inputs
+from torch_npu_backend._api.one_call import call_once, in_eager, written_inputs
 from torch_npu_backend._api.state import keeping_state
 from torch_npu_backend._base import tables
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._base.report import Fallback, format_fallbacks
+from torch_npu_backend._base.uncompiled import Uncompiled, format_uncompiled
 from torch_npu_backend._compile.pipeline import divide_to_estimate
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import COST
 from torch_npu_backend._frontend.capture import AtenGraph
 
-SHOWN = 10
+SHOWN = 8
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Estimate:
     programs: list[ProgramCost]  # one for each launch
     rows: list[Row]  # the most costly first
     fallbacks: list[Fallback]
+    uncompiled: list[Uncompiled]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,7 +78,9 @@ class Estimate:
             families = tables.module_families(row.module for row in self.rows)
             parts.append(self._totals("op", lambda row: tables.short_op(row.op)))
             parts.append(self._totals("module", lambda row: families[row.module]))
-        return "\n\n".join([*parts, *format_fallbacks(self.fallbacks)])
+        return "\n\n".join(
+            parts + format_fallbacks(self.fallbacks, 3) + format_uncompiled(self.uncompiled, 2)
+        )
 
     def _totals(self, title: str, key: Callable[[Row], str]) -> str:
         groups: dict[str, list[Row]] = {}
@@ -101,7 +105,7 @@ def estimate(
 
     Nothing runs on the device. The model and its arguments are left as they were.
     """
-    model, chosen = uncompiled(model), read_options(options)
+    model, chosen = in_eager(model), read_options(options)
     device = choose_device(chosen, to_export=True)
     name = device.info().name
     if (found := device.for_estimates()) is None:
@@ -123,7 +127,7 @@ def estimate(
         return graph.module(*arguments)  # Python may need the values to reach the next graph
 
     with keeping_state(model, args, kwargs) as keep, torch.random.fork_rng(devices=[]):
-        call_once(model, args, kwargs or {}, run_graph)
+        left = call_once(model, args, kwargs or {}, chosen, run_graph)
     programs = [_program(manifest[COST]) for manifest in manifests]
     return Estimate(
         name,
@@ -134,6 +138,7 @@ def estimate(
         programs,
         _rows(manifests),
         fallbacks,
+        left,
     )
 
 

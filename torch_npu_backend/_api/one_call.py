@@ -10,8 +10,11 @@ import torch
 from torch import fx
 
 from torch_npu_backend._base import torch_private
+from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.uncompiled import Uncompiled, follow, set_apart
 from torch_npu_backend._frontend.capture import AtenGraph, capture
 from torch_npu_backend._frontend.modules import unwrapped
+from torch_npu_backend._frontend.naming import call_site, name_modules
 from torch_npu_backend._frontend.nodes import mutates
 
 
@@ -19,16 +22,24 @@ def call_once(
     model: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    options: Options,
     run_graph: Callable[[AtenGraph, list[Any]], Any],
-) -> None:
-    """Without gradients. `run_graph` takes a graph and its arguments, and gives its result."""
+) -> list[Uncompiled]:
+    """Without gradients. `run_graph` takes a graph and its arguments, and gives its result.
+    Returns the places that no graph holds."""
+
+    def run(graph: AtenGraph, arguments: list[Any]) -> Any:
+        name_modules(graph.module, call_site(), options.cpu_modules)
+        return run_graph(graph, arguments)
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        return capture(module, examples, lambda graph: functools.partial(run_graph, graph))
+        follow()
+        return capture(module, examples, lambda graph: functools.partial(run, graph))
 
     compile_: Any = torch.compile
-    with torch.no_grad():
+    with torch.no_grad(), set_apart() as left:
         compile_(model, backend=backend, dynamic=False, isolate_recompiles=True)(*args, **kwargs)
+    return left
 
 
 def written_inputs(module: fx.GraphModule) -> list[int]:
@@ -38,7 +49,7 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
     return [position for position, node in enumerate(inputs) if node in written]
 
 
-def uncompiled(model: Any) -> Any:
+def in_eager(model: Any) -> Any:
     """A module that was compiled in place would run with its own backend, and not with ours."""
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")

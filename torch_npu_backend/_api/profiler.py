@@ -1,6 +1,7 @@
 """Time per task, mapped back to modules and source lines."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections import defaultdict
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from torch_npu_backend._base import tracing
+from torch_npu_backend._base import tables, tracing
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._devices import open_device
@@ -39,19 +40,21 @@ class Profile:
         return {"calls": sum(span.kind == "call" for _, span in spans), **totals, "tasks": tasks}
 
     def table(self, rows: int = 25) -> str:
-        """The `rows` most costly tasks. Launches of one kernel for one source line are summed."""
+        """The `rows` most costly tasks. A kernel's launches for one line of like layers add up."""
         data = self.to_dict()
         if not data["tasks"]:
             return "No compiled code ran."
         groups: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
+        families = tables.module_families(task["module"] for task in data["tasks"])
         for task in data["tasks"]:
-            groups[task["name"], task["source"], task["kind"], task["mode"]].append(task)
+            family = families[task["module"]]
+            groups[task["name"], family, task["source"], task["kind"], task["mode"]].append(task)
         total = data["task_us"] + data["fallback_us"] + data["copy_us"]
         lines = sorted(
             (_row(group, total) for group in groups.values()), key=lambda row: -row["us"]
         )
         text = [
-            tabulate(lines[:rows], "keys", floatfmt=".1f"),
+            tabulate(lines[:rows], "keys", floatfmt=".1f", disable_numparse=[8] if rows else True),
             "",
             "{calls} call(s) took {call_us:,.0f} us: tasks {task_us:,.0f}, fallbacks "
             "{fallback_us:,.0f}, boundary copies {copy_us:,.0f}.".format(**data),
@@ -109,12 +112,17 @@ def profile() -> Iterator[Profile]:
 def _entry(span: tracing.Span, thread: int, beginning: int) -> dict[str, Any]:
     # A fused task is known by its first op, which is the matmul or convolution if it has one.
     first = span.origins[0] if span.origins else {}
+    module = first.get("module", "")
+    if span.mode != "cpu":  # a task on an NPU may be a whole region
+        paths = [origin["module"].split(".") for origin in span.origins]
+        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        module = ".".join(parts[0] for parts in shared)
     return {
         "name": span.name,
         "kind": span.kind,
         "mode": span.mode,
         "ops": [origin["op"] for origin in span.origins],
-        "module": first.get("module", ""),
+        "module": module,
         "source": first.get("source", ""),
         "thread": thread,
         "stream": span.stream,
@@ -131,7 +139,7 @@ def _row(group: list[dict[str, Any]], total: float) -> dict[str, Any]:
         sum(task[key] for task in group) for key in ("duration_us", "flops", "bytes")
     )
     names = list(dict.fromkeys(op.removeprefix("aten.").partition(".")[0] for op in first["ops"]))
-    modules = len({task["module"] for task in group})
+    modules = [task["module"] for task in group]
     return {
         "task": first["name"],
         "kind": first["kind"] + (" (emulator)" if first["mode"] == "emulator" else ""),
@@ -141,6 +149,6 @@ def _row(group: list[dict[str, Any]], total: float) -> dict[str, Any]:
         "GFLOP/s": flops / time / 1e3 if flops and time else None,
         "GB/s": moved / time / 1e3 if moved and time else None,
         "ops": ", ".join(names[:4]) + (", ..." if names[4:] else ""),
-        "module": first["module"] + (f" (+{modules - 1})" if modules > 1 else ""),
+        "module": first["module"] and tables.module_families(modules)[first["module"]],
         "source": first["source"],
     }

@@ -1,7 +1,8 @@
 """Writes the stages of a compilation to `dump_dir`, numbered in order."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,3 +34,15 @@ class Dump:
     def write(self, name: str, text: Callable[[], str]) -> None:
         if self.folder:
             (self.folder / f"{next(self._stages):02}_{name}").write_text(text(), encoding="utf-8")
+
+    def copy(self, file: Path, beside: Iterable[str] = ()) -> None:
+        """`beside` are the files that it refers to, by their paths from its folder."""
+        if not self.folder:
+            return
+        try:
+            shutil.copyfile(file, self.folder / f"{next(self._stages):02}_{file.name}")
+            for name in set(beside):
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file.parent / name, self.folder / name)
+        except OSError as error:
+            raise OptionError(f"can't write to dump_dir: {error}") from error

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -132,6 +132,14 @@ def _op(given: Any) -> str:
     raise ValueError(f"there is no op {text!r}; did you mean {hint!r}?")
 
 
+def _modules(value: Any) -> tuple[str, ...]:
+    items = value.replace(",", " ").split() if isinstance(value, str) else value
+    items = () if items is None else items
+    if not isinstance(items, Collection) or not all(isinstance(item, str) for item in items):
+        raise ValueError("it must be a list of names from named_modules(), such as ['layers.0']")
+    return tuple(sorted({item.strip() for item in items} - {""}))
+
+
 def _name(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
@@ -163,6 +171,7 @@ class Options:
     soc: str | None = _option(None, _name, in_key=False, by_device=True)
     fallback: bool = _option(True, _flag, in_key=False)
     cpu_ops: tuple[str, ...] = _option((), _ops, in_key=False)
+    cpu_modules: tuple[str, ...] = _option((), _modules, in_key=False)
     min_region_size: int | None = _option(None, lambda v: v and _count(v), in_key=False)
     freeze: bool | None = _option(None, lambda v: v if v is None else _flag(v))
     precision: str = _option("auto", lambda v: one_of(v, ("auto", "exact", "fp16")))

@@ -1,16 +1,19 @@
 """What was compiled, and where each op runs."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tabulate import tabulate
 
 from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base import tables
+from torch_npu_backend._base.uncompiled import Uncompiled, format_uncompiled, uncompiled
 
 PLACES = ("aicore", "aicpu", "custom", "cpu")
+SHOWN = 6  # rows of each printed table
 MODES = {"cpu": "generated code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
 
 
@@ -25,8 +28,11 @@ class Fallback:
     def of(origin: Origin, reason: str) -> "Fallback":
         return Fallback(origin.op, reason, origin.source, origin.module)
 
+    def place(self) -> str:
+        return f"{self.op}{f' in {self.module}' if self.module else ''} at {self.source}"
 
-def format_fallbacks(fallbacks: Sequence[Fallback], most: int = 5) -> list[str]:
+
+def format_fallbacks(fallbacks: Sequence[Fallback], most: int = 4) -> list[str]:
     """A paragraph, if there are any, with the commonest reasons and where each applies."""
     groups: dict[str, list[Fallback]] = {}
     for fallback in fallbacks:
@@ -34,9 +40,7 @@ def format_fallbacks(fallbacks: Sequence[Fallback], most: int = 5) -> list[str]:
     families = tables.module_families(fallback.module for fallback in fallbacks)
     lines = []
     for reason, group in sorted(groups.items(), key=lambda pair: -len(pair[1]))[:most]:
-        places = Counter(
-            f"{f.op}{f' in {families[f.module]}' if f.module else ''} at {f.source}" for f in group
-        )
+        places = Counter(replace(f, module=f.module and families[f.module]).place() for f in group)
         shown = [place + (f" ({n} times)" if n > 1 else "") for place, n in places.most_common(2)]
         more = f", and {len(places) - 2} more" if len(places) > 2 else ""
         lines.append(tables.paragraph(f"{len(group)} op(s) on the CPU: {reason}"))
@@ -58,7 +62,19 @@ class ProgramRecord:
     @staticmethod
     def of(key: str, origin: str, manifest: dict[str, Any], workspace: int) -> "ProgramRecord":
         peak, memory = manifest["peak_live_bytes"] or 0, manifest.get("memory", [])
-        return ProgramRecord(key, origin, manifest["kernels"], workspace, peak, memory)
+        return ProgramRecord(key, origin, _with_modules(manifest), workspace, peak, memory)
+
+
+def _with_modules(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """A program's kernels, each with the modules that it works for."""
+    modules = [origin.get("module", "") for origin in manifest.get("origins", ())]
+    by_kernel: dict[str, list[str]] = defaultdict(list)
+    for task in manifest.get("tasks", ()):
+        by_kernel[task["name"]] += [modules[number] for number in task["origins"]]
+    return [
+        kernel | {"modules": list(dict.fromkeys(by_kernel.get(kernel["name"], modules)))}
+        for kernel in manifest["kernels"]
+    ]
 
 
 @dataclass(eq=False)
@@ -75,6 +91,7 @@ class GraphRecord:
     taken_over: int = 0  # calls of a region that the CPU ran in the device's place
     guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
     rescaled: list[str] = field(default_factory=list)  # why a region has more headroom
+    placed: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by module, op, place
 
     def add_fallbacks(self, fallbacks: list[Fallback]) -> None:
         """Other sizes or weights mostly repeat what is known."""
@@ -96,7 +113,9 @@ class Report:
     builds: int
     cache_hits: int
     ops: dict[str, int]
+    modules: list[dict[str, Any]]
     fallbacks: list[Fallback]
+    uncompiled: list[Uncompiled]
     taken_over: int
     guarded: list[str]
     rescaled: list[str]
@@ -111,39 +130,78 @@ class Report:
 
     def __str__(self) -> str:
         if not self.graphs:
-            return "Nothing has been compiled."
+            return "\n\n".join(["Nothing has been compiled.", *format_uncompiled(self.uncompiled)])
         summary = [
             ("device", f"{self.device} ({MODES.get(str(self.mode), self.mode)})"),
             ("graphs, regions", f"{self.graphs}, {self.regions}"),
             ("programs", f"{self.builds} built, {self.cache_hits} from the cache"),
             ("ops", ", ".join(f"{count} {place}" for place, count in self.ops.items())),
             ("tasks", f"{self.tasks}, launching {len(self.kernels)} distinct kernels"),
+            ("launches", self._launches()),
             ("workspace", f"{self.workspace_bytes:,} bytes"),
             ("compile time", f"{self.compile_seconds:.2f} s, after PyTorch's tracing"),
         ]
         if self.taken_over:
             summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
-        summary += [("lowered again", why) for why in self.guarded]
-        summary += [("rescaled", why) for why in self.rescaled]
-        tables = [tabulate(summary, tablefmt="plain")]
-        if self.kernels:
-            tables.append(tabulate(self.kernels, headers={"name": "kernel"}))
-        if self.fallbacks:
-            counts = Counter((f.op, f.source, f.reason) for f in self.fallbacks)
-            rows = [(op, count, *rest) for (op, *rest), count in counts.items()]
-            tables.append(tabulate(rows, headers=("on the CPU", "count", "source", "reason")))
-        return "\n\n".join(tables)
+        for label, reasons in (("lowered again", self.guarded), ("rescaled", self.rescaled)):
+            more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
+            summary += [(label, why + more) for why in reasons[:1]]
+        parts = [tabulate(summary, tablefmt="plain", maxcolwidths=[None, tables.WIDTH - 20])]
+        if self.modules:
+            families = tables.module_families(row["module"] for row in self.modules)
+            parts.append(self._totals("op", lambda row: tables.short_op(row["op"])))
+            parts.append(self._totals("module", lambda row: families[row["module"]]))
+        notes = format_fallbacks(self.fallbacks) + format_uncompiled(self.uncompiled)
+        return "\n\n".join(parts + notes)
+
+    def _launches(self) -> str:
+        """By the kernels' names, without the hashes that tell their variants apart."""
+        counts: Counter[str] = Counter()
+        for kernel in self.kernels:
+            counts[re.sub(r"_[0-9a-f]{6,}$", "", kernel["name"])] += kernel["launches"]
+        listed = ", ".join(f"{count} {name}" for name, count in counts.most_common(SHOWN))
+        return (listed or "none") + (", ..." if len(counts) > SHOWN else "")
+
+    def _totals(self, title: str, key: Callable[[dict[str, Any]], str]) -> str:
+        """What has ops on the CPU comes first."""
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        for row in self.modules:
+            totals[key(row)][row["place"]] += row["count"]
+        places = [place for place in PLACES if any(counts[place] for counts in totals.values())]
+        order = sorted(totals, key=lambda name: (-totals[name]["cpu"], -totals[name].total()))
+        rows = [(tables.shortened(name), *(totals[name][at] for at in places)) for name in order]
+        return tables.table(rows, (title, *places), SHOWN)
+
+
+def _merged(kernels: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel["name"], kernel["kind"]].append(kernel)
+    return [
+        {
+            "name": name,
+            "kind": kind,
+            "launches": sum(kernel["launches"] for kernel in group),
+            "modules": list(dict.fromkeys(module for k in group for module in k["modules"])),
+        }
+        for (name, kind), group in groups.items()
+    ]
 
 
 def report() -> Report:
     """All that was compiled since the last `torch.compiler.reset()`."""
     graphs = list(records)
     programs = [program for graph in graphs for program in graph.programs]
-    launches: Counter[tuple[str, str]] = Counter()
-    for kernel in (kernel for program in programs for kernel in program.kernels):
-        launches[kernel["name"], kernel["kind"]] += kernel["launches"]
-    for kernel in (k for graph in graphs for p in graph.helper_programs for k in p.kernels):
-        launches[kernel["name"], "cpu"] += kernel["launches"]
+    kernels = _merged(
+        [kernel for program in programs for kernel in program.kernels]
+        + [
+            k | {"kind": "cpu"}
+            for graph in graphs
+            for p in graph.helper_programs
+            for k in p.kernels
+        ]
+    )
+    placed = sum((graph.placed for graph in graphs), Counter())
     return Report(
         device=", ".join(dict.fromkeys(graph.device for graph in graphs)) or None,
         mode=", ".join(dict.fromkeys(graph.mode for graph in graphs)) or None,
@@ -152,12 +210,17 @@ def report() -> Report:
         builds=sum(program.origin == "built" for program in programs),
         cache_hits=sum(program.origin == "cache" for program in programs),
         ops={place: sum(graph.ops[place] for graph in graphs) for place in PLACES},
+        modules=[
+            {"module": module, "op": op, "place": place, "count": count}
+            for (module, op, place), count in placed.items()
+        ],
         fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
+        uncompiled=uncompiled(),
         taken_over=sum(graph.taken_over for graph in graphs),
         guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
         rescaled=list(dict.fromkeys(why for graph in graphs for why in graph.rescaled)),
-        kernels=[{"name": n, "kind": k, "launches": count} for (n, k), count in launches.items()],
-        tasks=launches.total(),
+        kernels=kernels,
+        tasks=sum(kernel["launches"] for kernel in kernels),
         # Programs take turns in one arena, so the largest decides.
         workspace_bytes=max((program.workspace_bytes for program in programs), default=0),
         peak_live_bytes=max((program.peak_live_bytes for program in programs), default=0),

@@ -31,7 +31,7 @@ def shortened(name: str, width: int = 50) -> str:
 
 def short_op(op: str) -> str:
     """aten.add.Tensor is "add"."""
-    return op.split(".")[1] if op.startswith("aten.") else op
+    return op.split(".")[1] if "." in op else op
 
 
 def module_families(modules: Iterable[str]) -> dict[str, str]:

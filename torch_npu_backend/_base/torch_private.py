@@ -44,6 +44,11 @@ PLACES = {
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "dynamo_config": "torch._dynamo.config",
+    "original_codes": "torch._dynamo.utils:orig_code_map",  # by the code that Dynamo made of each
+    "convert_frame": "torch._dynamo.convert_frame",
+    "compilation_metrics": "torch._dynamo.utils:get_compilation_metrics",
+    "graph_break_reasons": "torch._dynamo.utils:graph_break_reasons",
+    "guard_failures": "torch._dynamo.utils:guard_failures",
     # Exporting
     "composite_ops": "torch._export.utils:_collect_all_valid_cia_ops",
     "composite_decomposition": "torch._export.utils:_get_decomp_for_cia",

@@ -3,9 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ Recording = list[tuple[int, Callable[[], Sequence[Span]]]]
 
 recordings: list[Recording] = []  # one for each open profile
 rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
+# While a shared program runs: the origins to record, by the names of its own.
+stand_ins: ContextVar[Mapping[str, dict[str, str]] | None] = ContextVar("stand_ins", default=None)
 
 
 @contextlib.contextmanager
@@ -41,8 +43,15 @@ def rehearsal() -> Iterator[None]:
 
 
 def record(spans: Callable[[], Sequence[Span]]) -> None:
+    others = stand_ins.get()
+
+    def renamed() -> Sequence[Span]:
+        if others is None:
+            return spans()
+        return [replace(s, origins=[others[o["name"]] for o in s.origins]) for s in spans()]
+
     for recording in () if rehearsing.get() else recordings:
-        recording.append((threading.get_ident(), spans))
+        recording.append((threading.get_ident(), renamed))
 
 
 @contextlib.contextmanager

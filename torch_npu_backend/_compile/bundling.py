@@ -17,6 +17,7 @@ from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.freeze import mark_weights
+from torch_npu_backend._frontend.naming import Site, name_modules
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._run.arguments import Signature
@@ -90,6 +91,7 @@ def _variant(job: Job, fixed: Fixed, traced: Traced | str, bundle: Bundle) -> Va
 
 def _build(job: Job, traced: Traced, bundle: Bundle) -> Trace:
     job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
+    name_modules(traced.module, Site(traced.example.module, True), job.options.cpu_modules)
     steady = [at for at, (_, tensor) in traced.weights.items() if not bundle.store.is_state(tensor)]
     mark_weights(traced.module, steady, state=traced.weights.keys() - steady)
     buckets = []
@@ -98,6 +100,7 @@ def _build(job: Job, traced: Traced, bundle: Bundle) -> Trace:
         counts = division.placement.counts()
         ops = {place: counts[place] for place in PLACES}
         buckets.append(Bucket(sizes, plan, division.regions, ops, division.fallbacks))
+        job.record.placed |= division.placement.by_module()
         job.record.add_fallbacks(division.fallbacks)
     return Trace(_within_buckets(job, traced.signature), buckets)
 

@@ -31,7 +31,9 @@ g:hover path { stroke: #1f2328; stroke-width: 2 }
 def render_page(placement: Placement, record: GraphRecord) -> str:
     counts = placement.counts()
     legend = [f'<b style="color:{c}">&#9679; {counts[at]} {at}</b>' for at, c in COLOURS.items()]
-    fallbacks = [(f.op, n, f.source, f.reason) for f, n in Counter(record.fallbacks).items()]
+    fallbacks = [
+        (f.op, n, f.module, f.source, f.reason) for f, n in Counter(record.fallbacks).items()
+    ]
     programs = {program.key: program for program in (*record.programs, *record.helper_programs)}
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Compiled graph</title>',
@@ -39,12 +41,16 @@ def render_page(placement: Placement, record: GraphRecord) -> str:
         f'<p>{" &nbsp; ".join(legend)} &nbsp; <span style="color:{OTHER}">&#9679; view</span></p>',
         f'<div class="graph">{_graph(placement)}</div>',
         "<h2>Fallbacks</h2>",
-        _table(fallbacks, ("op", "count", "source", "reason")) if fallbacks else "<p>None.</p>",
+        _table(fallbacks, ("op", "count", "module", "source", "reason"))
+        if fallbacks
+        else "<p>None.</p>",
     ]
     for number, program in enumerate(programs.values()):
-        kernels = [(k["name"], k["kind"], k["launches"]) for k in program.kernels]
+        kernels = [
+            (k["name"], k["kind"], k["launches"], ", ".join(k["modules"])) for k in program.kernels
+        ]
         parts += [f"<h2>Program {number}</h2>", _plan(program)]
-        parts.append(_table(kernels, ("kernel", "kind", "launches")))
+        parts.append(_table(kernels, ("kernel", "kind", "launches", "modules")))
     if not programs and record.regions:
         parts.append("<p>Its programs are built for the sizes of each call, in the subfolders.</p>")
     return "\n".join(parts) + "\n</html>\n"

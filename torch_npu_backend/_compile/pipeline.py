@@ -95,6 +95,7 @@ def _compile(job: Job, make_division: Callable[[], Division]) -> Compiled:
     # Each count is the largest of any bucket, so that no op on the CPU goes unseen.
     record.regions = max(record.regions, division.regions)
     record.ops |= placement.counts()
+    record.placed |= placement.by_module()
     if record not in records:
         add_record(record)
     record.add_fallbacks(division.fallbacks)

@@ -5,10 +5,10 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from npu_codegen.ir.graph import Graph, origins_of
+from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
@@ -22,6 +22,7 @@ from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._compile import making, rescaling
 from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.padding import Lowered
+from torch_npu_backend._compile.sharing import Renamed
 from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
 from torch_npu_backend._devices.contract import HEADROOM, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
@@ -54,6 +55,17 @@ class Program:
     executable: Executable | None  # None in an export, which may be for a chip that is elsewhere
     example_sizes: list[int]
     graph: Graph | None = None  # only in an export, which may store the program in another form
+    first: "Program | None" = None  # if this is that one, as another region uses it
+
+    def serving(self, origins: list[Origin]) -> "Program":
+        """For an equal region. The two are one in a package."""
+        own, others = self.artifact.manifest["origins"], list(map(asdict, origins))
+        if self.executable is None or own == others:
+            return self
+        names = {mine["name"]: other for mine, other in zip(own, others, strict=True)}
+        artifact = Artifact(self.artifact.manifest | {"origins": others}, {})
+        executable = Renamed(self.executable, names)
+        return replace(self, artifact=artifact, executable=executable, first=self)
 
 
 @dataclass
@@ -83,7 +95,7 @@ class Programs:
         key = cache_key(self.device.identity(), self.options.key(), text, numbers)
         with self._locks[key]:
             if key in self._shared:
-                origin, program = "shared", self._shared[key]
+                origin, program = "shared", self._shared[key].serving(list(origins))
             else:
                 origin, artifact, is_new = self._artifact(graph, key, trial)
                 making.name_origins(artifact, list(origins))
@@ -110,6 +122,7 @@ class Programs:
 
     def forget(self, program: Program) -> None:
         """Let a program be unloaded once no region holds it."""
+        program = program.first or program
         self._shared = {key: other for key, other in self._shared.items() if other is not program}
 
     def _load(

@@ -14,7 +14,7 @@ def list_fallbacks(placement: Placement, device: DeviceInfo, allowed: bool) -> l
     fallbacks = [Fallback.of(origin_of(node), why) for node, why in placement.reasons.items()]
     # State lives in the CPU's memory, so its update is no op that the device failed to take.
     if not allowed and (refused := [f for f in fallbacks if f.reason != KEEPS_STATE]):
-        listed = "".join(f"\n  {f.op} at {f.source}: {f.reason}" for f in refused[:10])
+        listed = "".join(f"\n  {f.place()}: {f.reason}" for f in refused[:10])
         raise UnsupportedError(
             f"fallback=False, but {len(refused)} op(s) can't run on {device.name}:{listed}"
         )

@@ -31,6 +31,7 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 ROLE, NAME = "npu_role", "npu_name"  # in the meta of an input: its Role, and the user's name for it
 IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
 BY_ROWS = "npu_rows"  # in that of each op of an update that changes only some rows of an input
+MODULE, IS_LISTED = "npu_module", "npu_listed"  # an op's module, and whether cpu_modules has that
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
@@ -121,10 +122,19 @@ def origin_of(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [f for f in frames if not f[0].startswith((_TORCH_FOLDER, _QUANTIZED_LAYERS))] or frames
     source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return Origin(
-        op_name(node), source, node.name, _MODULE_NOISE.sub("", paths[-1]) if paths else ""
-    )
+    if (module := node.meta.get(MODULE)) is None:
+        module = next((plain_path(path) for _, path in reversed(module_stack(node))), "")
+    return Origin(op_name(node), source, node.name, module)
+
+
+def module_stack(node: fx.Node) -> list[tuple[str, str]]:
+    """The tracer's key and path for each module that was being called, the outermost first."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return [(key, path) for key, (path, _) in stack.items()]
+
+
+def plain_path(path: str) -> str:
+    return _MODULE_NOISE.sub("", path)
 
 
 def why_not_plain(tensor: torch.Tensor) -> str | None:

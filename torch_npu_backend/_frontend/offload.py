@@ -13,6 +13,7 @@ from torch_npu_backend._frontend.partition import Region, partition, region_of
 from torch_npu_backend._frontend.placement import (
     KEEPS_STATE,
     LISTED,
+    MODULE_LISTED,
     ON_DEVICE,
     Place,
     Placement,
@@ -63,7 +64,9 @@ def _move_preparation(placement: Placement, late: Container[fx.Node]) -> None:
     """
     places = placement.places
     refused = (
-        node for node, reason in placement.reasons.items() if reason not in (LISTED, KEEPS_STATE)
+        node
+        for node, reason in placement.reasons.items()
+        if reason not in (LISTED, MODULE_LISTED, KEEPS_STATE)
     )
     early = {node for node in refused if node not in late and not mutates(node)}
     for node in reversed(places):

@@ -1,7 +1,7 @@
 """Decides where each ATen node runs, by trying to lower it alone."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -16,6 +16,7 @@ from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import VIEWS, graph_input
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.report import PLACES
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
@@ -28,6 +29,7 @@ from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, sym
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
 MOST_COORDINATES = 4  # of a position
 LISTED = "it is listed in cpu_ops"
+MODULE_LISTED = "its module is listed in cpu_modules"
 KEEPS_STATE = "it updates state, whose digits float16 would lose"
 
 
@@ -66,14 +68,21 @@ class Placement:
         return lowering, lowering.add(node)
 
     def counts(self) -> Counter[str]:
-        """Ops by place. Control flow on the device counts as the ops inside it."""
-        counts: Counter[str] = Counter()
+        """Ops by place."""
+        return Counter(str(place) for _, place in self._ops())
+
+    def by_module(self) -> Counter[tuple[str, str, str]]:
+        """The ops that compute, by module, op and place."""
+        computing = ((nodes.origin_of(node), at) for node, at in self._ops() if at in PLACES)
+        return Counter((origin.module, origin.op, str(place)) for origin, place in computing)
+
+    def _ops(self) -> Iterator[tuple[fx.Node, Place]]:
+        """Control flow on the device counts as the ops inside it."""
         for node, place in self.places.items():
             if place in ON_DEVICE and node in self.subgraphs:
-                counts = sum((inner.counts() for inner in self.subgraphs[node]), counts)
+                yield from (pair for inner in self.subgraphs[node] for pair in inner._ops())
             elif not is_item(node):
-                counts[str(place)] += 1
-        return counts
+                yield node, place
 
     def late(self) -> set[fx.Node]:
         """The heavy ops, and all that they lead to."""
@@ -121,6 +130,8 @@ def place(
             reason = refusal or reason
             if any(map(options.keeps_on_cpu, (nodes.op_name(node), nodes.called_as(node)))):
                 reason = LISTED
+            elif node.meta.get(nodes.IS_LISTED):
+                reason = MODULE_LISTED
         if reason:
             raise Unsupported(reason)
         if nodes.is_control(node):

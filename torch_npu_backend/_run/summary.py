@@ -1,12 +1,12 @@
 """What a package holds, read without loading any of its code."""
 
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
+from torch_npu_backend._base.report import Fallback, format_fallbacks
 from torch_npu_backend._run import files
 from torch_npu_backend._run.arguments import Input
 from torch_npu_backend._run.expressions import Expr, Json, format_size
@@ -94,16 +94,14 @@ def format_summary(summary: Json) -> str:
         for entry in method["inputs"]
     ]
     programs = [(p["device"], p["tasks"], f"{p['bytes']:,}") for p in summary["programs"]]
-    left = Counter((f["op"], f["source"], f["reason"]) for f in summary["fallbacks"])
-    fallbacks = [(op, count, source, reason) for (op, source, reason), count in left.items()]
     tables: list[tuple[list[Any], tuple[str, ...]]] = [
         (methods, ("method", "outputs", "dynamic sizes")),
         (inputs, ("method", "input", "type")),
         (programs, ("program for", "tasks", "bytes")),
-        (fallbacks, ("on the CPU", "count", "source", "reason")),
     ]
     shown = (tabulate(rows, headers) for rows, headers in tables if rows)
-    return "\n\n".join([tabulate(facts, tablefmt="plain"), *shown])
+    left = format_fallbacks([Fallback(**fallback) for fallback in summary["fallbacks"]])
+    return "\n\n".join([tabulate(facts, tablefmt="plain"), *shown, *left])
 
 
 def _format_range(symbol: tuple[str, Json]) -> str:

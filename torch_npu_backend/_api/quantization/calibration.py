@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch_npu_backend._api.quantization.flow import RELU, watch
 from torch_npu_backend._api.quantization.layers import (
     CONVOLUTIONS,
     Activations,
-    QuantizedLayer,
     Range,
 )
 from torch_npu_backend._api.quantization.scales import MASKED, Observer
+from torch_npu_backend._api.state import keeping_state
 from torch_npu_backend._base.errors import OptionError
 from torch_npu_backend._base.torch_private import pytree
 
@@ -35,29 +35,6 @@ class Example:
 def _copies(values: Any) -> dict[int, Any]:
     """`deepcopy` refuses a tensor that has a gradient's history."""
     return {id(x): x.detach().clone() for x in pytree.tree_leaves(values) if isinstance(x, Tensor)}
-
-
-@contextlib.contextmanager
-def keeping_state(model: nn.Module) -> Iterator[None]:
-    """Undoes what running `model` does to its buffers, and to the attributes that go with them."""
-    modules = list(model.modules())
-    tables: list[dict[str, Any]] = [t for m in modules for t in (vars(m), m._buffers)]
-    bindings = [dict(table) for table in tables]
-    integers = {m.weight_integers for m in modules if isinstance(m, QuantizedLayer)}
-    contents = {
-        buffer: buffer.clone()
-        for buffer in model.buffers()
-        if type(buffer) is Tensor and buffer.layout == torch.strided and buffer not in integers
-    }
-    try:
-        yield
-    finally:
-        for table, bound in zip(tables, bindings, strict=True):
-            table.clear()
-            table.update(bound)
-        for buffer, before in contents.items():
-            if not torch.equal(buffer, before):
-                buffer.resize_as_(before).copy_(before)
 
 
 def input_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

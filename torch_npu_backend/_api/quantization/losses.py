@@ -10,8 +10,9 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from torch_npu_backend._api.quantization.calibration import Example, input_of, keeping_state
+from torch_npu_backend._api.quantization.calibration import Example, input_of
 from torch_npu_backend._api.quantization.layers import QuantizedLayer, RoundingLayer
+from torch_npu_backend._api.state import keeping_state
 
 SHOWN = 10
 

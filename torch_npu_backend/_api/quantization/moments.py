@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_npu_backend._api.quantization.calibration import Example, keeping_state
+from torch_npu_backend._api.quantization.calibration import Example
 from torch_npu_backend._api.quantization.scales import MASKED
+from torch_npu_backend._api.state import keeping_state
 from torch_npu_backend._base.errors import OptionError
 
 # Memory grows with the square of this. Wider inputs are cut into spans that count as unrelated.

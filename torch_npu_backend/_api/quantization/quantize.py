@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_npu_backend._api.quantization import scales
-from torch_npu_backend._api.quantization.calibration import calibrate, keeping_state, read_examples
+from torch_npu_backend._api.quantization.calibration import calibrate, read_examples
 from torch_npu_backend._api.quantization.folding import accept_folded_states, find_folds, fold
 from torch_npu_backend._api.quantization.four_bits import round_to_four_bits
 from torch_npu_backend._api.quantization.layers import (
@@ -22,6 +22,7 @@ from torch_npu_backend._api.quantization.layers import (
     weight_name,
 )
 from torch_npu_backend._api.quantization.selection import exempted, warn_of
+from torch_npu_backend._api.state import keeping_state
 from torch_npu_backend._base.errors import OptionError, UnsupportedError
 from torch_npu_backend._base.options import one_of
 

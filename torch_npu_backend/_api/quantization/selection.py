@@ -1,36 +1,25 @@
 """Which layers of a model are quantized, and what the user is told of the others."""
 
 import os
-import re
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from torch_npu_backend._base.errors import OptionError
-from torch_npu_backend._base.options import nearest
+from torch_npu_backend._base.patterns import modules_matching
 
 
 def exempted(model: nn.Module, exempt: Iterable[str] | str | None) -> set[nn.Module]:
     """The modules that `exempt` names or matches, and all inside them."""
     if not isinstance(exempt, Iterable | None):
         raise OptionError(f"exempt must be a list of names, not {type(exempt).__name__}")
-    modules = dict(model.named_modules(remove_duplicate=False))
     found: set[nn.Module] = set()
     for given in exempt.replace(",", " ").split() if isinstance(exempt, str) else exempt or ():
         if not isinstance(given, str):
             raise OptionError(f"exempt takes the names of layers, not {type(given).__name__}")
-        # People copy names from code too: layers[3] is layers.3.
-        pattern = re.sub(r"\[(\d+)\]", r".\1", given.strip()).strip(".")
-        names = [name for name in modules if fnmatchcase(name, pattern)]
-        names = names or [name for name in modules if fnmatchcase(name.lower(), pattern.lower())]
-        if not names:
-            ends = [name for name in modules if name.endswith(f".{pattern}")]
-            hint = f"*.{pattern}" if ends else nearest(pattern, list(modules))
-            raise OptionError(f"the model has no layer {given!r} to exempt: did you mean {hint!r}?")
-        found.update(inner for name in names for inner in modules[name].modules())
+        found |= modules_matching(model, given, "to exempt")
     return found
 
 

@@ -81,6 +81,7 @@ def write_model(
     dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
     rendered = render(legal.graph, model, _narrow, guarded)
     dump.write("model.onnx.txt", lambda: _as_text(model))
+    dump.copy(model, rendered.constants)
     names = [port.name for port in rendered.results]
     added = names[len(graph.outputs) : len(legal.graph.outputs)]
     return {

@@ -22,6 +22,7 @@ from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.finish import SHARED, Finisher
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
 from torch_npu_backend._devices.hexagon.session import Session
+from torch_npu_backend._devices.hexagon.timing import OpTimer
 
 
 class HexagonDevice(Device):
@@ -110,8 +111,10 @@ class HexagonDevice(Device):
 
     def load(self, artifact: Artifact) -> HexagonExecutable:
         if not (shared := artifact.manifest.get(SHARED)):
-            run = Session(artifact.files, self._provider).run
-            return HexagonExecutable(artifact, run, self._info.mode)
+            own, mode = Session(artifact.files, self._provider), self._info.mode
+            # The emulator counts cycles too, but they only follow this CPU's time.
+            timer = OpTimer(own, artifact.manifest) if mode == "hardware" else None
+            return HexagonExecutable(artifact, own.run, mode, timer)
         with self._sharing:
             if not (session := self._shared.get(shared["key"])):
                 session = Session(artifact.files, self._provider, shared["count"])

@@ -14,6 +14,7 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._devices.contract import MAY_RESCALE, Declined, Fault, declining
 from torch_npu_backend._devices.hexagon.boundary import Input, extremes
 from torch_npu_backend._devices.hexagon.state import bring_up_to_date, write_rows
+from torch_npu_backend._devices.hexagon.timing import OpTimer
 from torch_npu_backend._devices.mirrors import Mirror, mark_current_after_writes, mirrors_of
 from torch_npu_backend._devices.rows import RowWriter
 
@@ -22,7 +23,9 @@ Run = Callable[[Sequence[str], Mapping[str, np.ndarray]], list[np.ndarray]]
 
 
 class HexagonExecutable:
-    def __init__(self, artifact: Artifact, run: Run, mode: str) -> None:
+    def __init__(
+        self, artifact: Artifact, run: Run, mode: str, timer: OpTimer | None = None
+    ) -> None:
         manifest = artifact.manifest
         self._run, self._origins = run, manifest["origins"]
         self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
@@ -34,6 +37,7 @@ class HexagonExecutable:
         self._watched = manifest["watched"]
         self._watch = [RangeCheck(**check) for check in manifest["watch"]]
         self._may_rescale = manifest.get(MAY_RESCALE, False)
+        self._timer = timer
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode
         )
@@ -50,8 +54,7 @@ class HexagonExecutable:
             # A program that only writes to a tensor keeps up the copy that another has made.
             mirrors = {at: m for at, m in mirrors.items() if self._inputs[at] or m.is_current}
             feeds, measured = self._feeds(inputs, mirrors, watched)
-        with self._span():
-            arrays = iter(self._run(self._results + self._measurements + self._index_flags, feeds))
+        arrays = iter(self._launch(self._results + self._measurements + self._index_flags, feeds))
         results = [torch.from_numpy(next(arrays)) for _ in self._results]
         inner = [end for _ in self._measurements for end in next(arrays).tolist()]
         returned, whole = self._writer.allocate(), [inputs[at] for at in self._writer.whole]
@@ -66,6 +69,12 @@ class HexagonExecutable:
             write_rows(self._writer.rows(inputs, returned), inputs, mirrors)
             _fill(whole, results[fresh:])
             mark_current_after_writes(mirrors, inputs, self._updates)
+
+    def _launch(self, names: Sequence[str], feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        if self._timer and (arrays := self._timer.run(names, feeds)) is not None:
+            return arrays
+        with self._span():
+            return self._run(names, feeds)
 
     def _feeds(
         self, inputs: Sequence[torch.Tensor], mirrors: Mapping[int, Mirror], watched: bool

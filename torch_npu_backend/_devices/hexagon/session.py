@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,7 +31,9 @@ _sessions: "list[weakref.ref[Session]]" = []
 
 
 class Session:
-    def __init__(self, files: Mapping[str, Data], provider: Provider, count: int = 1) -> None:
+    def __init__(
+        self, files: Mapping[str, Data | BinaryIO], provider: Provider, count: int = 1
+    ) -> None:
         """`count` programs that were compiled together are loaded and unloaded as one."""
         self._provider, self._count = provider, count
         self._files: dict[str, Data | BinaryIO] = dict(files)
@@ -54,6 +57,11 @@ class Session:
                 self._loaded = None  # after the NPU has restarted, only a new session works
                 cause = str(error)
         raise self._give_up(f"the NPU can't run its program ({cause})")
+
+    def copy_with(self, settings: Mapping[str, str]) -> "Session":
+        """The same program, loaded again with more of the provider's settings."""
+        provider = replace(self._provider, settings={**self._provider.settings, **settings})
+        return Session(self._files, provider, self._count)
 
     def _obtain(self) -> list[Any]:
         if loading.is_forked():

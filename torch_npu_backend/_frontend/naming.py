@@ -1,0 +1,168 @@
+"""Gives each op the name that its module has in `named_modules()`, and applies `cpu_modules`.
+
+Dynamo names a module by the way to it from a local variable, and after a graph break that variable
+is some layer, not the model. The stack of the running call tells which.
+"""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import fx, nn
+
+from torch_npu_backend._base import torch_private
+from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.patterns import matching, modules_matching
+from torch_npu_backend._frontend.modules import unwrapped
+from torch_npu_backend._frontend.nodes import IS_LISTED, MODULE, module_stack, plain_path
+
+PURPOSE = "for cpu_modules"
+_START = re.compile(r"[LG]\['(\w+)'\]")
+_names: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakKeyDictionary[nn.Module, str]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in a model a graph is called. Layers of one class share their graphs."""
+
+    model: nn.Module | None = None  # the outermost that the compiled call has entered
+    is_whole: bool = False  # whether that is what was compiled, and not part of a plain function
+    owner: str = ""  # the module whose call is running
+    variables: dict[str, nn.Module] = field(default_factory=dict)  # the local ones that are modules
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.owner, *(_name_in(self.model, module) for module in self.variables.values())
+
+
+def call_site() -> Site:
+    """Of the graph that Dynamo's code is calling on this thread."""
+    callers: list[nn.Module] = []  # the innermost first
+    compiled: list[nn.Module] = []
+    variables: dict[str, nn.Module] | None = None
+    for frame in _frames():
+        code = frame.f_code
+        if code is nn.Module._call_impl.__code__:
+            callers.append(frame.f_locals["self"])
+        elif variables is None and code in torch_private.original_codes:
+            variables = {k: v for k, v in frame.f_locals.items() if isinstance(v, nn.Module)}
+        elif code.co_name == "compile_wrapper" and frame.f_globals is vars(
+            torch_private.eval_frame
+        ):
+            compiled = _compiled_module(frame.f_locals)
+            break
+    model = next(reversed(callers + compiled), None)
+    owners = (_name_in(model, caller) for caller in callers)
+    owner = next((name for name in owners if name is not None), "")
+    return Site(model, bool(compiled), owner, variables or {})
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _compiled_module(wrapper: dict[str, Any]) -> list[nn.Module]:
+    """The module that was given to `torch.compile`, or whose method was."""
+    functions: list[Any] = [wrapper.get("fn")]
+    args = wrapper.get("args", ())
+    while not isinstance(functions[-1], nn.Module) and hasattr(functions[-1], "__wrapped__"):
+        functions.append(functions[-1].__wrapped__)
+    found = [x for function in functions for x in (function, getattr(function, "__self__", None))]
+    if args and hasattr(type(args[0]), getattr(functions[-1], "__name__", "")):
+        found.append(args[0])  # the method was decorated
+    modules: list[Any] = [unwrapped(x) for x in found if isinstance(x, nn.Module)]
+    return modules[:1]
+
+
+def _name_in(model: nn.Module | None, module: nn.Module | None) -> str | None:
+    if model is None or module is None:
+        return None
+    if module not in _names.get(model, ()):
+        _names[model] = weakref.WeakKeyDictionary({m: name for name, m in model.named_modules()})
+    return _names[model].get(module)
+
+
+def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) -> None:
+    """Notes each op's module, and whether `cpu_modules` lists it."""
+    modules = (
+        dict(site.model.named_modules(remove_duplicate=False)) if site.model is not None else {}
+    )
+    by_id = {str(id(module)): name for name, module in reversed(modules.items())}
+
+    def name_of(key: str, path: str) -> str:
+        start = _START.match(path)
+        prefix = _name_in(site.model, site.variables.get(start[1])) if start else None
+        if start and prefix is not None:
+            name = f"{prefix}.{plain_path(path[start.end() :]).lstrip('.')}".strip(".")
+            if name in modules:
+                return name
+        # A path through a list or a slice is no name. Dynamo's key is then the module's id.
+        return by_id.get(key.partition("@")[0], plain_path(path))
+
+    nodes = _all_nodes(graph)
+    entries = {entry for node in nodes for entry in module_stack(node)}
+    names = {entry: name_of(*entry) for entry in entries}
+    listed = _listed(site, modules, {site.owner, *names.values()}, cpu_modules)
+    for node in nodes:
+        stack = [site.owner, *(names[entry] for entry in module_stack(node))]
+        node.meta[MODULE] = stack[-1]
+        node.meta[IS_LISTED] = not listed.isdisjoint(stack)
+
+
+def name_as_in(backward: fx.GraphModule, forward: fx.GraphModule) -> None:
+    named = {tuple(module_stack(node)): node.meta for node in _all_nodes(forward)}
+    for node in _all_nodes(backward):
+        meta = named.get(tuple(module_stack(node)), {})
+        node.meta.update({key: meta[key] for key in (MODULE, IS_LISTED) if key in meta})
+
+
+def _all_nodes(graph: fx.GraphModule) -> list[fx.Node]:
+    inner = (module for module in graph.modules() if isinstance(module, fx.GraphModule))
+    return [node for module in inner for node in module.graph.nodes]
+
+
+def _listed(
+    site: Site, modules: dict[str, nn.Module], used: set[str], patterns: Sequence[str]
+) -> set[str]:
+    listed: set[str] = set()
+    for pattern in patterns:
+        if site.is_whole:
+            assert site.model is not None
+            found = modules_matching(site.model, pattern, PURPOSE)
+            listed |= {name for name, module in modules.items() if module in found}
+        elif hits := {name for name in used if matching(_spellings(name), pattern)}:
+            listed |= hits
+        elif not matching(modules, pattern):
+            warn_once(
+                f"cpu_modules {pattern}",
+                f"cpu_modules has {pattern!r}, which matches no module in one of the compiled "
+                "function's graphs. Compile the module itself to have its names checked",
+            )
+    return listed
+
+
+def _spellings(name: str) -> list[str]:
+    """The names of a module and of those around it. In a plain function they start with that of a
+    variable, which a pattern may leave out."""
+    parts = name.split(".")
+    return [".".join(parts[at:end]) for at in (0, 1) for end in range(at + 1, len(parts) + 1)]
+
+
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """With nodes of its own, in its subgraphs too, and the same tensors."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = fx.GraphModule(module, graph)
+    for name, child in copy.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(copy, name, copy_of(child))
+    return copy
