@@ -6,18 +6,11 @@ import torch
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.formats.cpp import braces, float_literal, integer_literal
+from torch_npu_backend._devices.driver import TYPE_CODES
 from torch_npu_backend._run.arguments import Signature
 from torch_npu_backend._run.expressions import FLOAT_FUNCTIONS, Call, Expr, Ref, function_name
 
 MAX_RANK = 12  # as in native/npu.h
-TYPE_CODES = {
-    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), "NPU_INT"),
-    **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32, torch.uint64), "NPU_UINT"),
-    **dict.fromkeys((torch.float16, torch.float32, torch.float64), "NPU_FLOAT"),
-    **dict.fromkeys((torch.complex64, torch.complex128), "NPU_COMPLEX"),
-    torch.bfloat16: "NPU_BFLOAT",
-    torch.bool: "NPU_BOOL",
-}
 # Those of native/number.h.
 FUNCTIONS = {
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "min", "max"),
@@ -32,7 +25,7 @@ Names = Mapping[str, str]  # the C++ for each of a plan's numbers
 def type_code(dtype: torch.dtype) -> str:
     if dtype not in TYPE_CODES:
         raise Unsupported(f"the C interface has no {dtype}")
-    return braces(TYPE_CODES[dtype], 8 * dtype.itemsize, 1)
+    return braces(f"NPU_{TYPE_CODES[dtype].name}", 8 * dtype.itemsize, 1)
 
 
 def number_code(expr: Expr, names: Names) -> str:

@@ -4,9 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from torch_npu_backend._devices.driver import TYPE_CODES
+
 Tensors = Sequence[torch.Tensor]
+NO_ROWS: Mapping[str, Any] = {"writes": [], "outputs": []}
+NUMBERS, RETURNED, INPUT, UPDATED_INPUT = range(4)  # the kinds of operand, as in native/rows.h
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Rows:
 
 class RowWriter:
     def __init__(self, manifest: Mapping[str, Any]) -> None:
-        described = manifest.get("rows", {"writes": [], "outputs": []})
+        described = manifest.get("rows", NO_ROWS)
         self._writes, self._outputs = described["writes"], described["outputs"]
         self._updated = set(manifest["updates"])
         self.targets = {write["target"]["input"] for write in self._writes}
@@ -70,6 +75,37 @@ class RowWriter:
             index = (*[slice(None)] * write["axis"], *indices, ...)
             found.append(Rows(write["target"], index, operand(write["values"])))
         return found
+
+
+def rows_table(manifest: Mapping[str, Any]) -> list[int]:
+    """A program's updates by rows, as the int64s that `RowWriter` of native/rows.h reads."""
+
+    def sizes(items: Sequence[int]) -> list[int]:
+        return [len(items), *items]
+
+    def view(found: Mapping[str, Any]) -> list[int]:
+        return [found["input"], *sizes(found["shape"]), *sizes(found["strides"]), found["offset"]]
+
+    def operand(source: Mapping[str, Any]) -> list[int]:
+        if "numbers" in source:
+            numbers = np.array(source["numbers"], np.int64)
+            return [NUMBERS, *sizes(numbers.shape), *numbers.reshape(-1).tolist()]
+        if "output" in source:
+            return [RETURNED, source["output"]]
+        is_updated = source["view"]["input"] in manifest["updates"]
+        return [UPDATED_INPUT if is_updated else INPUT, *view(source["view"])]
+
+    described = manifest.get("rows", NO_ROWS)
+    table = [len(described["outputs"])]
+    for output in described["outputs"]:
+        dtype = getattr(torch, output["dtype"])
+        table += [TYPE_CODES[dtype].value, 8 * dtype.itemsize, *sizes(output["shape"])]
+    table.append(len(described["writes"]))
+    for write in described["writes"]:
+        table += [*view(write["target"]), write["axis"], *sizes(write["grid"])]
+        table.append(len(write["indices"]))
+        table += [n for source in (*write["indices"], write["values"]) for n in operand(source)]
+    return table
 
 
 def _view(tensor: torch.Tensor, view: Mapping[str, Any]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 #include "instance.cpp"
 #include "launch.cpp"
 #include "replay.cpp"
+#include "rows.cpp"
 #include "run.cpp"
 #include "tensor.cpp"
 #include "threads.cpp"
