@@ -79,6 +79,17 @@ def test_names_hold_however_the_model_is_compiled(how):
     assert on_cpu() == [name]
 
 
+def test_a_module_from_outside_the_model_counts_as_its_caller():
+    outside = nn.Tanh()
+
+    class Calling(nn.Module):
+        def forward(self, x):
+            return outside(x)
+
+    compiled(nn.Sequential(Calling()), cpu_modules="0")(X)
+    assert on_cpu() == ["0"]
+
+
 def test_cpu_modules_in_an_export(tmp_path):
     model = Model()
     path = npu.export(model, (X,), tmp_path / "m.npu", options={"cpu_modules": ["layers.1.up"]})

@@ -98,22 +98,24 @@ def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) 
     )
     by_id = {str(id(module)): name for name, module in reversed(modules.items())}
 
-    def name_of(key: str, path: str) -> str:
+    def name_of(key: str, path: str) -> str | None:
+        """None for a module that is no part of the model, whose ops count as its caller's."""
         start = _START.match(path)
         prefix = _name_in(site.model, site.variables.get(start[1])) if start else None
         if start and prefix is not None:
             name = f"{prefix}.{plain_path(path[start.end() :]).lstrip('.')}".strip(".")
             if name in modules:
                 return name
+        is_foreign = _START.search(path) and (site.is_whole or "__" in path)  # as in __closure__
         # A path through a list or a slice is no name. Dynamo's key is then the module's id.
-        return by_id.get(key.partition("@")[0], plain_path(path))
+        return by_id.get(key.partition("@")[0], None if is_foreign else plain_path(path))
 
     nodes = _all_nodes(graph)
     entries = {entry for node in nodes for entry in module_stack(node)}
-    names = {entry: name_of(*entry) for entry in entries}
+    names = {entry: name for entry in entries if (name := name_of(*entry)) is not None}
     listed = _listed(site, modules, {site.owner, *names.values()}, cpu_modules)
     for node in nodes:
-        stack = [site.owner, *(names[entry] for entry in module_stack(node))]
+        stack = [site.owner, *(names[entry] for entry in module_stack(node) if entry in names)]
         node.meta[MODULE] = stack[-1]
         node.meta[IS_LISTED] = not listed.isdisjoint(stack)
 
