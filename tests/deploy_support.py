@@ -63,6 +63,8 @@ Options = struct(
     weights_bytes=c_size_t,
     threads=c_int32,
     rest=c_void_p * 5,
+    cache_folder=c_char_p,
+    soc=c_char_p,
 )
 Call = CFUNCTYPE(c_int, c_void_p, c_char_p, c_void_p, c_int32, c_void_p, c_int32)
 Api = struct(
@@ -95,12 +97,12 @@ def tensors(values):
 
 
 class Deployed:
-    def __init__(self, library, name, weights, threads=2):
+    def __init__(self, library, name, weights, threads=2, **more):
         entry = getattr(ctypes.CDLL(str(library)), f"npu_{name}_api")
         entry.restype = POINTER(Api)
         self.api, self.handle = entry(1).contents, c_void_p()
         self.methods = {m.name.decode(): m for m in self.api.methods[: self.api.method_count]}
-        options = Options(ctypes.sizeof(Options), bytes(weights), threads=threads)
+        options = Options(ctypes.sizeof(Options), bytes(weights), threads=threads, **more)
         self.check(self.api.open(ctypes.byref(options), ctypes.byref(self.handle)))
 
     def __enter__(self):

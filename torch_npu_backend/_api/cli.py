@@ -67,7 +67,8 @@ def deploy(arguments: argparse.Namespace) -> Outcome:
     from torch_npu_backend._deploy import project  # no other command needs it
 
     folder = arguments.folder.expanduser()
-    name = project.deploy(arguments.package.expanduser(), folder, arguments.name)
+    libraries = arguments.libraries and arguments.libraries.expanduser()
+    name = project.deploy(arguments.package.expanduser(), folder, arguments.name, libraries)
     data = {"path": str(folder), "name": name, "target": f"npu::{name}"}
     build = shlex.join(["cmake", "-S", str(folder), "-B", "build"])
     return Outcome(data, f"wrote {folder}. To build it: {build} && cmake --build build --parallel")
@@ -130,6 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     write.add_argument("package", type=Path, metavar="PACKAGE")
     write.add_argument("folder", type=Path, metavar="FOLDER")
     write.add_argument("--name", help="of the library and its function; by default, the package's")
+    write.add_argument(
+        "--libraries", type=Path, metavar="FOLDER", help="has the vendor's libraries for the target"
+    )
     cache = add(commands, "cache", "show or empty the cache", None).add_subparsers(required=True)
     for command in (
         add(cache, "info", "show the cache's folder and size", cache_info),

@@ -1,9 +1,11 @@
 """What a deployed model does around a program of any device: pad its tensors, and try it."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from npu_codegen.formats.cpp import Tables, braces, float_literal, integer_literal
+from npu_codegen.formats.cpp import Tables, braces, float_literal, integer_literal, string_literal
 from torch_npu_backend._deploy.values import require_rank, type_code
 from torch_npu_backend._run.manifest import from_json
 from torch_npu_backend._run.padding import Padding
@@ -16,7 +18,8 @@ def program_row(tables: Tables, device: int, number: int, manifest: Mapping[str,
     if "padding" in manifest:
         padding = _padding(tables, from_json(Padding, manifest["padding"]))
     if "replay" in manifest:
-        replay = _replay(tables, from_json(Replay, manifest["replay"]))
+        digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+        replay = _replay(tables, from_json(Replay, manifest["replay"]), f"trial-{digest[:32]}")
     return braces(device, number, tables.add("int", manifest["updates"]), padding, replay)
 
 
@@ -39,7 +42,7 @@ def _padding(tables: Tables, padding: Padding) -> str:
     return tables.add("Padding", [row])
 
 
-def _replay(tables: Tables, replay: Replay) -> str:
+def _replay(tables: Tables, replay: Replay, key: str) -> str:
     inputs = (
         braces(
             *map(float_literal, (noise.low, noise.high)),
@@ -61,5 +64,6 @@ def _replay(tables: Tables, replay: Replay) -> str:
         tables.add("Replay::Answer", answers),
         float_literal(replay.tolerance.share),
         replay.tolerance.tips,
+        string_literal(key),
     )
     return tables.add("Replay", [row])

@@ -23,15 +23,18 @@ from torch_npu_backend._run.plan import Aten, Launch
 NAME = re.compile(r"[A-Za-z0-9]+(_[A-Za-z0-9]+)*")
 
 
-def deploy(package: Path, folder: Path, name: str | None = None) -> str:
-    """Returns the name that the library and its function have."""
+def deploy(
+    package: Path, folder: Path, name: str | None = None, libraries: Path | None = None
+) -> str:
+    """Returns the name that the library and its function have. `libraries` is a folder that has
+    the vendor's, in place of those that are installed."""
     if name is not None and not NAME.fullmatch(name):
         raise OptionError(f"bad name {name!r}: use letters and digits, with single _ between them")
     name = name or _name_from(package.stem)
     with files.reading(package):
         contents = files.read(package)
     try:
-        project = _project(contents, name)
+        project = _project(contents, name, libraries)
     except Unsupported as unsupported:
         raise UnsupportedError(f"can't deploy {package}: {unsupported}") from None
     try:  # a project holds all that its package does, so it is no less private
@@ -46,7 +49,7 @@ def _name_from(stem: str) -> str:
     return "_".join(re.findall(r"[A-Za-z0-9]+", unaccented))[:64].rstrip("_") or "model"
 
 
-def _project(contents: files.Contents, name: str) -> Files:
+def _project(contents: files.Contents, name: str, libraries: Path | None) -> Files:
     manifest = contents.manifest
     if contents.format != FORMAT:
         raise Unsupported(
@@ -60,16 +63,24 @@ def _project(contents: files.Contents, name: str) -> Files:
         plan.steps[:] = list(with_plain_views(plan.steps))
     _require_no_pytorch(contents, devices)
     deployments = {device: _deployment(contents, device, devices[device], name) for device in names}
+    copied = {
+        f"{d}/{p}": data for d in names for p, data in devices[d].libraries(libraries).items()
+    }
+    if libraries and not copied:
+        raise Unsupported("it takes no vendor's libraries along, so leave out --libraries")
     model, weights = render_model(contents, deployments, name)
     example, runtime = render_example(manifest.methods[FORWARD], name), runtime_files()
     interface = runtime["runtime/npu.h"].decode()
     written = {
         "CMakeLists.txt": filled("CMakeLists.txt", name=name, devices=" ".join(devices)),
-        "README.md": render_readme(manifest, name, example),
+        "README.md": render_readme(
+            manifest, name, example, (d.notes for d in deployments.values())
+        ),
         "example.cpp": example,
         f"include/npu_{name}.h": filled("model.h", name=name, interface=interface),
         "model.cpp": model,
         **runtime,
+        **copied,
         **{f"{d}/{path}": data for d in names for path, data in deployments[d].files.items()},
     }
     if outside := [path for path in written if not is_inside(path)]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from npu_codegen.formats.cpp import braces, string_literal
 from torch_npu_backend._deploy.ports import Port, input_ports, output_ports
@@ -16,7 +16,7 @@ from torch_npu_backend._run.manifest import FORWARD, Manifest, Method
 MOST_TRIED = 4096  # sets of sizes, for one that meets the model's conditions
 
 
-def render_readme(manifest: Manifest, name: str, example: bytes) -> bytes:
+def render_readme(manifest: Manifest, name: str, example: bytes, notes: Iterable[str]) -> bytes:
     count = len(input_ports(manifest.methods[FORWARD].general.signature))
     sections = ("\n".join(_section(*each)) for each in manifest.methods.items())
     return filled(
@@ -25,6 +25,7 @@ def render_readme(manifest: Manifest, name: str, example: bytes) -> bytes:
         device=_code(manifest.device),
         files="".join(f" input{at}.npy" for at in range(count)),
         methods="\n\n".join(sections),
+        notes="".join(f"\n{section}" for section in notes if section),
         example=example.decode(),
     )
 

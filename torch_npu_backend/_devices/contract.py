@@ -103,6 +103,7 @@ class Deployment:
     # `${NPU_LIBRARY}`, and they define `npu::Linked npu::link_NAME()`.
     files: Mapping[str, Data]
     blobs: Sequence[Data] = ()  # they go in the weight file, and reach the driver mapped
+    notes: str = ""  # a section of the project's README
 
 
 class Executable(Protocol):
@@ -190,6 +191,11 @@ class Device(ABC):
         """For all its programs of a package, which the driver numbers in this order; or None if it
         has no driver in C++. `name` is the model's. It may raise `Unsupported`."""
         return None
+
+    def libraries(self, folder: Path | None) -> Mapping[str, Data]:
+        """The vendor's files that a deployed project takes along, by path as in `Deployment`. They
+        come from `folder`, or else from this machine. It may raise `Unsupported`."""
+        return {}
 
     def needing_pytorch(self, artifact: Artifact) -> list[Origin]:
         """The ops for which a program calls PyTorch, so that it can't be deployed."""

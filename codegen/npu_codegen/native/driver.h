@@ -1,4 +1,4 @@
-// What a device gives to whoever runs a plan: its programs, behind five C functions.
+// What a device gives to whoever runs a plan: its programs, behind a few C functions.
 #pragma once
 
 #include "npu.h"
@@ -27,6 +27,7 @@ struct NpuSetup {
   void* (*allocate)(void* allocator, size_t bytes, size_t alignment);
   void (*release)(void* allocator, void* memory, size_t bytes);
   void* allocator;
+  const char *cache_folder, *soc;  // as in NpuOptions, for a deployed model. Each may be null
 };
 
 // What a driver may assume of a tensor that is at the same address as in an earlier launch.
@@ -62,5 +63,10 @@ struct NpuDriver {
   // Something else has written to this part of the state. It may be null.
   void (*written)(void* device, const void* start, int64_t bytes);
   void (*close)(void* device);
+  // A deployed model calls it before a program's first launch, and before that call changes any
+  // state. It may load the program. If it sets `identity`, to all about the chip and the tools that
+  // a trial's verdict depends on, the verdict is cached. It may be null.
+  NpuStatus (*prepare)(void* device, int64_t program, const char** identity,
+                       NpuProblem* problem) = nullptr;
 };
 }

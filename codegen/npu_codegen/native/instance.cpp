@@ -51,7 +51,7 @@ void WeightFile::open(const NpuOptions& options) {
 WeightFile::~WeightFile() { os::unmap_file(mapped_); }
 
 Instance::Instance(const NpuOptions& options)
-    : devices(kPackage.devices.size), has_passed(kPackage.programs.size) {
+    : devices(kPackage.devices.size), is_ready(kPackage.programs.size) {
   file.open(options);
   setup.folder = file.folder();
   setup.page_out = file.is_mapped() ? os::page_out : nullptr;
@@ -61,6 +61,11 @@ Instance::Instance(const NpuOptions& options)
     setup.allocate = options.allocate;
     setup.release = options.release;
     setup.allocator = options.allocator;
+  }
+  if (options.soc && *options.soc) setup.soc = (soc = options.soc).c_str();
+  if (options.cache_folder && *options.cache_folder) {
+    cache_folder = os::make_folder(options.cache_folder);
+    setup.cache_folder = cache_folder.c_str();
   }
   threads.start(options);
   for (const Extent& exported : kPackage.state) {

@@ -44,12 +44,13 @@ struct Instance {
   // Tells every device but `writer` of a write to the state.
   void note_write(const void* start, i64 bytes, const OpenDevice* writer = nullptr);
 
+  std::string cache_folder, soc;
   NpuSetup setup = {};
   WeightFile file;
   Threads threads;
   std::vector<Memory> state;
   std::vector<OpenDevice> devices;
-  std::vector<bool> has_passed;  // whether each program has passed its trial here
+  std::vector<bool> is_ready;  // whether each program is prepared, and has passed its trial here
 };
 
 }  // namespace npu

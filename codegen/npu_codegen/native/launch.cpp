@@ -1,6 +1,7 @@
 // From a plan's launch to its driver: the first call's trial, and padding to the program's bucket.
 #include <cstring>
 
+#include "cache.h"
 #include "run.h"
 
 namespace npu {
@@ -51,9 +52,9 @@ void Run::launch(const Launch& step, std::initializer_list<i64> sizes) {
   for (int value : step.tensors) operands_.push_back(values_[value]);
   try {
     // In the first round, so that a program that fails has left the state as it was.
-    if (program.replay && !described_ && !instance_.has_passed[step.program]) {
-      Run(instance_).try_program(program, operands_, step.input_count);
-      instance_.has_passed[step.program] = true;
+    if (!described_ && !instance_.is_ready[step.program]) {
+      make_ready(program, step.input_count);
+      instance_.is_ready[step.program] = true;
     }
     run_padded(program, step.input_count, sizes.begin());
   } catch (const Failure& failure) {
@@ -61,6 +62,22 @@ void Run::launch(const Launch& step, std::initializer_list<i64> sizes) {
     fail(failure.status, failure.message, ", in the region that starts at ", step.source,
          hints ? ". " : "", hints ? step.bad_index_hint : "");
   }
+}
+
+void Run::make_ready(const StoredProgram& program, i64 inputs) {
+  const OpenDevice& device = instance_.devices[program.device];
+  const char *identity = nullptr, *folder = instance_.setup.cache_folder;
+  NpuProblem problem = {};
+  if (device.driver->prepare)
+    check(device.driver->prepare(device.context, program.number, &identity, &problem), problem);
+  if (!program.replay) return;
+  const auto try_it = [&] { Run(instance_).try_program(program, operands_, inputs); };
+  if (!identity || !folder) return try_it();
+  const std::string weights(kPackage.weight_header, kHeaderBytes);
+  CacheEntry verdict(folder, program.replay->key, weights + identity);
+  if (verdict.read().data) return;
+  try_it();
+  verdict.keep();
 }
 
 void Run::run_padded(const StoredProgram& program, i64 inputs, const i64* sizes) {

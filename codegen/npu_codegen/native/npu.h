@@ -82,9 +82,16 @@ typedef struct {
   void* (*allocate)(void* allocator, size_t bytes, size_t alignment);
   void (*release)(void* allocator, void* memory, size_t bytes);
   void* allocator;
+
+  /* A folder, in UTF-8, for the programs that an NPU compiles and the verdicts of their trials. It
+     is made if its parent exists. If it is null, each instance compiles and tries them again. */
+  const char* cache_folder;
+  /* The chip that this runs on, such as "SM8650", if the app knows. If it is null, the system is
+     asked. `open` refuses programs that were built for another. */
+  const char* soc;
 } NpuOptions;
 
-#define NPU_DEFAULT_OPTIONS {sizeof(NpuOptions), 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define NPU_DEFAULT_OPTIONS {sizeof(NpuOptions), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 
 /* One instance, with its own state. Calls from several threads take turns. */
 typedef struct NpuModel NpuModel;

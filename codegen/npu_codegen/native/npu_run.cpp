@@ -15,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 const char kUsage[] =
-    "usage: npu_run [--method NAME] [--weights FILE] [--threads N] INPUT.npy... -o FOLDER\n"
+    "usage: npu_run [--method NAME] [--weights FILE] [--threads N] [--cache FOLDER]\n"
+    "               INPUT.npy... -o FOLDER\n"
     "Takes the inputs in the model's order, and writes FOLDER/0.npy, FOLDER/1.npy and so on.\n";
 const char kProjectWeights[] =
 #include "weights_path.inc"
@@ -26,7 +27,7 @@ struct BadUsage : std::runtime_error {
 };
 
 struct Command {
-  std::string method = "forward", weights, threads = "0", folder;
+  std::string method = "forward", weights, threads = "0", cache, folder;
   std::vector<std::string> inputs;
   bool wants_help = false;
 };
@@ -38,6 +39,7 @@ Command read_command(int count, char** words) {
     std::string* value = flag == "--method"    ? &command.method
                          : flag == "--weights" ? &command.weights
                          : flag == "--threads" ? &command.threads
+                         : flag == "--cache"   ? &command.cache
                          : flag == "-o"        ? &command.folder
                                                : nullptr;
     if (value) {
@@ -131,6 +133,7 @@ void run(const NpuApi& api, const Command& command) {
 
   NpuOptions options = NPU_DEFAULT_OPTIONS;
   options.weights_path = command.weights.c_str();
+  options.cache_folder = command.cache.c_str();
   options.threads = std::stoi(command.threads);
   NpuModel* model = nullptr;
   check(api.open(&options, &model));

@@ -1,5 +1,6 @@
 #include "os.h"
 
+#include <cstdlib>
 #include <memory>
 #include <thread>
 
@@ -15,7 +16,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 #endif
 
@@ -37,11 +37,18 @@ struct Start {
 
 #ifdef _WIN32
 
-static std::wstring widened(const std::string& text) {
+std::wstring widened(const std::string& text) {
   std::wstring wide(text.size() + 1, 0);
   wide.resize(MultiByteToWideChar(CP_UTF8, 0, text.data(), int(text.size()), wide.data(),
                                   int(wide.size())));
   return wide;
+}
+
+static std::string narrowed(const std::wstring& wide) {
+  std::string text(3 * wide.size() + 1, 0);
+  text.resize(WideCharToMultiByte(CP_UTF8, 0, wide.data(), int(wide.size()), text.data(),
+                                  int(text.size()), nullptr, nullptr));
+  return text;
 }
 
 static std::string last_error() { return "Windows error " + std::to_string(GetLastError()); }
@@ -66,6 +73,29 @@ void unmap_file(NpuBlob file) {
 }
 
 void page_out(const void* start, i64 bytes) { VirtualUnlock(const_cast<void*>(start), bytes); }
+
+std::string make_folder(const std::string& path) {
+  std::wstring whole(32768, 0);
+  whole.resize(GetFullPathNameW(widened(path).c_str(), DWORD(whole.size()), whole.data(), nullptr));
+  CreateDirectoryW(whole.c_str(), nullptr);
+  const std::string why = last_error();
+  const DWORD kind = GetFileAttributesW(whole.c_str());
+  if (kind == INVALID_FILE_ATTRIBUTES || !(kind & FILE_ATTRIBUTE_DIRECTORY))
+    fail(NPU_BAD_ARGUMENT, "can't make the folder ", path, ": ", why);
+  return narrowed(whole);
+}
+
+static FILE* open_at_end(const std::string& path) { return _wfopen(widened(path).c_str(), L"ab"); }
+
+void rename_file(const std::string& from, const std::string& to) {
+  MoveFileExW(widened(from).c_str(), widened(to).c_str(), MOVEFILE_REPLACE_EXISTING);
+}
+
+void remove_file(const std::string& path) { DeleteFileW(widened(path).c_str()); }
+
+static void set_variable(const char* name, const char* value) { _putenv_s(name, value); }
+
+i64 process_id() { return GetCurrentProcessId(); }
 
 void* allocate(size_t bytes) {
   return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
@@ -102,10 +132,7 @@ std::string own_path() {
       reinterpret_cast<LPCWSTR>(&own_path), &module);
   std::wstring wide(32768, 0);
   wide.resize(GetModuleFileNameW(module, wide.data(), DWORD(wide.size())));
-  std::string path(3 * wide.size() + 1, 0);
-  path.resize(WideCharToMultiByte(CP_UTF8, 0, wide.data(), int(wide.size()), path.data(),
-                                  int(path.size()), nullptr, nullptr));
-  return path;
+  return narrowed(wide);
 }
 
 void* load_library(const std::string& path) {
@@ -144,6 +171,28 @@ void page_out(const void* start, i64 bytes) {
   const uintptr_t end = (uintptr_t(start) + bytes) / page * page;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
+
+std::string make_folder(const std::string& path) {
+  if (mkdir(path.c_str(), 0700) == 0 || errno == EEXIST) {  // it will hold copies of the weights
+    const std::unique_ptr<char, void (*)(void*)> whole(realpath(path.c_str(), nullptr), std::free);
+    struct stat status;
+    if (whole && stat((path + "/").c_str(), &status) == 0) return whole.get();
+  }
+  const char* const why = std::strerror(errno);
+  fail(NPU_BAD_ARGUMENT, "can't make the folder ", path, ": ", why);
+}
+
+static FILE* open_at_end(const std::string& path) { return std::fopen(path.c_str(), "abe"); }
+
+void rename_file(const std::string& from, const std::string& to) {
+  std::rename(from.c_str(), to.c_str());
+}
+
+void remove_file(const std::string& path) { unlink(path.c_str()); }
+
+static void set_variable(const char* name, const char* value) { setenv(name, value, 0); }
+
+i64 process_id() { return getpid(); }
 
 void* allocate(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -206,6 +255,19 @@ void* load_library(const std::string& path) {
 static void* symbol_in(void* library, const char* name) { return dlsym(library, name); }
 
 #endif
+
+bool append_to_file(const std::string& path, const std::string& bytes) {
+  FILE* const file = open_at_end(path);
+  if (!file) return false;
+  const bool is_written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
+  return std::fclose(file) == 0 && is_written;
+}
+
+std::string default_variable(const char* name, const char* value) {
+  if (const char* set = std::getenv(name)) return set;
+  set_variable(name, value);
+  return value;
+}
 
 void* find_symbol(void* library, const char* name) {
   void* address = symbol_in(library, name);

@@ -10,6 +10,20 @@ void unmap_file(NpuBlob file);
 // Says that these bytes of a mapped file won't be read again soon.
 void page_out(const void* start, i64 bytes);
 
+// It may be there already. The result is its absolute path.
+std::string make_folder(const std::string& path);
+// These three throw nothing if they fail.
+bool append_to_file(const std::string& path, const std::string& bytes);
+void rename_file(const std::string& from, const std::string& to);
+void remove_file(const std::string& path);
+
+// Sets a variable of the environment unless it is set, and gives its value.
+std::string default_variable(const char* name, const char* value);
+i64 process_id();
+#ifdef _WIN32
+std::wstring widened(const std::string& text);
+#endif
+
 // Zeros, which take no memory until they are written to; or null.
 void* allocate(size_t bytes);
 void release(void* memory, size_t bytes);

@@ -85,6 +85,7 @@ struct Replay {
   List<Answer> answers;
   double share;
   bool tips;
+  const char* key;  // of its verdict, in the cache
 };
 
 struct StoredProgram {

@@ -51,6 +51,7 @@ class Run {
   void begin_in_earnest();
 
   // In launch.cpp. These work on `operands_`, which are the inputs and then the outputs.
+  void make_ready(const StoredProgram& program, i64 inputs);
   void run_padded(const StoredProgram& program, i64 inputs, const i64* sizes);
   void run_program(const StoredProgram& program, i64 inputs, const i64* sizes);
   // In replay.cpp. It is for a Run of its own. `like` has the types of the operands.

@@ -1,5 +1,6 @@
 // One unit, since most of the time to build each of these goes into the standard headers.
 #include "api.cpp"
+#include "cache.cpp"
 #include "instance.cpp"
 #include "launch.cpp"
 #include "replay.cpp"

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "half.h"
+
 namespace npu {
 
 bool operator==(const Sizes& a, const Sizes& b) {
@@ -213,28 +215,6 @@ static T read(const void* from) {
 template <class T>
 static void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
-}
-
-static float from_half(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, digits = bits & 1023;
-  const float size = exponent == 31 ? (digits ? NAN : INFINITY)
-                     : exponent     ? std::ldexp(float(digits + 1024), exponent - 25)
-                                    : std::ldexp(float(digits), -24);
-  return bits >> 15 ? -size : size;
-}
-
-static uint16_t to_half(float value) {
-  const int sign = std::signbit(value) << 15;
-  const float size = std::fabs(value);
-  if (!(size < 65520)) return uint16_t(sign | (std::isnan(size) ? 0x7e00 : 0x7c00));
-  const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
-  const int digits = int(std::nearbyint(std::ldexp(size, 10 - exponent)));
-  return uint16_t(sign | (((exponent + 14) << 10) + digits));
-}
-
-static uint16_t to_bfloat(float value) {
-  const auto bits = read<uint32_t>(&value);
-  return std::isnan(value) ? 0x7fc0 : uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 // Only little-endian CPUs are served, so a narrow integer is the first bytes of a wide one.
