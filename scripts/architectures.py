@@ -112,6 +112,7 @@ DEPTH = {
     "neck_hidden_sizes": [8, 16, 24, 32],
     "fusion_hidden_size": 16,
     "head_hidden_size": 8,
+    "depth_estimation_type": "metric",  # the other ends in a ReLU, which gives only zeros here
 }
 SAM = {
     "vision_config": LAYERS
@@ -275,8 +276,16 @@ def _give_usual_scales(module: nn.Module, inputs: zoo.Inputs) -> None:
     for layer in module.modules():
         if isinstance(layer, (*layers, nn.BatchNorm2d)):
             layer.reset_parameters()
-    if norms := [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]:
-        for norm in norms:
-            norm.train().momentum = None
-        module(**inputs)
-        module.eval()
+    norms = (layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d))
+    hooks = [norm.register_forward_pre_hook(_fit_scale) for norm in norms]
+    module(**inputs)
+    for hook in hooks:
+        hook.remove()
+
+
+def _fit_scale(norm: Any, inputs: tuple[torch.Tensor]) -> None:
+    """True statistics would make a random network chaotic: rounding MobileNet's layers to float16
+    would then move its result by a fifth, on any device."""
+    power = inputs[0].square().mean()
+    norm.running_var.uniform_(0.8, 1.2).mul_(power)
+    norm.running_mean.normal_(std=0.1).mul_(power.sqrt())

@@ -2,7 +2,7 @@
 
     python scripts/breadth.py --device hexagon --tolerance 2e-2
 
-An architecture is whole if each of its graphs is one region, and the CPU took over no call. The
+An architecture is whole if it is one graph and one region, and the CPU took over no call. The
 status is 1 if one is wrong. Dynamo's `allow_rnn` is on, so that it traces LSTMs.
 """
 
@@ -30,7 +30,10 @@ def measure(name: str, options: harness.Options) -> harness.Row:
     model = architectures.build(name)
     with dynamo_config.patch(allow_rnn=True):
         _, result = harness.first_call(model, "npu", options)
-    error, _ = harness.compare(result, harness.eager_result(model))
+    wanted = harness.eager_result(model)
+    if not any(tensor.count_nonzero() for tensor in harness.tensors(wanted)):
+        raise harness.MeasurementError(f"{name} gives only zeros, which would hide any fault")
+    error, _ = harness.compare(result, wanted)
     report = npu.report()
     for line in dict.fromkeys(f"{f.op} at {f.source}: {f.reason}" for f in report.fallbacks):
         harness.progress(f"{name}: {line}")
@@ -46,7 +49,7 @@ def measure(name: str, options: harness.Options) -> harness.Row:
 
 
 def is_whole(row: harness.Row) -> bool:
-    return bool(row["regions"] == row["graphs"] > 0 and not row["taken_over"])
+    return bool(row["regions"] == row["graphs"] == 1 and not row["taken_over"])
 
 
 def installed() -> list[str]:

@@ -27,7 +27,7 @@ from torch_npu_backend._frontend.quantized.schemes import require_schemes, weigh
 from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
-MOST_COORDINATES = 4  # of a position
+MOST_COORDINATES = 3  # of a position
 LISTED = "it is listed in cpu_ops"
 MODULE_LISTED = "its module is listed in cpu_modules"
 KEEPS_STATE = "it updates state, whose digits float16 would lose"
@@ -141,7 +141,7 @@ def place(
             _require_whole(inner)
         lowering, made = _lowered(node, placement, sizes, device)
         _require_tensors(lowering, node, device)
-        if any(_is_heavy(new, node) for new in made):
+        if any(_is_heavy(new, node, options.fallback) for new in made):
             placement.heavy.add(node)
         if is_view(node):
             return Place.free
@@ -207,8 +207,10 @@ def _require_tensors(lowering: Lowering, node: fx.Node, device: Device) -> None:
             raise Unsupported(reason)
 
 
-def _is_heavy(made: Node, node: fx.Node) -> bool:
-    if made.op == "matmul" and made.inputs[0].shape[-1] <= MOST_COORDINATES:
+def _is_heavy(made: Node, node: fx.Node, may_fall_back: bool) -> bool:
+    if made.op == "matmul" and made.inputs[0].shape[-1] <= (
+        MOST_COORDINATES if may_fall_back else 1
+    ):
         return not _gives_angles(
             node
         )  # that is how models spell rotary tables and Fourier features

@@ -76,12 +76,18 @@ class Samples:
 
 
 def as_traced(node: fx.Node, result: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
-    """Eager's convolution may choose another layout than tracing foresaw, as it does for a batch
-    of one. The ops after it rely on the traced one."""
-    is_known = (
-        node.target is torch.ops.aten.convolution.default and symbols_of(node) <= sizes.keys()
-    )
-    return _resized(result, value_of(node), sizes) if is_known else result
+    """Eager may lay out an image otherwise than tracing foresaw, as it does in a batch of one.
+    Kernels such as group_norm's rely on the traced layout, even for the axes of one element."""
+    is_image = isinstance(result, torch.Tensor) and result.dim() in (4, 5)
+    if not is_image or nodes.why_not_plain(result) or not symbols_of(node) <= sizes.keys():
+        return result
+    layout = spec_of(value_of(node)).layout({symbol.name: n for symbol, n in sizes.items()})
+    if result.stride() == layout.strides or result.shape != layout.shape:
+        return result
+    axes = zip(layout.shape, layout.strides, result.stride(), strict=True)
+    if all(size == 1 or traced == real for size, traced, real in axes):
+        return result.as_strided(layout.shape, layout.strides)
+    return result if nodes.is_view(node) or nodes.mutates(node) else layout.conform(result)
 
 
 def _resized(given: Any, traced: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:

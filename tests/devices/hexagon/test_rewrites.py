@@ -131,10 +131,8 @@ def test_sines_between_attentions_are_computed_first():
     assert_falls_back(f, *inputs, because="large angles", regions=1)
 
 
-def test_eager_may_lay_out_a_convolution_as_tracing_did_not():
-    def f(x, weight):
-        image = x.transpose(1, 2).reshape(1, 8, 4, 4)
-        y = F.conv2d(F.group_norm(image + image, 2), weight, padding=1)
-        return F.group_norm(y.view(1, 8, 16), 2)
+def test_eager_may_lay_out_an_image_as_tracing_did_not():
+    def f(x, residual):
+        return F.group_norm((x + 1).transpose(1, 2).reshape(1, 8, 4, 4) + residual, 2)
 
-    assert_on_npu(f, torch.randn(1, 16, 8), torch.randn(8, 8, 3, 3))
+    assert_on_npu(f, torch.randn(1, 16, 8), torch.randn(1, 8, 4, 4))

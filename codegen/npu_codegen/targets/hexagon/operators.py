@@ -15,7 +15,7 @@ from npu_codegen.analysis.constants import NUMPY_TYPES, scalar_of
 from npu_codegen.formats.onnx import element_type
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.targets.hexagon import ranking, windows
+from npu_codegen.targets.hexagon import blocks, ranking, windows
 from npu_codegen.targets.hexagon.builder import (
     MAX_RANK,
     Builder,
@@ -110,6 +110,8 @@ def permute(onnx: Builder, node: Node, x: Value) -> Value:
         return x.reshape(shape)
     if len(order) <= MAX_RANK:
         return onnx.add("Transpose", [x], shape, perm=list(order))
+    if node.dtype in FLOATS and (spread := blocks.permuted_into_blocks(onnx, x, order)):
+        return spread
     # Each step brings one axis forward to its place, as a transpose of four merged axes.
     axes = list(range(len(order)))
     for place, axis in enumerate(order):

@@ -32,9 +32,8 @@ BILINEAR, ZEROS, BORDER = 0, 0, 1  # settings of grid_sampler
 
 @rewrites("pixel_shuffle")
 def pixel_shuffle(call: Call, x: Node, factor: int) -> Node:
-    planes = product(call.shape[:-2])
-    split = ops.reshape(x, (planes, factor, factor, *x.shape[-2:]))
-    return ops.reshape(ops.permute(split, (0, 3, 1, 4, 2)), call.shape)
+    split = ops.reshape(x, (product(x.shape[:-3]), call.shape[-3], factor, factor, *x.shape[-2:]))
+    return ops.reshape(ops.permute(split, (0, 1, 4, 2, 5, 3)), call.shape)
 
 
 @rewrites("pixel_unshuffle")
