@@ -133,6 +133,6 @@ def test_sines_between_attentions_are_computed_first():
 
 def test_eager_may_lay_out_an_image_as_tracing_did_not():
     def f(x, residual):
-        return F.group_norm((x + 1).transpose(1, 2).reshape(1, 8, 4, 4) + residual, 2)
+        return F.group_norm((x + 1).transpose(1, 2).reshape(1, 8, 4, 4) + residual, 2).flatten()
 
     assert_on_npu(f, torch.randn(1, 16, 8), torch.randn(1, 8, 4, 4))

@@ -35,7 +35,7 @@ def running_sum(call: Call, x: Node, dim: int) -> Node:
     return ops.reshape(x, call.shape)
 
 
-@rewrites("mkldnn_rnn_layer", when=lambda node: node.args[9] == LSTM and not node.args[8])
+@rewrites("mkldnn_rnn_layer", when=lambda node: node.args[8:10] == ([], LSTM))
 def lstm_layer(call: Call, *arguments: Any) -> list[Node | None]:
     """One direction of one layer. Tracing spells out GRUs and other LSTMs by itself."""
     x, from_input, from_hidden, *biases, hidden, cell = map(widened, arguments[:7])
