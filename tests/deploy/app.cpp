@@ -11,14 +11,14 @@
 #define SAME_PLACE(field) static_assert(offsetof(NpuTensor, field) == offsetof(DLTensor, field));
 SAME_PLACE(device)
 SAME_PLACE(ndim)
-SAME_PLACE(dtype) SAME_PLACE(strides)
-    SAME_PLACE(byte_offset) static_assert(sizeof(NpuTensor) == sizeof(DLTensor) &&
-                                          int(NPU_BOOL) == kDLBool);
+SAME_PLACE(dtype)
+SAME_PLACE(strides) SAME_PLACE(byte_offset) static_assert(sizeof(NpuTensor) == sizeof(DLTensor) &&
+                                                          int(NPU_BOOL) == kDLBool);
 
 #define REQUIRE(condition) \
   if (!(condition)) return std::printf("line %d: %s\n", __LINE__, api->last_error()), 1
 
-static long allocations, held_bytes, jobs;
+static long allocations, pieces, held_bytes, jobs;
 static bool is_full;
 
 void* operator new(size_t bytes) { return allocations++, std::malloc(bytes); }
@@ -37,11 +37,11 @@ int main(int, char** paths) {
   };
   options.allocate = [](void*, size_t bytes, size_t alignment) -> void* {
     if (is_full) return nullptr;
-    allocations++, held_bytes += bytes;
+    allocations++, pieces++, held_bytes += bytes;
     return std::memset(std::aligned_alloc(alignment, bytes), 0xff, bytes);
   };
   options.release = [](void*, void* memory, size_t bytes) {
-    held_bytes -= bytes, std::free(memory);
+    held_bytes -= bytes, std::free(std::memset(memory, 0xff, bytes));
   };
   NpuModel *model, *second;
   options.weights_path = paths[1];
@@ -69,7 +69,19 @@ int main(int, char** paths) {
   REQUIRE(api->run(model, "forward", &in, 1, &out, 1) == NPU_OK);
   REQUIRE(allocations == before && y[0] == y[0] && !std::memcmp(first, y, 2 * 64 * sizeof(float)));
 
+  // Another instance packs nothing again, and the packed weights outlive the first.
+  options.weights_path = paths[1];
+  NpuModel* twin;
+  REQUIRE(api->open(&options, &twin) == NPU_OK);
+  const long opened = pieces;
+  REQUIRE(api->run(twin, "forward", &in, 1, &out, 1) == NPU_OK);
+  REQUIRE(pieces == opened + 1);  // its workspace
   api->close(model);
+  REQUIRE(api->reset_state(twin) == NPU_OK);
+  REQUIRE(api->run(twin, "forward", &in, 1, &out, 1) == NPU_OK);
+  REQUIRE(!std::memcmp(first, y, 2 * 64 * sizeof(float)));
+
+  api->close(twin);
   other->close(second);
   REQUIRE(held_bytes == 0);
 }

@@ -269,6 +269,29 @@ def test_bad_weight_files(app, tmp_path):
         fails(c.BAD_WEIGHTS, message, app.open, "decoder", path)
 
 
+def test_damage_anywhere_in_the_weights_is_found(app, tmp_path):
+    whole, path = app.weights["decoder"].read_bytes(), tmp_path / "weights"
+    swapped = whole[:64] + whole[72:80] + whole[64:72] + whole[80:]
+    places = *range(64, len(whole), 97), len(whole) - 1
+    flipped = (whole[:n] + bytes([whole[n] ^ 1 << n % 8]) + whole[n + 1 :] for n in places)
+    for data in (swapped, whole[:64].ljust(len(whole), b"\0"), *flipped):
+        path.write_bytes(data)
+        fails(c.BAD_WEIGHTS, "weights is damaged", app.open, "decoder", path)
+
+
+def test_a_write_into_open_weights_is_found(app, eager, tmp_path):
+    path, x = Path(shutil.copy(app.weights["decoder"], tmp_path)), torch.randn(2, 64)
+    with app.open("decoder", path) as kept:
+        os.replace(shutil.copy2(app.weights["decoder"], tmp_path / "new"), path)
+        with app.open("decoder", path) as overwritten:
+            with path.open("r+b") as file:
+                file.write(bytes(4096))
+            fails(c.BAD_WEIGHTS, "written to while it was open", overwritten, x)
+            os.truncate(path, 0)  # reading the mapping would now end the process
+            fails(c.BAD_WEIGHTS, "written to while it was open", overwritten.reset_state)
+        assert_close(kept(x), [eager(x)])
+
+
 def test_buckets_are_padded_after_a_trial(app):
     programs = files.read(app.root / "model.npu").programs
     assert len(programs) == 3 and all({"padding", "replay"} <= p.manifest.keys() for p in programs)

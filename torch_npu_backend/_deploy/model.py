@@ -39,6 +39,7 @@ def render_model(
         *map(string_literal, (manifest.device, f"{name}.weights")),
         string_literal(file.header()),
         file.nbytes,
+        f"{file.checksum}u",
         tables.add("NpuMethodInfo", infos),
         tables.add("Method", methods),
         tables.add("Device", devices),

@@ -151,7 +151,9 @@ NpuStatus run(NpuModel* handle, const char* name, const NpuTensor* inputs, int32
       check_tensor("output", method.outputs[at], outputs[at], true, true);
     require_apart(method, inputs, outputs);
     const std::lock_guard<std::mutex> lock(model.turn);
+    model.instance.file.require_unchanged();
     model.run.call(number, inputs, outputs);
+    model.instance.file.require_unchanged();
   });
 }
 

@@ -4,8 +4,6 @@
 #include <random>
 #include <utility>
 
-#include "os.h"
-
 namespace npu {
 namespace {
 
@@ -22,7 +20,7 @@ struct Remainders {
   }
 };
 
-NpuBlob map_if_there(const std::string& path) {
+os::MappedFile map_if_there(const std::string& path) {
   try {
     return os::map_file(path);
   } catch (const Failure&) {

@@ -2,7 +2,7 @@
 // it. An entry that is missing, damaged or can't be written only costs time, so that is no error.
 #pragma once
 
-#include "failure.h"
+#include "os.h"
 
 namespace npu {
 
@@ -27,7 +27,7 @@ class CacheEntry {
   void unmap();
 
   std::string identity_, path_, draft_;
-  NpuBlob mapped_ = {};
+  os::MappedFile mapped_ = {};
 };
 
 }  // namespace npu

@@ -28,6 +28,7 @@ struct NpuSetup {
   void (*release)(void* allocator, void* memory, size_t bytes);
   void* allocator;
   const char *cache_folder, *soc;  // as in NpuOptions, for a deployed model. Each may be null
+  const char* weights;  // the start of the weight file, which every instance has the same
 };
 
 // What a driver may assume of a tensor that is at the same address as in an earlier launch.

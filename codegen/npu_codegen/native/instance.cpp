@@ -1,58 +1,15 @@
 #include "instance.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "os.h"
 
 namespace npu {
-namespace {
-
-constexpr i64 kMagicBytes = 8;
-
-std::string folder_of(const std::string& path) {
-#ifdef _WIN32
-  const size_t slash = path.find_last_of("/\\");
-#else
-  const size_t slash = path.rfind('/');
-#endif
-  return slash == path.npos ? "." : path.substr(0, slash);
-}
-
-void check_weights(const std::string& name, NpuBlob given) {
-  const auto starts_right = [&](i64 bytes) {
-    bytes = std::min(bytes, given.bytes);
-    return !bytes || !std::memcmp(given.data, kPackage.weight_header, bytes);
-  };
-  if (!starts_right(kMagicBytes)) fail(NPU_BAD_WEIGHTS, name, " is not one that deploy wrote");
-  if (!starts_right(kHeaderBytes))
-    fail(NPU_BAD_WEIGHTS, name, " belongs to another model, or to another export of this one");
-  if (given.bytes != kPackage.weight_bytes) {
-    fail(NPU_BAD_WEIGHTS, name, " is too ", given.bytes < kPackage.weight_bytes ? "short" : "long",
-         ": it has ", given.bytes, " bytes, not ", kPackage.weight_bytes);
-  }
-}
-
-}  // namespace
-
-void WeightFile::open(const NpuOptions& options) {
-  const std::string path = options.weights_path
-                               ? options.weights_path
-                               : folder_of(os::own_path()) + "/" + kPackage.weight_file;
-  folder_ = folder_of(path);
-  if (uintptr_t(options.weights) % 64)
-    fail(NPU_BAD_ARGUMENT, "the address of `weights` is not a multiple of 64");
-  const NpuBlob given = options.weights ? NpuBlob{options.weights, i64(options.weights_bytes)}
-                                        : (mapped_ = os::map_file(path));
-  check_weights(options.weights ? "the weight file in memory" : "the weight file " + path, given);
-  data_ = static_cast<const char*>(given.data);
-}
-
-WeightFile::~WeightFile() { os::unmap_file(mapped_); }
 
 Instance::Instance(const NpuOptions& options)
     : devices(kPackage.devices.size), is_ready(kPackage.programs.size) {
   file.open(options);
+  setup.weights = file.at(0);
   setup.folder = file.folder();
   setup.page_out = file.is_mapped() ? os::page_out : nullptr;
   setup.allocate = [](void*, size_t bytes, size_t) { return os::allocate(bytes); };
@@ -68,6 +25,7 @@ Instance::Instance(const NpuOptions& options)
     setup.cache_folder = cache_folder.c_str();
   }
   threads.start(options);
+  file.verify(threads);
   for (const Extent& exported : kPackage.state) {
     char* const data = state.emplace_back(setup, exported.bytes).data();
     if (exported.start >= 0) {
@@ -91,6 +49,7 @@ Instance::Instance(const NpuOptions& options)
 }
 
 void Instance::reset_state() {
+  file.require_unchanged();
   for (i64 at = 0; at < kPackage.state.size; at++) {
     const auto [start, bytes] = kPackage.state[at];
     char* const data = state[at].data();

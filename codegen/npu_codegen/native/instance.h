@@ -1,31 +1,14 @@
 // A loaded model: its weights, its state, and its devices.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "memory.h"
 #include "package.h"
 #include "threads.h"
+#include "weights.h"
 
 namespace npu {
-
-class WeightFile {
- public:
-  WeightFile() = default;
-  WeightFile(const WeightFile&) = delete;
-  ~WeightFile();
-  void open(const NpuOptions& options);
-
-  char* at(i64 start) const { return const_cast<char*>(data_) + start; }
-  const char* folder() const { return folder_.c_str(); }
-  bool is_mapped() const { return mapped_.data; }
-
- private:
-  NpuBlob mapped_ = {};
-  const char* data_ = nullptr;
-  std::string folder_;
-};
 
 struct OpenDevice {
   const NpuDriver* driver = nullptr;  // null until it is open

@@ -16,7 +16,7 @@ extern "C" {
 typedef enum {
   NPU_OK = 0,
   NPU_BAD_ARGUMENT = 1, /* a null pointer, an unknown method, or a wrong count, type or shape */
-  NPU_BAD_WEIGHTS = 2,  /* the weight file is missing, short, or another model's */
+  NPU_BAD_WEIGHTS = 2,  /* the weight file is missing, damaged, or another model's */
   NPU_NO_MEMORY = 3,
   NPU_BAD_INDEX = 4,   /* an index is out of range, or a cache is full */
   NPU_BAD_VALUE = 5,   /* other data that PyTorch refuses too, such as an integer divisor of 0 */

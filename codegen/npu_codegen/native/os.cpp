@@ -53,7 +53,7 @@ static std::string narrowed(const std::wstring& wide) {
 
 static std::string last_error() { return "Windows error " + std::to_string(GetLastError()); }
 
-NpuBlob map_file(const std::string& path) {
+MappedFile map_file(const std::string& path) {
   const HANDLE file = CreateFileW(widened(path).c_str(), GENERIC_READ, FILE_SHARE_READ, nullptr,
                                   OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr);
   if (file == INVALID_HANDLE_VALUE) unreadable(path, last_error());
@@ -63,14 +63,18 @@ NpuBlob map_file(const std::string& path) {
   const void* data = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : nullptr;
   const std::string why = last_error();
   if (mapping) CloseHandle(mapping);
-  CloseHandle(file);
+  if (!data) CloseHandle(file);
   if (!data && size.QuadPart) unreadable(path, why);
-  return {data, size.QuadPart};
+  return {{data, size.QuadPart}, reinterpret_cast<intptr_t>(file), 0};
 }
 
-void unmap_file(NpuBlob file) {
-  if (file.data) UnmapViewOfFile(file.data);
+void unmap_file(const MappedFile& file) {
+  if (!file.data) return;
+  UnmapViewOfFile(file.data);
+  CloseHandle(reinterpret_cast<HANDLE>(file.handle));
 }
+
+bool has_changed(const MappedFile&) { return false; }  // the open handle keeps writers out
 
 void page_out(const void* start, i64 bytes) { VirtualUnlock(const_cast<void*>(start), bytes); }
 
@@ -147,7 +151,16 @@ static void* symbol_in(void* library, const char* name) {
 
 #else
 
-NpuBlob map_file(const std::string& path) {
+static i64 written_at(const struct stat& status) {
+#ifdef __APPLE__
+  const timespec& time = status.st_mtimespec;
+#else
+  const timespec& time = status.st_mtim;
+#endif
+  return i64(uint64_t(time.tv_sec) * 1000000000 + time.tv_nsec);
+}
+
+MappedFile map_file(const std::string& path) {
   // Without O_NONBLOCK, opening a pipe would wait for ever.
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) unreadable(path, std::strerror(errno));
@@ -156,14 +169,22 @@ NpuBlob map_file(const std::string& path) {
   const size_t bytes = is_file ? status.st_size : 0;
   const void* data = bytes ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
   const int error = errno;
-  close(file);
+  if (!data || data == MAP_FAILED) close(file);
   if (!is_file) unreadable(path, "it is not a file");
   if (data == MAP_FAILED) unreadable(path, std::strerror(error));
-  return {data, i64(bytes)};
+  return {{data, i64(bytes)}, file, written_at(status)};
 }
 
-void unmap_file(NpuBlob file) {
-  if (file.data) munmap(const_cast<void*>(file.data), file.bytes);
+void unmap_file(const MappedFile& file) {
+  if (!file.data) return;
+  munmap(const_cast<void*>(file.data), file.bytes);
+  close(int(file.handle));
+}
+
+bool has_changed(const MappedFile& file) {
+  struct stat status;
+  if (!file.data || fstat(int(file.handle), &status)) return false;
+  return status.st_size != file.bytes || written_at(status) != file.written_at;
 }
 
 void page_out(const void* start, i64 bytes) {

@@ -5,8 +5,14 @@
 
 namespace npu::os {
 
-NpuBlob map_file(const std::string& path);
-void unmap_file(NpuBlob file);
+struct MappedFile : NpuBlob {
+  intptr_t handle;
+  i64 written_at;
+};
+MappedFile map_file(const std::string& path);
+void unmap_file(const MappedFile& file);
+// Whether the file has been written to since it was mapped, which the mapping would show.
+bool has_changed(const MappedFile& file);
 // Says that these bytes of a mapped file won't be read again soon.
 void page_out(const void* start, i64 bytes);
 

@@ -119,6 +119,7 @@ struct Package {
   const char* weight_file;
   const char* weight_header;  // its first kHeaderBytes, which hold a digest of the rest
   i64 weight_bytes;
+  uint64_t weight_checksum;
   List<NpuMethodInfo> infos;
   List<Method> methods;
   List<Device> devices;

@@ -8,3 +8,4 @@
 #include "run.cpp"
 #include "tensor.cpp"
 #include "threads.cpp"
+#include "weights.cpp"

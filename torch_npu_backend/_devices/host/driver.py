@@ -50,7 +50,7 @@ class Driver:
         self._program = (c_int64 * 6)(*entries, *rest)  # an NpuHostProgram
         library.npu_driver.restype = ctypes.POINTER(_Functions)
         functions, self._device = library.npu_driver().contents, c_void_p()
-        setup = (c_void_p * 7)(ctypes.addressof(self._program))
+        setup = (c_void_p * 10)(ctypes.addressof(self._program))
         functions.open(setup, ctypes.byref(self._device), ctypes.byref(Problem()))
         measure = functools.partial(functions.workspace_bytes, self._device, 0)
         self._workspace_bytes = functools.lru_cache(measure)

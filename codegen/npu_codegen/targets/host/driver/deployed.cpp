@@ -1,10 +1,11 @@
 // `host` in a deployed model. Around `kHostDriver` it does what Python does for a loaded package:
-// it finds the code for this CPU, and packs each frozen weight once, for all the programs that read
-// it.
+// it finds the code for this CPU, and packs each frozen weight once, for all the programs and
+// instances that read it.
 #include "deployed.h"
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "memory.h"
@@ -61,6 +62,35 @@ void enter_best_build(NpuHostProgram* programs) {
 }
 
 using Addresses = std::vector<void*>;
+// A recipe, and where the weights that it is followed on are in the file.
+using Name = std::pair<int, std::vector<i64>>;
+
+// It lasts as long as any instance that uses it.
+struct Packed {
+  NpuSetup setup;  // for its allocator
+  // While it waits, the app's pool may run another instance on the same thread.
+  std::recursive_mutex turn;
+  std::vector<Memory> memory;
+  std::map<Name, void*> values;
+};
+
+// Only instances that have one allocator share, since another's may be gone before they close.
+std::shared_ptr<Packed> packed_for(const NpuSetup& setup) {
+  static std::mutex turn;
+  static std::vector<std::pair<NpuSetup, std::weak_ptr<Packed>>> all;
+  const std::lock_guard<std::mutex> lock(turn);
+  for (size_t at = all.size(); at--;) {
+    const auto& [owner, weak] = all[at];
+    if (owner.allocate == setup.allocate && owner.release == setup.release &&
+        owner.allocator == setup.allocator) {
+      if (const std::shared_ptr<Packed> packed = weak.lock()) return packed;
+    }
+    if (weak.expired()) all.erase(all.begin() + at);
+  }
+  const std::shared_ptr<Packed> packed(new Packed{setup, {}, {}, {}});
+  all.emplace_back(setup, packed);
+  return packed;
+}
 
 class Host {
  public:
@@ -69,6 +99,7 @@ class Host {
         programs_(*static_cast<const Programs*>(setup.programs)),
         entries_(programs_.described.size),
         constants_(entries_.size()),
+        packed_(packed_for(setup)),
         prepared_(entries_.size()) {
     enter_best_build(entries_.data());
     for (size_t at = 0; at < entries_.size(); at++) {
@@ -103,8 +134,6 @@ class Host {
   }
 
  private:
-  using Name = std::pair<int, Addresses>;  // a recipe, and the weights that it is followed on
-
   void* address_of(const Constant& constant) const {
     if (constant.blob >= 0) return const_cast<void*>(setup_.blobs[constant.blob].data);
     if (constant.find) return constant.find();
@@ -136,6 +165,7 @@ class Host {
   Addresses prepare(const Described& described, const NpuLaunch& caller) {
     for (int at : described.frozen)
       if (caller.roles[at] != NPU_WEIGHT) fail(NPU_DEVICE_ERROR, "a frozen input is no weight");
+    const std::lock_guard<std::recursive_mutex> lock(packed_->turn);
     // The preparation may read a value again, so one that exists already gets spare memory.
     struct Place {
       Name name;
@@ -147,14 +177,15 @@ class Host {
     i64 new_bytes = 0, spare_bytes = 0;
     for (const Prepared& value : described.values) {
       Name name{value.recipe, {}};
-      for (int at : value.sources) name.second.push_back(weights_[at]);
-      const bool is_new = !values_.count(name) && made.emplace(name, nullptr).second;
+      for (int at : value.sources)
+        name.second.push_back(static_cast<char*>(weights_[at]) - setup_.weights);
+      const bool is_new = !packed_->values.count(name) && made.emplace(name, nullptr).second;
       i64& end = is_new ? new_bytes : spare_bytes;
       places.push_back({name, is_new, is_new || !value.is_skippable ? end : -1});
       if (places.back().start >= 0) end += aligned(value.bytes);
     }
     if (!made.empty()) {
-      Memory kept(setup_, new_bytes);
+      Memory kept(packed_->setup, new_bytes);
       const i64 workspace = workspace_bytes(described.preparation, nullptr, caller.threads);
       const Memory spare(setup_, spare_bytes + workspace);
       std::vector<NpuTensor> tensors;
@@ -171,15 +202,15 @@ class Host {
       launch.output_count = described.values.size;
       launch.workspace = spare.data() + spare_bytes;
       run_as_given(described.preparation, launch);
-      memory_.push_back(std::move(kept));
-      values_.merge(made);
+      packed_->memory.push_back(std::move(kept));
+      packed_->values.merge(made);
       for (int at : described.frozen) {
         const Tensor weight = Tensor::of(caller.tensors[at]);
         if (setup_.page_out) setup_.page_out(weight.data(), weight.span_bytes());
       }
     }
     Addresses values;
-    for (const Place& place : places) values.push_back(values_.at(place.name));
+    for (const Place& place : places) values.push_back(packed_->values.at(place.name));
     return values;
   }
 
@@ -189,8 +220,7 @@ class Host {
   std::vector<Addresses> constants_;
   void* device_ = nullptr;
 
-  std::vector<Memory> memory_;
-  std::map<Name, void*> values_;
+  std::shared_ptr<Packed> packed_;
   std::vector<std::map<Addresses, Addresses>> prepared_;  // for each program, by its weights
   Addresses weights_;
   std::vector<NpuTensor> tensors_;
