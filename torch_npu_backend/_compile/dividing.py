@@ -71,7 +71,7 @@ def divide(
     if device.target.few_regions:
         drop_empty_parts(module)
     while True:  # again for as long as building moves some ops off the device
-        placement = place(module, device, options, refusal, sources, refused)
+        placement = place(module, device, options, refusal, sources, refused, job.exports)
         if (
             device.target.few_regions
             and not refusal
@@ -97,7 +97,7 @@ def divide(
     if device.target.few_regions and fallbacks and job.helped:
         # The default device compiles what an NPU leaves, so far as it can take it.
         helper = open_device(DEFAULT, options)
-        leftovers = offload.place_leftovers(placement, helper, options)
+        leftovers = offload.place_leftovers(placement, helper, options, job.exports)
         steps = offload.group_leftovers(steps, leftovers)
         record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
         # One program serves all buckets, and a package has no other kind.

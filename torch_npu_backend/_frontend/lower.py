@@ -30,7 +30,14 @@ from torch_npu_backend._frontend.nodes import (
 )
 from torch_npu_backend._frontend.ops import custom
 from torch_npu_backend._frontend.ops.library import call_library
-from torch_npu_backend._frontend.ops.table import RULES, Call, Rule, rewrite_of, rule_name
+from torch_npu_backend._frontend.ops.table import (
+    RULES,
+    STANDALONE,
+    Call,
+    Rule,
+    rewrite_of,
+    rule_name,
+)
 from torch_npu_backend._frontend.symbols import Sizes
 
 WRITE_INPUT = torch.ops.aten.copy_.default
@@ -45,6 +52,7 @@ class Lowering:
     is_size: Callable[[fx.Node], bool]
     refusal: Callable[[Node], str | None]  # the device's
     rewritten: Container[fx.Node] = ()  # those that take their form for an NPU
+    standalone: Container[fx.Node] = ()  # those that take their form without ATen
     values: dict[fx.Node, Any] = field(default_factory=dict)
     updates: dict[Node, Update] = field(default_factory=dict)
     inputs: dict[fx.Node, Node] = field(default_factory=dict)
@@ -113,6 +121,8 @@ class Lowering:
             return made
 
         if node in self.rewritten and (rewrite := rewrite_of(node)):
+            return accept(self._apply(rewrite, call, arguments))
+        if node in self.standalone and (rewrite := rewrite_of(node, STANDALONE)):
             return accept(self._apply(rewrite, call, arguments))
         if op in custom.KERNELS:
             return accept(custom.call_custom(call, arguments))

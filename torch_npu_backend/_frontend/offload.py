@@ -87,11 +87,15 @@ def _keep_updates_together(placement: Placement) -> None:
                 placement.move_to_cpu(node, "another part of the state's update runs on the CPU")
 
 
-def place_leftovers(placement: Placement, helper: Device, options: Options) -> Placement:
+def place_leftovers(
+    placement: Placement, helper: Device, options: Options, avoids_aten: bool
+) -> Placement:
     """The same graph as `helper` sees it. It may take the ops that left the device, and no more."""
     taken = {node: "" for node, where in placement.places.items() if where in ON_DEVICE}
     reason = helper.info().reason
-    leftovers = place(placement.module, helper, options, reason, placement.sources, taken)
+    leftovers = place(
+        placement.module, helper, options, reason, placement.sources, taken, avoids_aten
+    )
     for node in leftovers.places:
         # Frozen weights are passed in, or they would be copied into the program.
         if node.op == "get_attr" and not is_subgraph(node):

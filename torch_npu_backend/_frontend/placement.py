@@ -22,7 +22,7 @@ from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Lowering
 from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, tensors_of, value_of
-from torch_npu_backend._frontend.ops.table import rewrite_of
+from torch_npu_backend._frontend.ops.table import STANDALONE, rewrite_of
 from torch_npu_backend._frontend.quantized.schemes import require_schemes, weight_expansions
 from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
 
@@ -57,11 +57,12 @@ class Placement:
     heavy: set[fx.Node] = field(default_factory=set)  # the ops that an NPU is there for
     arithmetic: set[fx.Node] = field(default_factory=set)  # those that compute new floats
     rewritten: set[fx.Node] = field(default_factory=set)  # those that take their form for an NPU
+    standalone: set[fx.Node] = field(default_factory=set)  # and those that take one without ATen
 
     def lower_alone(
         self, node: fx.Node, sizes: Sizes, refusal: Callable[[Node], str | None]
     ) -> tuple[Lowering, list[Node]]:
-        lowering = Lowering(sizes, self.is_size, refusal, self.rewritten)
+        lowering = Lowering(sizes, self.is_size, refusal, self.rewritten, self.standalone)
         for source in node.all_input_nodes:
             if not self.is_size(source):
                 lowering.add_input(source)
@@ -111,6 +112,7 @@ def place(
     refusal: str | None,
     sources: dict[sympy.Symbol, Source] | None = None,
     refused: Mapping[fx.Node, str] | None = None,
+    avoids_aten: bool = False,
 ) -> Placement:
     """`refusal` is a reason that keeps the whole graph off the device, and `refused` has reasons
     for single ops. A subgraph takes its parent's `sources`."""
@@ -140,6 +142,8 @@ def place(
             placement.subgraphs[node] = inner
             _require_whole(inner)
         lowering, made = _lowered(node, placement, sizes, device)
+        if avoids_aten and any(new.op == "library" for new in made):
+            lowering, made = _without_aten(node, placement, sizes, device) or (lowering, made)
         _require_tensors(lowering, node, device)
         if any(_is_heavy(new, node, options.fallback) for new in made):
             placement.heavy.add(node)
@@ -188,13 +192,38 @@ def _lowered(
     try:
         return placement.lower_alone(node, sizes, device.refusal)
     except Unsupported:
-        parts = (node, *node.all_input_nodes)
-        firsts = (tensor for part in parts for tensor in tensors_of(part)[:1])
-        is_empty = any(statically_known_true(tensor.numel() == 0) for tensor in firsts)
-        if is_empty or not (device.target.ops and rewrite_of(node)):
+        if _is_empty(node) or not (device.target.ops and rewrite_of(node)):
             raise
     placement.rewritten.add(node)
-    if any(map(symbols_of, parts)):  # one op on the CPU is better than a program for each size
+    return _lowered_for_all_sizes(node, placement, sizes, device)
+
+
+def _without_aten(
+    node: fx.Node, placement: Placement, sizes: Sizes, device: Device
+) -> tuple[Lowering, list[Node]] | None:
+    if not rewrite_of(node, STANDALONE) or _is_empty(node):
+        return None
+    given = (tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part))
+    if any(tensor.is_complex() for tensor in given):
+        return None
+    placement.standalone.add(node)
+    try:
+        return _lowered_for_all_sizes(node, placement, sizes, device)
+    except Unsupported:
+        placement.standalone.remove(node)
+        return None
+
+
+def _is_empty(node: fx.Node) -> bool:
+    firsts = (tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)[:1])
+    return any(statically_known_true(tensor.numel() == 0) for tensor in firsts)
+
+
+def _lowered_for_all_sizes(
+    node: fx.Node, placement: Placement, sizes: Sizes, device: Device
+) -> tuple[Lowering, list[Node]]:
+    """One op on the CPU is better than a program for each size."""
+    if any(map(symbols_of, (node, *node.all_input_nodes))):
         placement.lower_alone(node, Sizes({}), lambda _: None)
     return placement.lower_alone(node, sizes, device.refusal)
 

@@ -36,7 +36,9 @@ def lower_region(
     finder: OverflowFinder | None = None,
 ) -> Graph:
     """With `finder`, the last output is the first op to overflow."""
-    lowering = Lowering(sizes, placement.is_size, refusal, placement.rewritten)
+    lowering = Lowering(
+        sizes, placement.is_size, refusal, placement.rewritten, placement.standalone
+    )
     for node in region.inputs:
         lowering.add_input(node)
     for node in region.nodes:

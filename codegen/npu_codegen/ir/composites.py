@@ -90,8 +90,19 @@ def rms_norm(x: Node, axes: Sequence[int], eps: float) -> Node:
 
 def top_k(x: Node, count: Size, largest: bool) -> Node:
     """The indices of each row's `count` largest or smallest elements, from the most extreme on.
-    Equal elements may come in any order. `host` leaves this to ATen, and has no such op."""
+    Equal elements may come in any order. `host` has `sorted_order` instead."""
     return Node("top_k", (x,), TensorType(DType.i64, (*x.shape[:-1], count)), {"largest": largest})
+
+
+def sorted_order(x: Node, count: Size, descending: bool) -> Node:
+    """The first `count` indices of each row's stable sort, in which NaN is the largest."""
+    type = TensorType(DType.i64, (*x.shape[:-1], count))
+    return Node("sorted_order", (x,), type, {"descending": descending})
+
+
+def running_sum(x: Node) -> Node:
+    """Along each row, from its first element on."""
+    return Node("running_sum", (x,), x.type)
 
 
 def library_call(

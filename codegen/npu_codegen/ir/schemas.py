@@ -288,6 +288,18 @@ def _top_k(node: Node, x: Node, *, largest: bool) -> TensorType:
     return composites.top_k(x, node.shape[-1], largest).type
 
 
+@schema("sorted_order")
+def _sorted_order(node: Node, x: Node, *, descending: bool) -> TensorType:
+    require(not exceeds(node.shape[-1], x.shape[-1]), "a row has too few elements")
+    return composites.sorted_order(x, node.shape[-1], descending).type
+
+
+@schema("running_sum")
+def _running_sum(node: Node, x: Node) -> TensorType:
+    require(x.rank > 0 and x.dtype is not DType.bool, "it needs rows of numbers")
+    return x.type
+
+
 @schema("quantize")
 def _quantize(
     node: Node, x: Node, scale: Node, zero: Node | None = None, *, low: int, high: int

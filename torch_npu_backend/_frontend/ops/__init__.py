@@ -11,6 +11,7 @@ from torch_npu_backend._frontend.ops import (
     reductions,
     rewrites,
     scalars,
+    standalone,
     views,
     windows,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "reductions",
     "rewrites",
     "scalars",
+    "standalone",
     "views",
     "windows",
 ]

@@ -65,7 +65,10 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 # For an NPU that refuses an op's rule, or has none: a test of the node, and another rule.
-REWRITES: dict[str, tuple[Callable[[fx.Node], bool], Rule]] = {}
+Rewrites = dict[str, tuple[Callable[[fx.Node], bool], Rule]]
+REWRITES: Rewrites = {}
+# The same for a package's programs for the CPU, in place of ATen's kernels.
+STANDALONE: Rewrites = {}
 
 
 def rule_name(op: OpOverload) -> str:
@@ -85,17 +88,20 @@ def lowers(
 
 
 def rewrites(
-    *names: str, when: Callable[[fx.Node], bool] = lambda _: True
+    *names: str, when: Callable[[fx.Node], bool] = lambda _: True, table: Rewrites = REWRITES
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        REWRITES.update(dict.fromkeys(names, (when, _rule(function, False, False))))
+        table.update(dict.fromkeys(names, (when, _rule(function, False, False))))
         return function
 
     return register
 
 
-def rewrite_of(node: fx.Node) -> Rule | None:
-    found = REWRITES.get(rule_name(node.target)) if isinstance(node.target, OpOverload) else None
+standalone = functools.partial(rewrites, table=STANDALONE)
+
+
+def rewrite_of(node: fx.Node, table: Rewrites = REWRITES) -> Rule | None:
+    found = table.get(rule_name(node.target)) if isinstance(node.target, OpOverload) else None
     return found[1] if found and found[0](node) else None
 
 

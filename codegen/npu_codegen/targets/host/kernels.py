@@ -9,6 +9,7 @@ from npu_codegen.targets.host.custom import render_custom_call
 from npu_codegen.targets.host.library import render_library_call
 from npu_codegen.targets.host.nests import render_nest
 from npu_codegen.targets.host.packed import render_pack
+from npu_codegen.targets.host.sequences import SEQUENCE_OPS, render_sequence
 from npu_codegen.targets.host.tiled import render_attention, render_tiled
 
 
@@ -33,6 +34,8 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         body = render_custom_call(kernel, pointers)
     elif kernel.op == "pack":
         body = render_pack(kernel, pointers)
+    elif kernel.op in SEQUENCE_OPS:
+        body = render_sequence(kernel, pointers)
     elif kernel.op == "attention":
         body = render_attention(kernel, pointers)
     else:

@@ -7,6 +7,7 @@ from npu_codegen.ir.loops import load
 from npu_codegen.ir.sizes import Size, product
 from npu_codegen.passes.lower import Lowering, emit_tiled
 from npu_codegen.passes.values import Values, temporary
+from npu_codegen.targets.host.sequences import SEQUENCE_OPS
 
 
 def _dense(values: Values, node: Node) -> None:
@@ -17,6 +18,11 @@ def _dense(values: Values, node: Node) -> None:
 def _pack(values: Values, node: Node) -> None:
     target, operands = temporary(node.type), [values.view(node.inputs[0])]
     values.emit(Kernel("pack", [], operands, {0: target}, node.attrs), node, target)
+
+
+def _sequence(values: Values, node: Node) -> None:
+    target, operands = temporary(node.type), [values.view(node.inputs[0], range(node.rank))]
+    values.emit(Kernel(node.op, [], operands, {0: target}, node.attrs), node, target)
 
 
 def _packed_product(values: Values, node: Node) -> None:
@@ -40,4 +46,5 @@ OWN_OPS: dict[str, Lowering] = {
     "pack": _pack,
     "packed_product": _packed_product,
     "channelwise": _channelwise,
+    **dict.fromkeys(SEQUENCE_OPS, _sequence),
 }

@@ -49,15 +49,15 @@ def index_of_extreme(call: Call, x: Node, dim: int | None) -> Node:
 @rewrites("topk")
 def top_k(call: Call, x: Node, k: Size, dim: int, largest: bool) -> list[Node]:
     require_floats(x)
-    rows, order = _as_rows(widened(x), dim)
+    rows, order = as_rows(widened(x), dim)
     fixed(rows.shape[-1], k)
-    return _taken(call, rows, composites.top_k(rows, k, largest), order)
+    return taken(call, rows, composites.top_k(rows, k, largest), order)
 
 
 @rewrites("sort")
 def sort(call: Call, x: Node, dim: int, descending: bool) -> list[Node]:
     """An element's place is the number of those that go before it. Equal ones stay in order."""
-    rows, order = _as_rows(x, dim)
+    rows, order = as_rows(x, dim)
     (size,) = fixed(rows.shape[-1])
     if x.dtype not in (DType.i32, DType.i64) or size > LONGEST_SORTED:
         raise Unsupported(f"the NPU sorts only integers, and at most {LONGEST_SORTED:,}")
@@ -68,7 +68,7 @@ def sort(call: Call, x: Node, dim: int, descending: bool) -> list[Node]:
     goes_before = (low < high) | (pointwise("eq", low, high) & (across < down))
     places = ops.reduce(ops.cast(goes_before, DType.i64), "sum", [rows.rank])
     indices = first_true(pointwise("eq", ops.reshape(places, row), down), rows.rank)
-    return _taken(call, rows, ops.reshape(indices, rows.shape), order)
+    return taken(call, rows, ops.reshape(indices, rows.shape), order)
 
 
 @rewrites("sort.stable")
@@ -76,13 +76,13 @@ def stable_sort(call: Call, x: Node, stable: Any, dim: int, descending: bool) ->
     return sort(call, x, dim, descending)
 
 
-def _as_rows(x: Node, dim: int) -> tuple[Node, list[int]]:
+def as_rows(x: Node, dim: int) -> tuple[Node, list[int]]:
     x = at_least_1d(x)
     order = sorted(range(x.rank), key=lambda axis: axis == axis_of(dim, x))
     return ops.permute(x, order), order
 
 
-def _taken(call: Call, rows: Node, indices: Node, order: list[int]) -> list[Node]:
+def taken(call: Call, rows: Node, indices: Node, order: list[int]) -> list[Node]:
     outer = [ops.positions(indices.shape, axis) for axis in range(rows.rank - 1)]
     results = ops.gather(rows, [*outer, indices], 0), indices
     return [ops.reshape(ops.permute(x, inverse(order)), call.shape) for x in results]

@@ -6,6 +6,7 @@
 #include "packed.h"
 #include "runtime.h"
 #include "scalar.h"
+#include "sequences.h"
 #include "tiled.h"
 
 #define NPU_EXPORT extern "C" __attribute__((visibility("default")))

@@ -1,0 +1,94 @@
+// Kernels that go along each dense row in order: sorting, and running sums.
+#pragma once
+
+#include "runtime.h"
+
+namespace npu {
+
+template <class Row>
+void for_rows(Context& context, i64 rows, i64 cycles_each, const Row& row) {
+  const Body body = [](const void* closure, i64 item, i64 thread) {
+    (*static_cast<const Row*>(closure))(item, thread);
+  };
+  parallel(context, rows, rows * cycles_each, body, &row);
+}
+
+template <class T>
+void running_sum(Context& context, const T* x, i64 rows, i64 size, T* sums) {
+  for_rows(context, rows, 4 * size, [=](i64 row, i64) {
+    T sum = 0;
+    for (i64 at = row * size; at < (row + 1) * size; at++) sums[at] = sum += x[at];
+  });
+}
+
+// NaN is larger than all else, as in PyTorch.
+template <bool kDescends, class T>
+NPU_INLINE bool goes_before(T a, T b) {
+  return kDescends ? (b < a) | ((a != a) & (b == b)) : (a < b) | ((b != b) & (a == a));
+}
+
+// Keeps the best `count` so far in a heap with the worst on top, so most elements cost one test.
+template <bool kDescends, class T>
+void order_by_heap(const T* x, i64 size, i64 count, i64* heap) {
+  const auto is_worse = [=](i64 a, i64 b) {
+    return a < b ? goes_before<kDescends>(x[b], x[a]) : !goes_before<kDescends>(x[a], x[b]);
+  };
+  const auto sink = [=](i64 index, i64 place, i64 end) {
+    for (i64 child; (child = 2 * place + 1) < end; place = child) {
+      child += child + 1 < end && is_worse(heap[child + 1], heap[child]);
+      if (is_worse(index, heap[child])) break;
+      heap[place] = heap[child];
+    }
+    heap[place] = index;
+  };
+  for (i64 at = count; at--;) sink(at, at, count);
+  for (i64 at = count; at < size; at++)
+    if (goes_before<kDescends>(x[at], x[heap[0]])) sink(at, 0, count);
+  for (i64 end = count; --end;) {
+    const i64 last = heap[end];
+    heap[end] = heap[0];
+    sink(last, 0, end);
+  }
+}
+
+template <class T>
+struct Ranked {
+  T value;
+  i32 index;
+};
+
+// `from` has room for twice `size`.
+template <bool kDescends, class T>
+void order_by_merging(const T* x, i64 size, i64 count, Ranked<T>* from, i64* indices) {
+  Ranked<T>* to = from + size;
+  for (i64 at = 0; at < size; at++) from[at] = {x[at], i32(at)};
+  for (i64 width = 1; width < size; width *= 2) {
+    for (i64 at = 0; at < size;) {
+      const i64 middle = lesser(at + width, size), end = lesser(middle + width, size);
+      i64 left = at, right = middle;
+      while (left < middle && right < end) {
+        const bool takes_right = goes_before<kDescends>(from[right].value, from[left].value);
+        to[at++] = from[takes_right ? right : left];
+        right += takes_right, left += !takes_right;
+      }
+      while (at < end) to[at++] = from[left < middle ? left++ : right++];
+    }
+    Ranked<T>* const merged = to;
+    to = from, from = merged;
+  }
+  for (i64 at = 0; at < count; at++) indices[at] = from[at].index;
+}
+
+// The first `count` indices of each row's stable sort.
+template <bool kDescends, class T>
+void sorted_order(Context& context, const T* x, i64 rows, i64 size, i64 count, i64* indices) {
+  if (count == 0) return;
+  const bool merges = 16 * count > size && 2 * size * i64(sizeof(Ranked<T>)) <= kScratchBytes;
+  for_rows(context, rows, 2 * size + 100 * count, [&](i64 row, i64 thread) {
+    auto* const room = reinterpret_cast<Ranked<T>*>(context.scratch + thread * kScratchBytes);
+    merges ? order_by_merging<kDescends>(x + row * size, size, count, room, indices + row * count)
+           : order_by_heap<kDescends>(x + row * size, size, count, indices + row * count);
+  });
+}
+
+}  // namespace npu
