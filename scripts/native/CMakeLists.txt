@@ -2,7 +2,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(npu_checks CXX)
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_DISABLE_FIND_PACKAGE_JNI ON)
 
 add_subdirectory("${MODEL}" model)
 add_subdirectory(../../examples examples)

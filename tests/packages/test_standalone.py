@@ -58,9 +58,9 @@ def test_images_with_any_batch(tmp_path):
 @pytest.mark.parametrize("dtype, axis", [(torch.float64, 0), (torch.float32, 2)])
 def test_aten_keeps_what_those_forms_lack(tmp_path, dtype, axis):
     def resize(x):
-        return F.interpolate(x, 7, mode="linear")
+        return F.interpolate(x, (3, 7), mode="bilinear", antialias=True)
 
-    x, shapes = torch.randn(3, 2, 5, dtype=dtype), [{axis: Dim("size", min=2)}]
+    x, shapes = torch.randn(3, 2, 5, 4, dtype=dtype), [{axis: Dim("size", min=2)}]
     loaded, places = exported(resize, (x,), tmp_path, dynamic_shapes=shapes)
     assert places == {"aicpu"}
     x = x.narrow(axis, 0, 2)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
@@ -37,6 +38,8 @@ standalone(*RESIZES, when=_is_narrow)(images.resize)
 
 @standalone("topk")
 def top_k(call: Call, x: Node, count: Size, dim: int, largest: bool) -> list[Node]:
+    if x.dtype is DType.bool and call.op._opname == "topk":
+        raise Unsupported("eager refuses booleans")
     rows, order = as_rows(x, dim)
     return taken(call, rows, composites.sorted_order(widened(rows), count, largest), order)
 
@@ -53,6 +56,8 @@ def stable_sort(call: Call, x: Node, stable: Any, dim: int, descending: bool) ->
 
 @standalone("cumsum")
 def running_sum(call: Call, x: Node, dim: int) -> Node:
+    if call.dtype is DType.bool:
+        raise Unsupported("eager refuses booleans")
     rows, order = as_rows(ops.cast(x, call.dtype), dim)
     rows = ops.cast(rows, DType.f64) if call.dtype is DType.f32 else widened(rows)  # as eager does
     return ops.reshape(ops.permute(composites.running_sum(rows), inverse(order)), call.shape)

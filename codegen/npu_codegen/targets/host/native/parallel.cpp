@@ -1,7 +1,12 @@
 // Shares a kernel's items between the threads of PyTorch's pool.
 #include "runtime.h"
 
+#ifdef _WIN32
+extern "C" __declspec(dllimport) int SwitchToThread();
+static int sched_yield() { return SwitchToThread(); }
+#else
 extern "C" int sched_yield();
+#endif
 
 namespace npu {
 namespace {

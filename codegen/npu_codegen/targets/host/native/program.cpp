@@ -4,7 +4,11 @@
 struct Moment {
   long seconds, nanoseconds;
 };
+#ifdef _WIN32  // only deployed models are built for it, and they time no task
+static void clock_gettime(int, Moment* moment) { *moment = {}; }
+#else
 extern "C" int clock_gettime(int clock, Moment* moment);
+#endif
 
 namespace npu {
 namespace {
