@@ -39,6 +39,7 @@ and other devices are blank.
 
 On `host`, an ATen op that is not listed runs as `aicpu` if it is functional, returns tensors, and
 has no `Scalar` argument. Otherwise it runs as `cpu`. `npu.report()` gives your model's places.
+In a package, [some `aicpu` ops](deploy.md#what-deploy-refuses) are `aicore`.
 """
 
 
