@@ -23,7 +23,7 @@ from torch_npu_backend._frontend.fallbacks import list_fallbacks
 from torch_npu_backend._frontend.freeze import freezable
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
-from torch_npu_backend._frontend.state import separate_state
+from torch_npu_backend._frontend.state import leaves_state_to_aten, separate_state
 from torch_npu_backend._frontend.symbols import Source
 
 
@@ -94,7 +94,8 @@ def divide(
         refused |= moved
     programs.trials = None  # it holds the first call's tensors
     regions = len(parts)
-    if device.target.few_regions and fallbacks and job.helped:
+    leaves_work = fallbacks or (job.exports and leaves_state_to_aten(placement))
+    if device.target.few_regions and leaves_work and job.helped:
         # The default device compiles what an NPU leaves, so far as it can take it.
         helper = open_device(DEFAULT, options)
         leftovers = offload.place_leftovers(placement, helper, options, job.exports)

@@ -54,6 +54,12 @@ def separate_state(placement: Placement, computes_in_float16: bool) -> bool:
     return bool(exact or by_rows)
 
 
+def leaves_state_to_aten(placement: Placement) -> bool:
+    """Whether new values go into exact state by more than a copy, which a deployed plan lacks."""
+    left = (node for node, place in placement.places.items() if place is Place.python)
+    return any(IS_STATE in node.meta and node.target is not WRITE_INPUT for node in left)
+
+
 def _update_by_rows(
     write: fx.Node, placement: Placement, writes: Sequence[fx.Node]
 ) -> tuple[set[fx.Node], list[fx.Node]]:

@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -78,9 +79,14 @@ bool has_changed(const MappedFile&) { return false; }  // the open handle keeps 
 
 void page_out(const void* start, i64 bytes) { VirtualUnlock(const_cast<void*>(start), bytes); }
 
-std::string make_folder(const std::string& path) {
+std::string absolute(const std::string& path) {
   std::wstring whole(32768, 0);
   whole.resize(GetFullPathNameW(widened(path).c_str(), DWORD(whole.size()), whole.data(), nullptr));
+  return whole.empty() ? path : narrowed(whole);
+}
+
+std::string make_folder(const std::string& path) {
+  const std::wstring whole = widened(absolute(path));
   CreateDirectoryW(whole.c_str(), nullptr);
   const std::string why = last_error();
   const DWORD kind = GetFileAttributesW(whole.c_str());
@@ -129,14 +135,36 @@ void join_thread(void* thread) {
   CloseHandle(thread);
 }
 
+static std::string path_of(HMODULE module) {
+  std::wstring wide(32768, 0);
+  wide.resize(GetModuleFileNameW(module, wide.data(), DWORD(wide.size())));
+  return narrowed(wide);
+}
+
 std::string own_path() {
   HMODULE module = nullptr;
   GetModuleHandleExW(
       GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT,
       reinterpret_cast<LPCWSTR>(&own_path), &module);
-  std::wstring wide(32768, 0);
-  wide.resize(GetModuleFileNameW(module, wide.data(), DWORD(wide.size())));
-  return narrowed(wide);
+  return path_of(module);
+}
+
+std::string loaded_library(const char* name, const char* symbol) {
+  const HMODULE module = GetModuleHandleW(widened(name).c_str());
+  return module && GetProcAddress(module, symbol) ? path_of(module) : "";
+}
+
+ProcessLock::ProcessLock() {
+  const std::wstring name = L"Local\\npu-" + std::to_wstring(process_id());
+  const HANDLE mutex = CreateMutexW(nullptr, FALSE, name.c_str());
+  if (mutex) WaitForSingleObject(mutex, INFINITE);
+  handle_ = reinterpret_cast<intptr_t>(mutex);
+}
+
+ProcessLock::~ProcessLock() {
+  if (!handle_) return;
+  ReleaseMutex(reinterpret_cast<HANDLE>(handle_));
+  CloseHandle(reinterpret_cast<HANDLE>(handle_));
 }
 
 void* load_library(const std::string& path) {
@@ -193,12 +221,15 @@ void page_out(const void* start, i64 bytes) {
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
+std::string absolute(const std::string& path) {
+  const std::unique_ptr<char, void (*)(void*)> whole(realpath(path.c_str(), nullptr), std::free);
+  return whole ? whole.get() : path;
+}
+
 std::string make_folder(const std::string& path) {
-  if (mkdir(path.c_str(), 0700) == 0 || errno == EEXIST) {  // it will hold copies of the weights
-    const std::unique_ptr<char, void (*)(void*)> whole(realpath(path.c_str(), nullptr), std::free);
-    struct stat status;
-    if (whole && stat((path + "/").c_str(), &status) == 0) return whole.get();
-  }
+  struct stat status;
+  const bool is_there = mkdir(path.c_str(), 0700) == 0 || errno == EEXIST;  // it will hold weights
+  if (is_there && stat((path + "/").c_str(), &status) == 0) return absolute(path);
   const char* const why = std::strerror(errno);
   fail(NPU_BAD_ARGUMENT, "can't make the folder ", path, ": ", why);
 }
@@ -271,6 +302,24 @@ void* load_library(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) fail(NPU_DEVICE_ERROR, "can't load ", path, ": ", dlerror());
   return library;
+}
+
+std::string loaded_library(const char* name, const char* symbol) {
+  void* const library = dlopen(name, RTLD_NOW | RTLD_NOLOAD);  // and now it stays loaded
+  void* const address = library ? dlsym(library, symbol) : nullptr;
+  Dl_info info;
+  return address && dladdr(address, &info) ? info.dli_fname : "";
+}
+
+// Libraries share no variable, but they do share this folder. Without it, nothing is locked.
+ProcessLock::ProcessLock() : handle_(open("/proc/self", O_RDONLY | O_CLOEXEC)) {
+  while (handle_ >= 0 && flock(int(handle_), LOCK_EX) && errno == EINTR) continue;
+}
+
+ProcessLock::~ProcessLock() {
+  if (handle_ < 0) return;
+  flock(int(handle_), LOCK_UN);  // a fork may have a copy of the descriptor
+  close(int(handle_));
 }
 
 static void* symbol_in(void* library, const char* name) { return dlsym(library, name); }

@@ -16,6 +16,7 @@ bool has_changed(const MappedFile& file);
 // Says that these bytes of a mapped file won't be read again soon.
 void page_out(const void* start, i64 bytes);
 
+std::string absolute(const std::string& path);  // or `path`, if that fails
 // It may be there already. The result is its absolute path.
 std::string make_folder(const std::string& path);
 // These three throw nothing if they fail.
@@ -41,6 +42,20 @@ void join_thread(void* thread);
 std::string own_path();  // of the library or the program that this code is in
 // The library is never unloaded, since it may have left threads behind.
 void* load_library(const std::string& path);
+// The path of the library that the process has loaded under this name and that has this symbol; or
+// "".
+std::string loaded_library(const char* name, const char* symbol);
 void* find_symbol(void* library, const char* name);
+
+// Held by one thread of the process at a time, whichever model's library that is in.
+class ProcessLock {
+ public:
+  ProcessLock();
+  ProcessLock(const ProcessLock&) = delete;
+  ~ProcessLock();
+
+ private:
+  intptr_t handle_;
+};
 
 }  // namespace npu::os

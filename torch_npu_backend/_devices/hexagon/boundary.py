@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_codegen.targets.hexagon import checks
 from npu_codegen.targets.hexagon.checks import Limits, clamp_mask
 from npu_codegen.targets.hexagon.half import LARGEST_WHOLE, SMALLEST_NORMAL
 from torch_npu_backend._devices.contract import Declined
@@ -39,21 +40,21 @@ class Input:
         limits = self.limits
         if not tensor.is_floating_point():
             if largest > limits.largest:
-                raise Declined("an integer input is too large for the NPU to keep it exact")
+                raise Declined(checks.LARGE_INTEGER)
             return
         if not largest <= limits.largest:
-            raise Declined("an input is NaN or beyond float16's range")
+            raise Declined(checks.LARGE_INPUT)
         if limits.is_whole and (largest > LARGEST_WHOLE or tensor.frac().any()):
-            raise Declined("a mask is multiplied by an input that doesn't hold whole numbers")
+            raise Declined(checks.NOT_WHOLE)
         if tensor.dtype is torch.float16:
             return
         if limits.is_compared_with_zero and tensor.half().count_nonzero() < tensor.count_nonzero():
-            raise Declined("an input that is compared with zero is too small for float16")
+            raise Declined(checks.ROUNDS_TO_ZERO)
         if limits.run < tensor.numel():
             runs = tensor.reshape(-1, limits.run).abs().amax(1)
             largest = runs.masked_fill(runs == 0, 1).min().item()
         if 0 < largest < SMALLEST_NORMAL:
-            raise Declined("an input is too small for float16")
+            raise Declined(checks.SMALL_INPUT)
 
 
 def extremes(tensor: torch.Tensor) -> list[float]:

@@ -6,21 +6,24 @@ Loading a package needs no compiler, so that is imported by the methods that use
 import copy
 import functools
 import hashlib
+import importlib.util
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from npu_codegen.errors import Unsupported
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.targets.hexagon.target import TARGET
-from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
-from torch_npu_backend._devices.contract import Device, DeviceInfo
+from torch_npu_backend._devices.contract import Deployment, Device, DeviceInfo
 from torch_npu_backend._devices.hexagon import child, estimate, probe, provider, vendor
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.finish import SHARED, Finisher
 from torch_npu_backend._devices.hexagon.foreign import ContextModel, is_context_model
+from torch_npu_backend._devices.hexagon.libraries import libraries
 from torch_npu_backend._devices.hexagon.session import Session
 from torch_npu_backend._devices.hexagon.timing import OpTimer
 
@@ -98,6 +101,16 @@ class HexagonDevice(Device):
 
     def finish(self, unfinished: Mapping[int, Artifact], wanted: int) -> dict[int, Artifact]:
         return self._finisher.finish(unfinished, wanted)
+
+    def deploy(self, programs: Sequence[Artifact], name: str) -> Deployment:
+        if not importlib.util.find_spec("onnx"):
+            raise Unsupported(f"{provider.NO_EXTRA}, or at least onnx")
+        from torch_npu_backend._devices.hexagon.deploy import deployment
+
+        return deployment(programs, self.options)
+
+    def libraries(self, folder: Path | None) -> Mapping[str, Data]:
+        return libraries(folder)
 
     def with_headroom(self, bits: int) -> "HexagonDevice":
         device = copy.copy(self)

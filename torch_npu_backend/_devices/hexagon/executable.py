@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from npu_codegen.ir.graph import Origin
-from npu_codegen.targets.hexagon.checks import RangeCheck
+from npu_codegen.targets.hexagon.checks import LARGE_RESULT, RangeCheck
 from npu_codegen.targets.hexagon.half import LARGEST_HALF
 from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
@@ -109,7 +109,7 @@ class HexagonExecutable:
         # The bounds rule this out, unless the NPU has a fault of its own.
         if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
             last = Origin(**self._origins[-1]) if self._origins else None
-            raise Declined("a result is NaN or beyond float16's range", last)
+            raise Declined(LARGE_RESULT, last)
 
 
 def _fill(targets: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:

@@ -71,7 +71,7 @@ def choose_provider(options: Options, mode: str) -> Provider:
     hardware = mode == "hardware"
     settings = {}
     if chip := options.soc or (None if hardware else EMULATED_CHIP):
-        settings["soc_model"] = str(_chip_number(chip))
+        settings["soc_model"] = str(CHIPS[chip_name(chip)][0])
     if options.power != "default":
         settings["htp_performance_mode"] = POWER_MODES[options.power]
     if options.priority != "default":
@@ -83,14 +83,21 @@ def choose_provider(options: Options, mode: str) -> Provider:
     return Provider("NPU" if hardware else "CPU", settings)
 
 
-def _chip_number(chip: str) -> int:
-    def plain(name: str) -> str:
-        return "".join(filter(str.isalnum, name.lower())).removeprefix("snapdragon")
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower())).removeprefix("snapdragon")
 
-    for name, (number, product) in CHIPS.items():
-        if plain(chip) in (plain(name), plain(product or name), str(number)):
-            return number
-    if plain(chip).upper() in WITHOUT_FLOAT16:
+
+SPELLINGS = {
+    _plain(spelling): name
+    for name, (number, product) in CHIPS.items()
+    for spelling in (name, product or name, str(number))
+}
+
+
+def chip_name(chip: str) -> str:
+    if name := SPELLINGS.get(_plain(chip)):
+        return name
+    if _plain(chip).upper() in WITHOUT_FLOAT16:
         raise OptionError(f"bad value {chip!r} for option 'soc': that chip's NPU has no float16")
     known = ", ".join(f"{name} ({also})" if also else name for name, (_, also) in CHIPS.items())
     raise OptionError(

@@ -3,6 +3,8 @@
 The caller measures the extremes of its inputs and results. The program measures those of other
 tensors, and returns them as one more output. A check names measurements by their position in the
 list of all: two for each input, two for each result, and then the program's own.
+
+A deployed model applies the same records in `native/boundary.cpp`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +14,14 @@ from typing import Any
 import numpy as np
 
 ABSORBS = -1e30  # a mask from here down, such as finfo.min, rounds away what is added to it
+
+# Why a call is declined.
+LARGE_INTEGER = "an integer input is too large for the NPU to keep it exact"
+LARGE_INPUT = "an input is NaN or beyond float16's range"
+NOT_WHOLE = "a mask is multiplied by an input that doesn't hold whole numbers"
+ROUNDS_TO_ZERO = "an input that is compared with zero is too small for float16"
+SMALL_INPUT = "an input is too small for float16"
+LARGE_RESULT = "a result is NaN or beyond float16's range"
 
 
 @dataclass(frozen=True)
