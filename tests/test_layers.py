@@ -72,7 +72,16 @@ print(*(name for name in sys.modules if name.startswith("npu_codegen.")))
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     outside_ir = {name.rpartition(".")[2] for name in names if name.split(".")[1] != "ir"}
     assert "checks" in outside_ir
-    assert outside_ir <= {"errors", "targets", "hexagon", "ascend", "target", "checks", "half"}
+    assert outside_ir <= {
+        "errors",
+        "targets",
+        "hexagon",
+        "ascend",
+        "target",
+        "checks",
+        "half",
+        "form",
+    }
 
 
 def test_pytorchs_private_names_are_in_one_file_and_all_exist():

@@ -17,7 +17,7 @@ from torch_npu_backend._base.report import Fallback, format_fallbacks
 from torch_npu_backend._base.uncompiled import Uncompiled, format_uncompiled
 from torch_npu_backend._compile.pipeline import divide_to_estimate
 from torch_npu_backend._devices import choose_device
-from torch_npu_backend._devices.contract import COST
+from torch_npu_backend._devices.contract import COST, SHORTCUTS
 from torch_npu_backend._frontend.capture import AtenGraph
 
 SHOWN = 8
@@ -56,6 +56,7 @@ class Estimate:
     rows: list[Row]  # the most costly first
     fallbacks: list[Fallback]
     uncompiled: list[Uncompiled]
+    shortcuts: list[str]  # the NPU's own ops that it counts on, and that a trial may rule out
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,6 +70,9 @@ class Estimate:
             ("programs", f"{len(sizes)}, of {sum(sizes):,} bytes"),
             ("on the CPU", f"{len(self.fallbacks)} op(s)" + ", not counted" * bool(self.fallbacks)),
         ]
+        if self.shortcuts:
+            own = " and ".join(self.shortcuts)
+            summary.append(("assumes", f"that a trial allows the NPU's own {own}"))
         title = (
             f"The vendor's estimate for {self.device} on the {self.chip}. It is no measurement, "
             "and no other chip's latency."
@@ -139,6 +143,7 @@ def estimate(
         _rows(manifests),
         fallbacks,
         left,
+        sorted({name for manifest in manifests for name in manifest.get(SHORTCUTS, ())}),
     )
 
 

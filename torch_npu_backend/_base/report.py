@@ -89,6 +89,7 @@ class GraphRecord:
     helper_programs: list[ProgramRecord] = field(default_factory=list)
     compile_seconds: float = 0.0
     taken_over: int = 0  # calls of a region that the CPU ran in the device's place
+    careful: list[str] = field(default_factory=list)  # why a region lacks one of the NPU's own ops
     guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
     rescaled: list[str] = field(default_factory=list)  # why a region has more headroom
     placed: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by module, op, place
@@ -117,6 +118,7 @@ class Report:
     fallbacks: list[Fallback]
     uncompiled: list[Uncompiled]
     taken_over: int
+    careful: list[str]
     guarded: list[str]
     rescaled: list[str]
     kernels: list[dict[str, Any]]
@@ -143,7 +145,8 @@ class Report:
         ]
         if self.taken_over:
             summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
-        for label, reasons in (("lowered again", self.guarded), ("rescaled", self.rescaled)):
+        again = self.guarded + self.careful
+        for label, reasons in (("lowered again", again), ("rescaled", self.rescaled)):
             more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
             summary += [(label, why + more) for why in reasons[:1]]
         parts = [tabulate(summary, tablefmt="plain", maxcolwidths=[None, tables.WIDTH - 20])]
@@ -217,6 +220,7 @@ def report() -> Report:
         fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
         uncompiled=uncompiled(),
         taken_over=sum(graph.taken_over for graph in graphs),
+        careful=list(dict.fromkeys(why for graph in graphs for why in graph.careful)),
         guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
         rescaled=list(dict.fromkeys(why for graph in graphs for why in graph.rescaled)),
         kernels=kernels,

@@ -68,10 +68,10 @@ class Part:
         program = programs.obtain(lowered.graph, lowered.sizes_at(example), trial, lowered.notes)
         return Built(program, lowered.sizes, finder.origins if finder else None)
 
-    def rescale(self, symbols: Symbols, inputs: Sequence[torch.Tensor]) -> None:
+    def improve(self, symbols: Symbols, inputs: Sequence[torch.Tensor]) -> None:
         """Tries the program on inputs that it has declined, so that a better one replaces it."""
         samples = Samples.known(dict(zip(self.region.inputs, inputs, strict=True)), symbols)
-        programs = replace(self.programs, trials=Trials([samples], overflowed=True), _shared={})
+        programs = replace(self.programs, trials=Trials([samples], declined=True), _shared={})
         with contextlib.suppress(OpsMustMove, NeedsExactSizes):
             old, self.built = self.built, replace(self, programs=programs).build({}, symbols)
             if old and old.program:

@@ -48,7 +48,7 @@ def _culprits(ops: Ops, placement: Placement, programs: Programs, error: OpsMust
 
     def fails(part: Ops) -> bool:
         members = [*part, *(user for node in part for user in node.users if is_item(user))]
-        region, device = region_of(members, placement), programs.device
+        region, device = region_of(members, placement), programs.device.with_shortcuts(())
         assert programs.bucket
         lowered = lower_padded(region, placement, device, programs.bucket)
         graph = lowered.graph

@@ -7,8 +7,10 @@ from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._compile.trial import Trial, Undecided, Wrong
-from torch_npu_backend._devices.contract import COST, MAY_RESCALE, Device, Rejected
+from torch_npu_backend._compile.trial import NeedsCare, Trial, Undecided, Wrong
+from torch_npu_backend._devices.contract import COST, MAY_RESCALE, SHORTCUTS, Device, Rejected
+
+GIVEN_UP = "given_up"  # in a manifest: why it lacks each shortcut that was tried
 
 
 def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
@@ -33,23 +35,47 @@ def _guarded(device: Device, graph: Graph, failure: Exception, dump: Dump) -> Ar
 
 
 def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifact:
-    """`artifact` with its verdict, or else the device's guarded lowering of the same Graph."""
+    """`artifact` with its verdict, or else a more careful lowering of the same Graph."""
     try:
         return Artifact(artifact.manifest | trial.verdict(artifact), artifact.files)
+    except NeedsCare as failure:
+        again = _without(failure.shortcut, artifact, graph, trial, failure, dump)
     except (Wrong, Undecided) as failure:
         # A fault that leaves garbage can look like an overflow, whatever the inputs.
         is_suspect = failure.lasting if isinstance(failure, Wrong) else failure.origin
         if not is_suspect or "guarded" in artifact.manifest:
             raise
-        guarded = _guarded(trial.device, graph, failure, dump)
-    guarded.manifest[MAY_RESCALE] = artifact.manifest.get(MAY_RESCALE, False)
-    return passed(guarded, graph, trial, dump)
+        if isinstance(failure, Wrong) and (taken := artifact.manifest.get(SHORTCUTS)):
+            again = _without(taken[0], artifact, graph, trial, failure, dump)
+        else:
+            again = _guarded(trial.device, graph, failure, dump)
+    again.manifest[MAY_RESCALE] = artifact.manifest.get(MAY_RESCALE, False)
+    return passed(again, graph, trial, dump)
+
+
+def _without(
+    shortcut: str, artifact: Artifact, graph: Graph, trial: Trial, failure: Exception, dump: Dump
+) -> Artifact:
+    kept = [name for name in artifact.manifest[SHORTCUTS] if name != shortcut]
+    careful = build(trial.device.with_shortcuts(kept), graph, simplify(graph), dump.part("careful"))
+    careful.manifest[GIVEN_UP] = artifact.manifest.get(GIVEN_UP, {}) | {shortcut: str(failure)}
+    return careful
+
+
+def why_careful(manifest: dict[str, Any]) -> list[str]:
+    return [
+        f"the region{_start(manifest)} doesn't use the NPU's own {name}, since with it {why}"
+        for name, why in manifest.get(GIVEN_UP, {}).items()
+    ]
 
 
 def why_guarded(manifest: dict[str, Any]) -> str:
+    return f"the region{_start(manifest)} has a guarded lowering, since {manifest['guarded']}"
+
+
+def _start(manifest: dict[str, Any]) -> str:
     sources = (origin["source"] for origin in manifest["origins"])
-    start = next((f" at {source}" for source in sources if source != "unknown"), "")
-    return f"the region{start} has a guarded lowering, since {manifest['guarded']}"
+    return next((f" at {source}" for source in sources if source != "unknown"), "")
 
 
 def name_origins(artifact: Artifact, origins: list[Origin]) -> None:

@@ -24,7 +24,7 @@ from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.sharing import Renamed
 from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
-from torch_npu_backend._devices.contract import HEADROOM, Device, Executable, Rejected
+from torch_npu_backend._devices.contract import HEADROOM, SHORTCUTS, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._run.padding import with_padding
@@ -92,12 +92,18 @@ class Programs:
         origins = {origin: number for number, origin in enumerate(origins_of(graph))}
         numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
         text = format_graph(graph) + repr(notes)
-        key = cache_key(self.device.identity(), self.options.key(), text, numbers)
+        verdict_key = cache_key(SHORTCUTS, self.options.key(), text)
+        allowed = self._shortcuts_allowed(trial, verdict_key)
+        device = self.device if allowed is None else self.device.with_shortcuts(allowed)
+        key = cache_key(device.identity(), self.options.key(), text, numbers, repr(allowed))
         with self._locks[key]:
             if key in self._shared:
                 origin, program = "shared", self._shared[key].serving(list(origins))
             else:
-                origin, artifact, is_new = self._artifact(graph, key, trial)
+                origin, artifact, is_new = self._artifact(device, graph, key, trial)
+                if is_new and making.GIVEN_UP in artifact.manifest:
+                    verdict = {SHORTCUTS: artifact.manifest[SHORTCUTS]}
+                    self.options.cache.put(verdict_key, Artifact(verdict, {}))
                 making.name_origins(artifact, list(origins))
                 artifact.manifest.update(notes)
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
@@ -108,12 +114,20 @@ class Programs:
         manifest = program.artifact.manifest
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
         self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
+        self.record.careful += making.why_careful(manifest)
         if "guarded" in manifest:
             self.record.guarded.append(making.why_guarded(manifest))
         if manifest.get(HEADROOM):
             self.record.rescaled.append(rescaling.why_rescaled(manifest))
         log.debug("program %s: %s", key, origin)
         return program
+
+    def _shortcuts_allowed(self, trial: Trial | None, verdict_key: str) -> list[str] | None:
+        """None for all. A program that is only estimated follows an earlier trial, if any."""
+        if trial:
+            return None if trial.trials.runs else []
+        verdict = self.options.cache.get(verdict_key) if self.device.target.needs_trial else None
+        return verdict.manifest[SHORTCUTS] if verdict else None
 
     def raise_if_exporting(self, rejected: Rejected) -> None:
         """A temporary fault may send a region to the CPU in this process, but not in a package."""
@@ -144,7 +158,9 @@ class Programs:
         jobs: list[Callable[[], Any]] = [load, save] if is_new else [load]
         return side_by_side(jobs)[0]
 
-    def _artifact(self, graph: Graph, key: str, trial: Trial | None) -> tuple[str, Artifact, bool]:
+    def _artifact(
+        self, device: Device, graph: Graph, key: str, trial: Trial | None
+    ) -> tuple[str, Artifact, bool]:
         """Where it came from, and whether the cache lacks it as it is now."""
         # A cached program has no stages to show, so a dump always builds.
         cached = None if self.dump.folder else self.options.cache.get(key)
@@ -152,7 +168,7 @@ class Programs:
             return "cache", cached, False
         dump = self.dump.part("program")
         try:
-            artifact = cached or self._build(graph, dump)
+            artifact = cached or self._build(device, graph, dump)
             making.name_origins(artifact, origins_of(graph))
             artifact = rescaling.passed(artifact, graph, trial, dump) if trial else artifact
         except Undecided as undecided:
@@ -166,18 +182,19 @@ class Programs:
                 raise OpsMustMove(str(rejected)) from None
             verdict = {"rejected": str(rejected), "in_trial": isinstance(rejected, Wrong)}
             artifact = Artifact(verdict, {})  # cached, so it is not tried again
-        is_old = cached and cached.manifest.get(HEADROOM, 0) >= artifact.manifest.get(HEADROOM, 0)
+        changes = (HEADROOM, SHORTCUTS)
+        is_old = cached and all(cached.manifest.get(k) == artifact.manifest.get(k) for k in changes)
         return "cache" if is_old else "built", artifact, True
 
-    def _build(self, graph: Graph, dump: Dump) -> Artifact:
+    def _build(self, device: Device, graph: Graph, dump: Dump) -> Artifact:
         dump.write("lowered.txt", lambda: format_graph(graph, origins=True))
         try:
             simplified = simplify(graph)
             dump.write("simplified.txt", lambda: format_graph(simplified, origins=True))
-            if refusals := self.device.graph_refusals(simplified):
+            if refusals := device.graph_refusals(simplified):
                 named = {node.origin.name: why for node, why in refusals.items() if node.origin}
                 raise OpsMustMove(next(iter(refusals.values())), refusals=named)
-            return making.build(self.device, graph, simplified, dump)
+            return making.build(device, graph, simplified, dump)
         except (Rejected, OpsMustMove):
             raise
         except Exception as error:

@@ -27,6 +27,7 @@ from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Launcher
 
 Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+MAX_IMPROVEMENTS = len(STEPS) + 1  # for more headroom, and to give up a shortcut
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class RegionRunner:
         self._runners: dict[tuple[int, ...], Runner] = {}
         # By the symbols that a program fixes; least recently chosen first.
         self._built: dict[frozenset[tuple[sympy.Symbol, int]], Built] = {}
-        self._rescalings = 0
+        self._improvements = 0
         self._unchanged: dict[sympy.Symbol, int] | None = None
         self._symbolic = part.programs.options.shapes != "strict"
 
@@ -71,7 +72,8 @@ class RegionRunner:
             try:
                 return (runners.get(sizes) or self._prepare(sizes))(inputs)
             except Declined as declined:
-                if declined.rescalable and self._rescaled(sizes, inputs, built):
+                may_improve = declined.rescalable or declined.shortcut
+                if may_improve and self._improved(sizes, inputs, built):
                     return run_region(sizes, inputs)
                 return self._take_over(self._named(sizes), inputs, declined)
             except Fault as fault:
@@ -99,15 +101,15 @@ class RegionRunner:
             self._programs.record.compile_seconds += time.perf_counter() - start
             return self._runners[sizes]
 
-    def _rescaled(
+    def _improved(
         self, sizes: tuple[int, ...], inputs: Sequence[torch.Tensor], declining: Built | None
     ) -> bool:
         """Whether another program has replaced `declining`."""
         start = time.perf_counter()
         with self._lock:
-            if self._part.built is declining and self._rescalings < len(STEPS):
-                self._rescalings += 1
-                self._part.rescale(self._named(sizes), inputs)
+            if self._part.built is declining and self._improvements < MAX_IMPROVEMENTS:
+                self._improvements += 1
+                self._part.improve(self._named(sizes), inputs)
                 self._runners.clear()
                 self._programs.record.compile_seconds += time.perf_counter() - start
             return self._part.built is not declining

@@ -5,7 +5,7 @@ A table of a vendor's faults is never complete, so this knows none of them, and 
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from torch_npu_backend._compile.buckets import NeedsExactSizes
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._devices.contract import (
     MAY_RESCALE,
+    SHORTCUTS,
+    STRICTNESS,
     Declined,
     Device,
     Executable,
@@ -64,6 +66,14 @@ class NeedsHeadroom(Exception):
         self.origin = origin
 
 
+class NeedsCare(Exception):
+    """The values are beyond what one of the program's shortcuts computes well."""
+
+    def __init__(self, message: str, shortcut: str) -> None:
+        super().__init__(message)
+        self.shortcut = shortcut
+
+
 @dataclass(frozen=True)
 class Trials:
     """How the programs of one ATen graph are tried."""
@@ -72,7 +82,7 @@ class Trials:
     runs: bool = True  # whether this machine can run them
     needs_replay: bool = False  # whether another machine must be able to repeat each trial
     smaller: Sequence[Samples] = ()  # to try in turn if eager raises for `samples`
-    overflowed: bool = False  # whether a program has declined these samples as `rescalable`
+    declined: bool = False  # whether a program has declined these samples, and another might not
 
 
 @dataclass
@@ -83,17 +93,18 @@ class Trial:
     device: Device
     trials: Trials
     loaded: Executable | None = None  # the program that passed, if it was tried in this process
+    _strictness: float = 1
 
     def is_settled(self, artifact: Artifact) -> bool:
-        # A package can't be rescaled later, and the last export may have had another example.
-        if artifact.manifest.get(MAY_RESCALE) and (
-            self.trials.overflowed or self.trials.needs_replay
-        ):
+        # A package can't be built again later, and the last export may have had another example.
+        may_change = artifact.manifest.get(MAY_RESCALE) or artifact.manifest.get(SHORTCUTS)
+        if may_change and (self.trials.declined or self.trials.needs_replay):
             return False
         return ("replay" if self.trials.needs_replay else "passed_on") in artifact.manifest
 
     def verdict(self, artifact: Artifact) -> dict[str, Any]:
         """What to add to the manifest. Raises `Wrong` or `Undecided` unless the program passes."""
+        self._strictness = artifact.manifest.get(STRICTNESS, 1)
         with _as_traced(), rehearsal():
             program = self.device.load_apart(artifact) if self.trials.runs else None
             program = program and with_padding(program, artifact.manifest | self.lowered.notes)
@@ -213,6 +224,8 @@ class Trial:
         try:
             answers = answers_of(program, inputs, layouts, sizes, written)
         except Declined as declined:
+            if declined.shortcut:
+                raise NeedsCare(str(declined), declined.shortcut) from None
             if declined.rescalable:
                 raise NeedsHeadroom(declined.origin) from None
             raise Undecided(str(declined), declined.origin) from None
@@ -221,6 +234,7 @@ class Trial:
         except Rejected as rejected:
             raise Wrong(f"in its trial {rejected}", rejected.lasting) from None
         tolerance = self._tolerance()
+        tolerance = replace(tolerance, share=tolerance.share * self._strictness)
         if any(not answers[at].equal(wanted[at]) for at in self._choices().values()):
             wanted = self._eager(inputs, samples, answers)
         for got, want in zip(answers, wanted, strict=True):

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 # Keys in a program's manifest.
 HEADROOM = "headroom"  # the bits that `Device.with_headroom` was given
 MAY_RESCALE = "may_rescale"  # it may decline calls as `rescalable`, unless that was tried in vain
+SHORTCUTS = "shortcuts"  # those that it takes, in the order in which to give them up
+STRICTNESS = "strictness"  # the share of the usual tolerance that its trial allows
 UNFINISHED = "unfinished"  # a package holds it as its source
 COST = "cost"  # a `Cost` as a dict, from a device that is `for_estimates`
 
@@ -66,11 +68,16 @@ class Declined(Exception):
     """The device can't hold this call's values. It has changed no input, and the CPU takes over."""
 
     def __init__(
-        self, message: str, origin: Origin | None = None, rescalable: bool = False
+        self,
+        message: str,
+        origin: Origin | None = None,
+        rescalable: bool = False,
+        shortcut: str = "",
     ) -> None:
         super().__init__(message)
         self.origin = origin  # of the op whose values left the device's range, if one did
         self.rescalable = rescalable  # whether a program with more headroom might take the call
+        self.shortcut = shortcut  # without which a program might take it
 
 
 # While a value that is out of range is being looked for, a device gives what it computed.
@@ -163,6 +170,10 @@ class Device(ABC):
         """A slower lowering that leaves the vendor's compiler less freedom, if it has one. It is
         tried when the first gives a wrong answer."""
         return None
+
+    def with_shortcuts(self, names: Sequence[str]) -> Device:
+        """A device that takes only these of its faster, less exact ways to compute an op."""
+        return self
 
     def with_headroom(self, bits: int) -> Device:
         """A device whose programs shrink by `2**bits` the values whose scale doesn't matter. It is

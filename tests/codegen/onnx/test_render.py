@@ -13,6 +13,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Output, TensorType
 from npu_codegen.ir.sizes import dense_strides
 from npu_codegen.passes.simplify import simplify
+from npu_codegen.targets.hexagon.form import Form
 from npu_codegen.targets.hexagon.legalize import legalize
 from npu_codegen.targets.hexagon.model import render
 from npu_codegen.targets.hexagon.target import TARGET
@@ -30,7 +31,7 @@ def weight(*shape):
 
 def legal(inputs, *results, watched=True):
     outputs = [Output(result, dense_strides(result.shape)) for result in results]
-    return legalize(simplify(Graph(inputs, outputs)), watched)
+    return legalize(simplify(Graph(inputs, outputs)), Form(watched))
 
 
 @pytest.fixture
@@ -49,8 +50,8 @@ def operators(model):
 
 
 def test_batch_norm_folds_into_its_convolution(model_of):
-    x, window = given(1, 8, 5, 5), Window((3, 3), (1, 1), (1, 1), (1, 1))
-    y = composites.convolution(x, weight(8, 8, 3, 3), window, 1, (5, 5))
+    x, window = given(1, 8, 5, 32), Window((3, 3), (1, 1), (1, 1), (1, 1))
+    y = composites.convolution(x, weight(8, 8, 3, 3), window, 1, (5, 32))
     mean, scale, bias = (weight(8, 1, 1) for _ in range(3))
     normal = (y - mean) * scale + bias
     assert operators(model_of([x], ops.pointwise("maximum", normal, 0))) == ["Conv", "Relu"]

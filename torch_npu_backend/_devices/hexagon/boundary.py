@@ -9,7 +9,7 @@ import torch
 from npu_codegen.targets.hexagon import checks
 from npu_codegen.targets.hexagon.checks import Limits, clamp_mask
 from npu_codegen.targets.hexagon.half import LARGEST_WHOLE, SMALLEST_NORMAL
-from torch_npu_backend._devices.contract import Declined
+from torch_npu_backend._devices.contract import Declined, Fault
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Input:
     def narrowed(self, tensor: torch.Tensor) -> np.ndarray:
         narrowed = tensor.to(self.dtype, memory_format=torch.contiguous_format)
         return narrowed.contiguous().view(self.shape).numpy()
+
+    def check_indices(self, tensor: torch.Tensor) -> None:
+        if (size := self.limits.indexes) is not None:
+            least, most = extremes(tensor)
+            if least < 0 or most >= size:
+                raise Fault("an index is out of range", IndexError)
 
     def admit(self, tensor: torch.Tensor, largest: float) -> None:
         """Raises `Declined` if narrowing would change the meaning of `tensor`."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,11 +16,20 @@ from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, Output, Role, TensorType
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.passes.updates import is_row_major, return_rows
+from npu_codegen.targets.hexagon import shortcuts
+from npu_codegen.targets.hexagon.form import GELU, Form
 from npu_codegen.targets.hexagon.legalize import legalize
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._devices.contract import COST, HEADROOM, MAY_RESCALE, Rejected
+from torch_npu_backend._base.errors import DeviceError, UnsupportedError
+from torch_npu_backend._devices.contract import (
+    COST,
+    HEADROOM,
+    MAY_RESCALE,
+    SHORTCUTS,
+    STRICTNESS,
+    Rejected,
+)
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.estimate import estimate_model
 from torch_npu_backend._devices.hexagon.node_names import NodeNames, list_nodes
@@ -27,35 +37,41 @@ from torch_npu_backend._devices.hexagon.provider import Provider
 
 
 def build(
-    graph: Graph,
-    provider: Provider,
-    dump: Dump,
-    watched: bool,
-    guarded: bool,
-    headroom: int,
-    estimates: bool = False,
+    graph: Graph, provider: Provider, dump: Dump, forms: Sequence[Form], estimates: bool = False
 ) -> Artifact:
+    """In the one of `forms` that the vendor estimates to be fastest."""
     try:
-        return _build(graph, provider, dump, watched, guarded, headroom, estimates)
+        form = _fastest(graph, provider, forms) if len(forms) > 1 else forms[0]
+        return _build(graph, provider, dump, form, estimates)
     except Rejected as rejected:
         if rejected.lasting:
             _require_working_compiler(provider)
         raise
 
 
+def _fastest(graph: Graph, provider: Provider, forms: Sequence[Form]) -> Form:
+    """An op without a cost is not free, so a form with more of those than the first can't win."""
+    costs = {}
+    for form in forms:
+        try:
+            costs[form] = _build(graph, provider, Dump(None), form, True).manifest[COST]
+        except UnsupportedError:  # there are no estimates on this machine
+            break
+        except Rejected as rejected:
+            if not rejected.lasting:
+                raise
+    uncosted = next((cost["uncosted"] for cost in costs.values()), 0)
+    fair = [form for form, cost in costs.items() if cost["uncosted"] <= uncosted]
+    return min(fair, key=lambda form: costs[form]["microseconds"], default=forms[0])
+
+
 def _build(
-    graph: Graph,
-    provider: Provider,
-    dump: Dump,
-    watched: bool = False,
-    guarded: bool = False,
-    headroom: int = 0,
-    estimates: bool = False,
+    graph: Graph, provider: Provider, dump: Dump, form: Form, estimates: bool = False
 ) -> Artifact:
     processes.start_early(provider)
     with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
         model = Path(folder, vendor.MODEL)
-        manifest = write_model(graph, model, dump, watched, guarded, headroom)
+        manifest = write_model(graph, model, dump, form)
         if estimates:
             return Artifact(manifest | {COST: _cost(model, provider, manifest)}, {})
         return Artifact(manifest, child.compiled(model, provider))
@@ -68,18 +84,22 @@ def _cost(model: Path, provider: Provider, manifest: dict[str, Any]) -> dict[str
     return cost
 
 
-def write_model(
-    graph: Graph, model: Path, dump: Dump, watched: bool, guarded: bool, headroom: int
-) -> dict[str, Any]:
+def form_of(manifest: dict[str, Any]) -> Form:
+    taken, guarded = tuple(manifest[SHORTCUTS]), "guarded" in manifest
+    return Form(manifest["watched"], manifest[HEADROOM], taken, manifest["tiled"], guarded)
+
+
+def write_model(graph: Graph, model: Path, dump: Dump, form: Form) -> dict[str, Any]:
     """Writes what the vendor's compiler is given, and returns the program's manifest."""
     # It imports onnx, which takes a second. The child is starting meanwhile.
     from npu_codegen.targets.hexagon.model import render
 
     updates = [graph.inputs.index(update.target) for update in graph.updates]
     graph, rows = return_rows(graph)
-    legal = legalize(graph, watched, headroom)
+    legal = legalize(graph, form)
+    taken = shortcuts.taken(legal.graph)
     dump.write("legalized.txt", lambda: format_graph(legal.graph, origins=True))
-    rendered = render(legal.graph, model, _narrow, guarded)
+    rendered = render(legal.graph, model, _narrow, form)
     dump.write("model.onnx.txt", lambda: _as_text(model))
     dump.copy(model, rendered.constants)
     names = [port.name for port in rendered.results]
@@ -91,9 +111,12 @@ def write_model(
         ],
         "results": [name for name in names if name not in added],
         "measurements": added[: legal.measures],
-        "watched": watched,
+        "watched": form.watched,
         "watch": [vars(check).copy() for check in legal.checks],
-        HEADROOM: headroom,
+        "tiled": form.tiled,
+        SHORTCUTS: taken,
+        STRICTNESS: shortcuts.GELU_STRICTNESS if GELU in taken else 1,
+        HEADROOM: form.headroom,
         MAY_RESCALE: any(check.rescalable for check in legal.checks),
         "checks": added[legal.measures :],
         "updates": updates,
@@ -139,7 +162,7 @@ def _require_working_compiler(provider: Provider) -> None:
     """No op is to blame, and nothing should be remembered, if the simplest graph fails too."""
     x = ops.graph_input(TensorType(DType.f32, (8,)), (1,))
     try:
-        _build(Graph([x], [Output(x + x, (1,))]), provider, Dump(None))
+        _build(Graph([x], [Output(x + x, (1,))]), provider, Dump(None), Form(watched=False))
     except Rejected as rejected:
         if not rejected.lasting:
             raise

@@ -9,10 +9,12 @@ import hashlib
 import importlib.util
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.targets.hexagon.form import SHORTCUTS, Form
 from npu_codegen.targets.hexagon.target import TARGET
 from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
@@ -35,10 +37,9 @@ class HexagonDevice(Device):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._info = provider.discover()
-        self._watched = options.precision != "fp16"
+        self._form = Form(options.precision != "fp16", shortcuts=SHORTCUTS, tiled=True)
         self._shared: dict[str, Session] = {}  # of the programs that were compiled together
         self._sharing = threading.Lock()
-        self._headroom = 0
         self._estimates = False
 
     @functools.cached_property
@@ -56,7 +57,7 @@ class HexagonDevice(Device):
 
     def check_options(self) -> list[str]:
         provider.choose_provider(self.options, self._info.mode)
-        unwatched = [] if self._watched else self.options.changed("check_overflow")
+        unwatched = [] if self._form.watched else self.options.changed("check_overflow")
         return super().check_options() + unwatched
 
     def why_broken(self) -> str | None:
@@ -83,13 +84,17 @@ class HexagonDevice(Device):
         from npu_codegen.targets.hexagon.graph_refusals import graph_refusals, rounding_state
         from npu_codegen.targets.hexagon.legalize import prepare
 
-        return rounding_state(graph) or graph_refusals(prepare(graph).graph, self._watched)
+        return rounding_state(graph) or graph_refusals(prepare(graph).graph, self._form.watched)
 
     def build(self, graph: Graph, dump: Dump, guarded: bool = False) -> Artifact:
         from torch_npu_backend._devices.hexagon.build import build
 
-        form = self._watched, guarded, self._headroom
-        return build(graph, self._provider, dump, *form, self._estimates)
+        forms = [self._form]
+        if guarded:
+            forms = [replace(self._form, shortcuts=(), tiled=False, guarded=True)]
+        elif self.options.tune:
+            forms.append(replace(self._form, tiled=False))
+        return build(graph, self._provider, dump, forms, self._estimates)
 
     def build_guarded(self, graph: Graph, dump: Dump) -> Artifact:
         return self.build(graph, dump, guarded=True)
@@ -112,9 +117,15 @@ class HexagonDevice(Device):
     def libraries(self, folder: Path | None) -> Mapping[str, Data]:
         return libraries(folder)
 
+    def with_shortcuts(self, names: Sequence[str]) -> "HexagonDevice":
+        return self._with(replace(self._form, shortcuts=tuple(names)))
+
     def with_headroom(self, bits: int) -> "HexagonDevice":
+        return self._with(replace(self._form, headroom=bits))
+
+    def _with(self, form: Form) -> "HexagonDevice":
         device = copy.copy(self)
-        device._headroom = bits
+        device._form = form
         return device
 
     def for_estimates(self) -> tuple[str, "HexagonDevice"]:

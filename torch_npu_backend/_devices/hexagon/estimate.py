@@ -60,7 +60,8 @@ def _read(folder: Path) -> Cost:
         names[schematic.name.removesuffix("_schematic.bin")] = known
         traffic.update(moved)
     profile = folder / vendor.PROFILE
-    totals = _totals(profile, len(names)) if names else {}
+    # A program that only fetches an embedding's rows has no kernels, and so no schematic.
+    totals = _totals(profile, len(names) or 1) if profile.exists() else {}
     if TIME not in totals:
         raise UnsupportedError(f"Qualcomm's compiler gave no estimate for {CHIP} on this machine")
     cycles: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -84,7 +85,10 @@ def _totals(profile: Path, partitions: int) -> Counter[str]:
             blocks.append(Counter())
         elif row["Event Identifier"] in (TIME, UNCOSTED):
             blocks[-1][row["Event Identifier"]] += int(row["Time"])
-    return sum(blocks[-partitions:], Counter())
+    totals = Counter[str]()
+    for block in blocks[-partitions:]:
+        totals.update(block)  # a sum would drop a time of zero
+    return totals
 
 
 def _node_of(kernel_id: str | bytes, names: dict[int, str]) -> str:

@@ -89,6 +89,7 @@ class HexagonExecutable:
                     port.admit(given.detach(), max(ends[1], -ends[0]))
             elif port:
                 tensor = port.clamped(given)
+                port.check_indices(tensor)
                 if watched or (declining.get() and not tensor.is_floating_point()):
                     ends = extremes(tensor)
                     port.admit(tensor, max(ends[1], -ends[0]))
@@ -101,11 +102,12 @@ class HexagonExecutable:
     ) -> None:
         ends = [extremes(x) if x.is_floating_point() else [0, 0] for x in results]
         measured = [*of_inputs, *(end for pair in ends for end in pair), *inner]
-        for check in self._watch:
-            if not check.passes(measured):
-                origins = (Origin(**self._origins[number]) for number in check.origins)
-                rescalable = check.rescalable and self._may_rescale
-                raise Declined(check.reason, next(origins, None), rescalable)
+        failed = [check for check in self._watch if not check.passes(measured)]
+        # Giving up a shortcut is no use if the call fails another check too.
+        if check := min(failed, key=lambda check: bool(check.shortcut), default=None):
+            origins = (Origin(**self._origins[number]) for number in check.origins)
+            rescalable = check.rescalable and self._may_rescale
+            raise Declined(check.reason, next(origins, None), rescalable, check.shortcut)
         # The bounds rule this out, unless the NPU has a fault of its own.
         if not all(-LARGEST_HALF < least <= most < LARGEST_HALF for least, most in ends):
             last = Origin(**self._origins[-1]) if self._origins else None

@@ -14,9 +14,9 @@ from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._devices.contract import HEADROOM, UNFINISHED
+from torch_npu_backend._devices.contract import UNFINISHED
 from torch_npu_backend._devices.hexagon import vendor
-from torch_npu_backend._devices.hexagon.build import write_model
+from torch_npu_backend._devices.hexagon.build import form_of, write_model
 from torch_npu_backend._devices.hexagon.finish import Finisher
 
 MOST_REPEATED = 0.1  # the share by which binaries may exceed one copy of the weights
@@ -45,8 +45,7 @@ def _as_source(
 ) -> Artifact:
     """The model is written again, since the cache keeps only binaries."""
     model, manifest = folder / vendor.MODEL, binary.manifest
-    form = manifest["watched"], "guarded" in manifest, manifest[HEADROOM]
-    again = write_model(simplify(graph), model, Dump(None), *form)
+    again = write_model(simplify(graph), model, Dump(None), form_of(manifest))
     if again["model"] != manifest["model"]:  # its ports and its replay are for the binary's model
         return _without(binary, "baked")
     names = [name for name, _ in again["baked"]]

@@ -51,7 +51,8 @@ def integers(values: Sequence[int]) -> Value:
 class Builder:
     guarded = False  # whether operators take their plainest form, whatever that costs
 
-    def __init__(self, writer: Writer, narrow: Narrow) -> None:
+    def __init__(self, writer: Writer, narrow: Narrow, tiled: bool = False) -> None:
+        self.tiled = tiled  # whether matrices are taken as images: see `tiles`
         self._writer, self._narrow = writer, narrow
         self._names: dict[Hashable, str] = {}  # of constants
         self._written: list[np.ndarray] = []  # kept, so that their addresses stay theirs

@@ -34,6 +34,8 @@ class Limits:
     run: int  # no run of this many elements may be too small for float16, unless it is zeros
     is_compared_with_zero: bool = False  # so no element may round to zero
     sole_ranges: Sequence[Sequence[float]] = ()  # for `clamp_mask`
+    # If it indexes an axis, that axis's size. The program would read wherever a bad index points.
+    indexes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class RangeCheck:
     floor: float
     zero_with: Sequence[int] | None
     rescalable: bool = False  # whether a program with more headroom might pass
+    shortcut: str = ""  # without which a program might pass
 
     def passes(self, measured: Sequence[float]) -> bool:
         least, most = measured[self.least], measured[self.most]

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 from npu_codegen.analysis.constants import scalar_of
-from npu_codegen.ir import ops
+from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import pointwise, where
-from npu_codegen.ir.sizes import Shape, product
 from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT
 
 
@@ -29,25 +28,16 @@ def _log(x: Node, base: int | None = None) -> Node:
 def _gelu(x: Node) -> Node:
     """relu(x) - |x| * Phi(-|x|), with a cubic fitted to log(2 * Phi): within 3e-4 below zero.
 
-    The NPU's Gelu is a table that is five times further off there, and more after a matmul, always
-    to the same side. Deep models add that up. The tanh form differs from GELU by less than it does.
+    The NPU's own is a table that is off by up to 4e-3, which deep models add up. A polynomial with
+    no exponential is cheaper, but rounds to 1e-3. The tanh form differs from GELU by less.
     """
-    shape, x = x.shape, ops.reshape(x, _tiled(x.shape))
     size = pointwise("minimum", pointwise("abs", x), 6)
-    tail = pointwise("exp", size * (size * (size * -0.01866 - 0.34001) - 0.78971))
-    return ops.reshape(pointwise("maximum", x, 0) - tail * size * 0.5, shape)
+    tail = pointwise("exp", size * _affine(size * _affine(size, -0.01866, -0.34001), 1, -0.78971))
+    return pointwise("maximum", x, 0) - tail * _affine(size, 0.5, 0)
 
 
-def _tiled(shape: Shape) -> Shape:
-    """A shape for a long run of elementwise ops. The NPU works on whole tiles of an image's height,
-    width and channels. It takes a matrix for an image of height 1, whose tiles are mostly padding.
-    """
-    if len(shape) not in (2, 3):
-        return shape
-    rows, channels = product(shape[:-1]), shape[-1]
-    if rows % 4 == 0:
-        return (1, rows // 4, 4, channels)
-    return (1, rows, 8, channels // 8) if channels % 256 == 0 else shape
+def _affine(x: Node, scale: float, shift: float) -> Node:
+    return Node("affine", (x,), x.type, {"scale": scale, "shift": shift})
 
 
 def _unfused(op: str) -> Callable[[Node], Node]:
@@ -127,4 +117,19 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
 def use_formula(node: Node) -> Node | None:
     if node.op == "xor" and scalar_of(node.inputs[1]):
         return Node("not", node.inputs[:1], node.type)
-    return FORMULAS[node.op](node.inputs[0]) if node.op in FORMULAS else None
+    if node.op not in FORMULAS or "shortcut" in node.attrs:
+        return None
+    return FORMULAS[node.op](node.inputs[0])
+
+
+def find_clamp(node: Node) -> Node | None:
+    """A floor, a ceiling or both. As one op they cost less, and nothing after a layer."""
+    if node.op not in ("maximum", "minimum") or node.dtype not in FLOATS:
+        return None
+    x, limit = node.inputs[0], scalar_of(node.inputs[1])
+    if limit is None or not abs(limit) < LARGEST_HALF:
+        return None
+    low, high = (limit, LARGEST_HALF) if node.op == "maximum" else (-LARGEST_HALF, limit)
+    if x.op == "clamp" and x.attrs["low"] <= limit <= x.attrs["high"]:
+        x, low, high = x.inputs[0], max(low, x.attrs["low"]), min(high, x.attrs["high"])
+    return Node("clamp", (x,), x.type, {"low": low, "high": high})

@@ -4,11 +4,11 @@ turn them into float16."""
 import math
 from collections.abc import Container, Iterator, Mapping
 
-from npu_codegen.analysis.constants import find_constants
+from npu_codegen.analysis.constants import find_constants, is_constant
 from npu_codegen.analysis.intervals import constant_bounds
-from npu_codegen.ir import dtypes
+from npu_codegen.ir import dtypes, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Graph, Node, ancestors, users_of
+from npu_codegen.ir.graph import Graph, Node, ancestors, rebuild, users_of
 from npu_codegen.ir.ops import VIEWS
 from npu_codegen.targets.hexagon.half import LARGEST_HALF, LARGEST_WHOLE
 
@@ -37,6 +37,34 @@ def integer_limits(graph: Graph) -> dict[Node, int]:
             break  # `overflowing` reports it
         limits[max(sources, key=limits.__getitem__)] //= 2
     return limits
+
+
+def trust_input_indices(graph: Graph) -> tuple[Graph, dict[int, int]]:
+    """Leaves it to the caller to check the inputs that pick an embedding's rows, and gives the
+    number of those by the input's position.
+
+    The NPU fetches just the rows that an input names. For an index that it has computed, as by a
+    clamp, it reads much of the table. But along a later axis it gets an input's indices wrong.
+    """
+    sizes: dict[int, int] = {}
+
+    def trust(old: Node, copy: Node, new: Mapping[Node, Node]) -> Node:
+        if old.op != "gather" or old.attrs["axis"] or old.dtype not in FLOATS:
+            return copy
+        table, index = old.inputs
+        check = index.inputs[0] if index.op == "reshape" else index
+        if check.op != "check_index" or check.attrs["wrap"] or not is_constant(table):
+            return copy
+        source = check.inputs[0]
+        while source.op == "reshape" or (source.op == "cast" and source.dtype is DType.i64):
+            source = source.inputs[0]
+        if source.op != "input" or not _is_integer(source):
+            return copy
+        position, size = graph.inputs.index(source), check.attrs["size"]
+        sizes[position] = min(sizes.get(position, size), size)
+        return ops.gather(new[table], [ops.reshape(new[check.inputs[0]], index.shape)], 0)
+
+    return rebuild(graph, trust), sizes
 
 
 def _overflows(

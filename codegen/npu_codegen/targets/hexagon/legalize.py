@@ -1,9 +1,10 @@
 """From a Graph to one that the NPU computes well, with the checks that keep its answers right."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu_codegen.analysis.constants import is_constant, scalar_of
+from npu_codegen.analysis.constants import compact, is_constant, scalar_of, value_of
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, INTEGERS, DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
@@ -18,12 +19,14 @@ from npu_codegen.passes.legalize.indices import (
     scatter_as_rows,
 )
 from npu_codegen.passes.precision import compute_in
-from npu_codegen.targets.hexagon import schemas  # noqa: F401 (it registers this target's ops)
+from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas` registers this target's ops)
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
-from npu_codegen.targets.hexagon.formulas import use_formula
+from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
+from npu_codegen.targets.hexagon.formulas import find_clamp, use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
+from npu_codegen.targets.hexagon.heads import BY_POSITION, split_heads
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
-from npu_codegen.targets.hexagon.integers import integer_limits
+from npu_codegen.targets.hexagon.integers import integer_limits, trust_input_indices
 from npu_codegen.targets.hexagon.masks import (
     ABOVE_HIDDEN,
     LEVELS,
@@ -35,6 +38,9 @@ from npu_codegen.targets.hexagon.masks import (
 from npu_codegen.targets.hexagon.measure import measure
 from npu_codegen.targets.hexagon.patterns import find_patterns
 from npu_codegen.targets.hexagon.rescale import rescale
+from npu_codegen.targets.hexagon.rows import pad_rows
+from npu_codegen.targets.hexagon.scales import fold_factors
+from npu_codegen.targets.hexagon.shortcuts import take_gelus, take_softmaxes
 from npu_codegen.targets.hexagon.target import OPS, TARGET
 from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon.watch import overflow_demands
@@ -54,16 +60,21 @@ class Legal:
     measures: bool  # whether there is an output of measurements for the checks
 
 
-def prepare(graph: Graph, headroom: int = 0) -> Masked:
+def prepare(graph: Graph, form: Form = PLAIN) -> Masked:
     """The Graph in the NPU's shapes, with elementwise ops that still mean what they say."""
     graph = find_patterns(find_integer_layers(graph))
-    return clamp_masks(_apply(RULES, rescale(graph, headroom) if headroom else graph))
+    graph = _apply(RULES, rescale(graph, form.headroom) if form.headroom else graph)
+    graph = fold_factors(_apply(layouts.RULES, graph) if form.tiled else graph)
+    return clamp_masks(take_softmaxes(graph) if SOFTMAX in form.shortcuts else graph)
 
 
-def legalize(graph: Graph, watched: bool = True, headroom: int = 0) -> Legal:
-    masked = prepare(graph, headroom)
+def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
+    masked, watched = prepare(graph, form), form.watched
     underflow = underflow_demands(masked.graph) if watched else Underflow()
     integers, compared = integer_limits(masked.graph), compared_with_zero(masked.graph)
+    demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
+    graph, checks, measures = measure(masked.graph, demands)
+    graph, indexed = trust_input_indices(take_gelus(graph) if GELU in form.shortcuts else graph)
     limits = [
         Limits(
             integers.get(node, LARGEST_HALF),
@@ -72,13 +83,14 @@ def legalize(graph: Graph, watched: bool = True, headroom: int = 0) -> Legal:
             underflow.runs.get(position, node.numel),
             node in compared,
             masked.sole_ranges.get(position, ()),
+            indexed.get(position),
         )
         for position, node in enumerate(masked.graph.inputs)
     ]
-    demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
-    graph, checks, measures = measure(masked.graph, demands)
+    graph = pad_rows(split_heads(graph)) if form.tiled else graph
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
-    return Legal(compute_in(_apply([use_formula], graph), COMPUTE_TYPES), limits, checks, measures)
+    graph = _apply([find_clamp], _apply([use_formula], graph))
+    return Legal(compute_in(graph, COMPUTE_TYPES), limits, checks, measures)
 
 
 def _apply(rules: Sequence[Rule], graph: Graph) -> Graph:
@@ -97,12 +109,36 @@ def split_attention(node: Node) -> Node | None:
     attention = node.inputs[0]
     query, key, value, *masks = attention.inputs
     mask = mask_of(attention)
-    # In eager, a row that is all -inf gives zeros.
-    shown = exceeds(ops.reduce(mask, "maximum", [3]), ABOVE_HIDDEN) if mask and masks else None
-    mask = where(shown, mask, 0) if shown else mask
-    scores = scores_of(query * attention.attrs["scale"], key)
+    shown = None
+    if mask and masks and not _shows_each_row(mask):  # in eager, a row of -inf gives zeros
+        shown = exceeds(ops.reduce(mask, "maximum", [3]), ABOVE_HIDDEN)
+        mask = where(shown, mask, 0)
+    scores = scores_of(_scaled(query, attention.attrs["scale"]), key)
     output = by_heads(composites.softmax(hide(scores, mask) if mask else scores, 3), value)
-    return output * cast(shown, output.dtype) if shown else output
+    return _times_rows(output, cast(shown, output.dtype)) if shown else output
+
+
+def _scaled(query: Node, scale: float) -> Node:
+    """It is scaled before it is cut into heads, which is cheaper."""
+    if scale == 1:
+        return query
+    if query.op not in ("permute", "reshape") or query.rank < 4:
+        return query * scale
+    return Node(query.op, (_scaled(query.inputs[0], scale),), query.type, query.attrs)
+
+
+def _shows_each_row(mask: Node) -> bool:
+    return is_constant(mask) and bool((compact(value_of(mask)).max(3) > -math.inf).all())
+
+
+def _times_rows(heads: Node, factors: Node) -> Node:
+    """That is cheaper once the heads stand side by side, as the next layer wants them."""
+    if factors.shape[1] > 1:
+        return heads * factors
+    moved = ops.permute(heads, BY_POSITION)
+    rows = ops.reshape(moved, (*moved.shape[:2], product(moved.shape[2:])))
+    rows = rows * ops.reshape(factors, (factors.shape[0], factors.shape[2], 1))
+    return ops.permute(ops.reshape(rows, moved.shape), BY_POSITION)
 
 
 def normalize_last_axis(node: Node) -> Node | None:
@@ -157,4 +193,5 @@ RULES: list[Rule] = [
     check_constant_index,
     index_one_axis,
     shrink_divisor,
+    layouts.absorb_padding,
 ]

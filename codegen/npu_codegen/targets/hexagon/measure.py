@@ -23,6 +23,7 @@ class Demand:
     # If this is set, a tensor of zeros passes only when one of these inputs is all zeros too.
     zero_with: Sequence[int] | None = None
     rescalable: bool = False  # whether `rescale` would shrink the node
+    shortcut: str = ""  # that the limits are narrower for
 
 
 def whole_source(node: Node) -> Node:
@@ -61,7 +62,7 @@ def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[RangeC
         low, high = max(d.low, -1e9), min(d.high, 1e9)  # JSON has no infinity
         origins = [d.origin] if d.origin else []
         limits = low, high, d.floor, d.zero_with
-        checks.append(RangeCheck(d.reason, origins, least, most, *limits, d.rescalable))
+        checks.append(RangeCheck(d.reason, origins, least, most, *limits, d.rescalable, d.shortcut))
     if extremes:
         outputs = [*graph.outputs, Output(ops.concat(extremes, 0), (1,))]
         graph = Graph(graph.inputs, outputs, graph.updates, graph.symbols)
@@ -71,8 +72,6 @@ def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[RangeC
 def _extreme(node: Node, kind: str) -> Node:
     """By the vendor's estimate, a residual sum's magnitude costs a thirtieth of its two ends."""
     x = ops.cast(node, DType.f32)
-    if x.rank in (2, 3) and x.numel // x.shape[-1] % 8 == 0:  # as an image, in whole tiles
-        x = ops.reshape(x, (1, x.numel // x.shape[-1] // 8, 8, x.shape[-1]))
     if kind == "magnitude":
         x, kind = ops.pointwise("abs", x), "maximum"
     return ops.reshape(ops.reduce(x, kind, range(x.rank)), (1,))

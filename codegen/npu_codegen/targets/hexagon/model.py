@@ -1,6 +1,6 @@
 """A legalized Graph as an ONNX file, and how to call it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,9 @@ from npu_codegen.targets.hexagon.builder import (
     constant,
     storable,
 )
+from npu_codegen.targets.hexagon.form import PLAIN, Form
 from npu_codegen.targets.hexagon.guarded import GuardedBuilder
+from npu_codegen.targets.hexagon.tiles import CHANNELS
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,18 @@ def _narrow(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float16)
 
 
-def render(graph: Graph, path: Path, narrow: Narrow = _narrow, guarded: bool = False) -> Rendered:
-    """Write the model to `path`, and its weights to files beside it.
-
-    The `guarded` form is slower, and leaves the vendor's compiler less to get wrong.
-    """
+def render(graph: Graph, path: Path, narrow: Narrow = _narrow, form: Form = PLAIN) -> Rendered:
+    """Write the model to `path`, and its weights to files beside it."""
     inputs = [_port(f"input_{index}", node) for index, node in enumerate(graph.inputs)]
-    results = [_port(f"result_{index}", node) for index, node in enumerate(graph.results)]
+    results = [_result(f"result_{index}", node) for index, node in enumerate(graph.results)]
     writer, halves = Writer(path), {port.name for port in inputs if port.dtype == "float16"}
-    builder = GuardedBuilder(writer, narrow, halves) if guarded else Builder(writer, narrow)
+    builder = (
+        GuardedBuilder(writer, narrow, halves)
+        if form.guarded
+        else Builder(writer, narrow, form.tiled)
+    )
     for port, value in zip(results, _emit(builder, writer, graph, inputs), strict=True):
-        writer.output(builder.name(value), port)
+        writer.output(builder.name(value.reshape(port.shape)), port)
     read = [port if port.name in writer.read else None for port in inputs]
     writer.save([port for port in read if port], results)
     return Rendered(read, results, writer.files, writer.origins)
@@ -83,3 +86,9 @@ def _emit(builder: Builder, writer: Writer, graph: Graph, inputs: list[Port]) ->
 
 def _port(name: str, node: Node) -> Port:
     return Port(name, np.dtype(NUMPY_TYPES[node.compute_type]).name, storable(node.shape))
+
+
+def _result(name: str, node: Node) -> Port:
+    """The NPU hands over each row by itself, so a tensor of short rows leaves it as one."""
+    port = _port(name, node)
+    return replace(port, shape=(node.numel,)) if port.shape[-1] < CHANNELS else port

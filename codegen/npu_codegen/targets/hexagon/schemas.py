@@ -13,6 +13,7 @@ schemas.MARKS |= {
     "of_mask": {"gt"},  # it tells the kinds of clamped values apart
     "clamped": {"where", "cast"},  # it is a mask that has been clamped to fit float16
     "absorbed_rows": {"softmax"},  # a row that is masked whole gives equal weights
+    "shortcut": {"softmax", "gelu", "gelu_tanh"},  # it is the NPU's own op of this name
     "bounds": {"div"},  # the lowest and highest values
     "length_along": {"mul", "abs"},  # it is the length of the vectors along these axes
     "unit_along": {"div"},  # the vectors along these axes are no longer than 1
@@ -21,6 +22,18 @@ schemas.MARKS |= {
 
 @schema("silu")
 def _silu(node: Node, x: Node) -> TensorType:
+    require_floats(x)
+    return x.type
+
+
+@schema("affine")
+def _affine(node: Node, x: Node, *, scale: float, shift: float) -> TensorType:
+    require_floats(x)
+    return x.type
+
+
+@schema("clamp")
+def _clamp(node: Node, x: Node, *, low: float, high: float) -> TensorType:
     require_floats(x)
     return x.type
 

@@ -46,6 +46,9 @@ PROVEN = SAFE / 1.01  # a bound leaves room for rounding
 LARGEST_SCORE, LARGEST_ANGLE = 512, 32
 # Scores seldom reach their limit, but a bias that is large along a row blurs all of them.
 LARGEST_BIAS = 64
+# The NPU's own softmax rounds its arguments again. Within this share of those limits, both
+# roundings together move a weight no more than one does at the limit.
+OWN_SOFTMAX_SHARE = 1 / 3
 LARGEST_EXPONENTS = {"exp": 11, "expm1": 11, "exp2": 15.9}
 
 
@@ -82,6 +85,7 @@ class _Watch:
     after_product: set[Node] = field(default_factory=set)  # computed from a matmul or convolution
     biases: set[tuple[Node, tuple[int, ...]]] = field(default_factory=set)  # checked along axes
     origin: Origin | None = None
+    shortcut: str = ""  # of the softmax that is being checked
 
     def add(self, node: Node) -> None:
         self.origin = node.origin
@@ -136,6 +140,8 @@ class _Watch:
         open_ = [source for source in operands if source in self.unsettled]
         if node.op == "softmax":
             return None  # too high a value is its row's largest, and too low a one has no weight
+        if _is_capped_relu(node):
+            return None  # a value that has saturated is cut off just as the true one would be
         passed = max(open_, key=lambda source: source.serial, default=None)
         is_ceiling = node.op == "minimum" and node in self.mask_highs
         if not (node.op in ("add", "sub") or is_ceiling or _is_relu(node) or _is_view(node)):
@@ -183,6 +189,7 @@ class _Watch:
                 reason = COARSE.format("a value that becomes an integer")
                 self.require(x, reason, -LARGEST_WHOLE + 1, LARGEST_WHOLE - 1)
             case "softmax" | "log_softmax":
+                self.shortcut = node.attrs.get("shortcut", "")
                 self._check_rows(node)
                 self._check_biases(node.inputs[0], node.attrs["axes"])
 
@@ -220,17 +227,27 @@ class _Watch:
             self._keep_digits_before(others[0])
 
     def _check_rows(self, softmax: Node) -> None:
-        """Limits each row's largest value, which is cheap: the NPU finds it for the softmax too."""
+        """Limits each row's largest value, which the careful softmax finds anyway."""
         (x,) = softmax.inputs
         low = max(-LARGEST_SCORE, self.mask_highs.get(x, -math.inf) - LOWEST_EXPONENT)
-        if self.of(x).low >= low and self.of(x).high <= LARGEST_SCORE:
+        if self.of(x).low >= low and self.of(x).largest <= self._for_softmax(LARGEST_SCORE):
             return
         largest = ops.reduce(x, "maximum", softmax.attrs["axes"])
         if "absorbed_rows" in softmax.attrs:
             spared = exceeds(largest, ABOVE_HIDDEN) & (largest < ABOVE_ABSORBING)
             largest = ops.where(spared, 0, largest)
         reason = COARSE.format("a softmax's arguments, or a whole row of them is masked")
-        self.demands.append(Demand(largest, reason, self.origin, low, LARGEST_SCORE))
+        self._demand_of_softmax(Demand(largest, reason, self.origin, low, LARGEST_SCORE))
+
+    def _for_softmax(self, limit: float) -> float:
+        return limit * OWN_SOFTMAX_SHARE if self.shortcut else limit
+
+    def _demand_of_softmax(self, demand: Demand) -> None:
+        self.demands.append(demand)
+        if self.shortcut:
+            high = self._for_softmax(demand.high)
+            low = max(demand.low, -high)
+            self.demands.append(replace(demand, low=low, high=high, shortcut=self.shortcut))
 
     def _check_biases(self, x: Node, axes: tuple[int, ...]) -> None:
         """Limits each row's largest value in the terms of `x` that no product has made."""
@@ -246,17 +263,18 @@ class _Watch:
         if x.dtype not in FLOATS or (x, axes) in self.biases:
             return
         self.biases.add((x, axes))
-        if self.of(x).largest <= LARGEST_BIAS or _is_zero_or_masked(x):
+        most = self._for_softmax(LARGEST_BIAS)
+        if self.of(x).largest <= most or _is_zero_or_masked(x):
             return
         if x in self.constants:
             rows = compact(value_of(x)).max(axes)
-            if ((abs(rows) <= LARGEST_BIAS) | (rows <= MASKED)).all():
+            if ((abs(rows) <= most) | (rows <= MASKED)).all():
                 return
         largest = ops.reduce(ops.unexpanded(x), "maximum", axes)
         if x in self.mask_highs:  # `_check_rows` judges a row that is masked whole
             largest = ops.where(largest > MASKED, largest, 0)
         reason = COARSE.format("a bias that is added before a softmax")
-        self.demands.append(Demand(largest, reason, self.origin, -LARGEST_BIAS, LARGEST_BIAS))
+        self._demand_of_softmax(Demand(largest, reason, self.origin, -LARGEST_BIAS, LARGEST_BIAS))
 
     def _check_masks(self, node: Node, operands: list[Node]) -> None:
         """What is added to a clamped value must leave it far below the rest of its row."""
@@ -313,6 +331,11 @@ def _is_zero_or_masked(node: Node) -> bool:
 
 def _is_relu(node: Node) -> bool:
     return node.op == "maximum" and scalar_of(node.inputs[1]) == 0
+
+
+def _is_capped_relu(node: Node) -> bool:
+    cap = scalar_of(node.inputs[1]) if node.op == "minimum" else None
+    return cap is not None and 0 < cap < SAFE / 2 and _is_relu(node.inputs[0])
 
 
 def _is_view(node: Node) -> bool:
