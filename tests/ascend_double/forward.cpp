@@ -7,6 +7,9 @@
 
 extern "C" {
 int64_t (*double_handler)(const char* name, const int64_t* words, int count);
+// Python's.
+int PyGILState_Ensure(), PyGC_Disable(), PyGC_Enable();
+void PyGILState_Release(int);
 }
 
 template <typename T>
@@ -23,7 +26,12 @@ int64_t word(double value) {
 template <typename... Arguments>
 int64_t forward(const char* name, Arguments... arguments) {
   const int64_t words[] = {word(arguments)..., 0};
-  return double_handler(name, words, sizeof...(arguments));
+  // A finalizer that ran in the handler would call the product's driver from inside itself.
+  const int held = PyGILState_Ensure(), was_collecting = PyGC_Disable();
+  const int64_t result = double_handler(name, words, sizeof...(arguments));
+  if (was_collecting) PyGC_Enable();
+  PyGILState_Release(held);
+  return result;
 }
 
 #define FORWARD(Result, name, parameters, ...) \

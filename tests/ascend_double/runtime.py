@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import gc
 import itertools
 import threading
 import traceback
@@ -58,9 +57,6 @@ class Runtime(Library):
         return getattr(self._thread, "card", None)
 
     def serve(self, name, words):
-        # A finalizer that ran in here would call the product's runtime from inside itself.
-        collecting = gc.isenabled()
-        gc.disable()
         try:
             self.calls[name] += 1
             if not self._is_injected(name):
@@ -75,9 +71,6 @@ class Runtime(Library):
             detail = str(error) if isinstance(error, Violation) else traceback.format_exc()
             self.violations.append(f"{name}: {detail}")
             self._message.value = detail[-4000:].encode()
-        finally:
-            if collecting:
-                gc.enable()
         return 0 if name in RETURN_HANDLES else FAILURE
 
     def _is_injected(self, name):

@@ -30,12 +30,6 @@ class Rows:
         """`tensor` is that input, or has its strides."""
         return _view(tensor, self.view)[self.index]
 
-    def collide_in(self, tensor: torch.Tensor) -> bool:
-        """After they are written: whether different values were meant for one place."""
-        if all(index.numel() == 1 for index in self.index if isinstance(index, torch.Tensor)):
-            return False
-        return bool((self.read_from(tensor) != self.values).any())
-
     def write_to(self, tensor: torch.Tensor, values: torch.Tensor | None = None) -> None:
         values = self.values if values is None else values
         _view(tensor, self.view)[self.index] = values.to(tensor.dtype)
@@ -46,9 +40,9 @@ class RowWriter:
         described = manifest.get("rows", NO_ROWS)
         self._writes, self._outputs = described["writes"], described["outputs"]
         self._updated = set(manifest["updates"])
-        self.targets = {write["target"]["input"] for write in self._writes}
+        targets = {write["target"]["input"] for write in self._writes}
         # The positions of the other inputs that are updated. The device returns all of each.
-        self.whole = [at for at in manifest["updates"] if at not in self.targets]
+        self.whole = [at for at in manifest["updates"] if at not in targets]
 
     def allocate(self) -> list[torch.Tensor]:
         """The outputs that a program has for this, after its Graph's own."""

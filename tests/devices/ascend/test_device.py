@@ -11,11 +11,11 @@ import torch
 import torch_npu_backend as npu
 from ascend_double import toolkit
 from ascend_support import fused, on_ascend
-from npu_codegen.targets.ascend.task_code import NATIVE
 from support import compiled, placed
 from torch_npu_backend._api import cli, selftest
 from torch_npu_backend._devices.ascend import cann as discovery
 from torch_npu_backend._devices.ascend import kernels
+from torch_npu_backend._devices.ascend.finish import CODEGEN, NATIVE
 from torch_npu_backend._devices.toolchain import find_compiler
 
 FOR_910B1 = {"device": "ascend", "soc": "Ascend910B1"}
@@ -134,8 +134,9 @@ def test_a_package_is_built_without_cann_and_finished_with_it(huawei_compiler, n
 
     (task_code,) = tmp_path.rglob("*_tasks.cpp")
     strict = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-I", NATIVE]
+    strict += ["-I", CODEGEN / "native"]
     strict += ["-isystem", toolkit.root() / "include"]
-    find_compiler().run([*strict, task_code, NATIVE / "runtime.cpp"], tmp_path)
+    find_compiler().run([*strict, task_code, NATIVE / "ascend_driver.cpp"], tmp_path)
 
 
 def test_a_package_whose_kernel_this_cann_rejects(refusing_compiler, monkeypatch, tmp_path):

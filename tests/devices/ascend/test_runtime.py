@@ -12,10 +12,10 @@ import torch.nn.functional as F
 import torch_npu_backend as npu
 from ascend_double import toolkit
 from ascend_support import launched, on_ascend
-from npu_codegen.targets.ascend.task_code import NATIVE
 from support import placed
 from torch_npu_backend._devices.ascend import build
 from torch_npu_backend._devices.ascend import cann as discovery
+from torch_npu_backend._devices.ascend.finish import NATIVE
 
 
 def branches(x, weight):

@@ -8,17 +8,12 @@ from npu_codegen.targets.ascend.dispatch import dispatch
 from npu_codegen.targets.ascend.legalize import legalize
 from npu_codegen.targets.ascend.mlir import Source
 from npu_codegen.targets.ascend.signatures import KEEP_DTYPE, USE_FP16
-from npu_codegen.targets.ascend.task_code import (
-    NATIVE,
-    input_bytes,
-    render_launch,
-    render_task_code,
-)
+from npu_codegen.targets.ascend.task_code import input_bytes, render_launch, render_task_code
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
-from torch_npu_backend._devices.ascend.finish import TASKS
+from torch_npu_backend._devices.ascend.finish import NATIVE, TASKS
 from torch_npu_backend._devices.ascend.kernels import KernelCompiler
 
 
@@ -50,16 +45,16 @@ def build(
     task_code = render_task_code(program, legalized, {*mirrored, *patched})
     dump.write(TASKS, task_code.__str__)
 
-    files = {f"src/{path.name}": path.read_bytes() for path in sorted(NATIVE.glob("*.[hc]*"))}
-    files[f"src/{TASKS}"] = task_code.encode("ascii")
+    files = {f"src/{TASKS}": task_code.encode("ascii")}
+    files["src/program.h"] = (NATIVE / "program.h").read_bytes()
     files |= {f"kernels/{source.name}.mlir": source.text.encode("ascii") for source in sources}
     files |= {f"constants/{blob.digest}": bytes(blob.data) for blob in program.constants}
     manifest = _describe(program, {source.name for source in sources}) | {
         "updates": [graph.inputs.index(update.target) for update in graph.updates],
+        "chip": chip,
         "rows": rows,
         "mirrored": mirrored,
         "patched": patched,
-        "sent_bytes": sum(n for at, n in enumerate(needed) if at not in (*mirrored, *patched)),
         "checks": len(legalized.outputs) - len(returning.results),
         "watches_overflow": options.check_overflow,
     }

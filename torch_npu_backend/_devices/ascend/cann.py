@@ -60,10 +60,6 @@ class Session:
     chip: str
     process: int
 
-    @property
-    def acl(self) -> ctypes.CDLL:
-        return self.libraries[0]
-
 
 def _roots() -> list[str]:
     return [os.environ[name] for name in VARIABLES if os.environ.get(name)] or USUAL_ROOTS
@@ -91,9 +87,8 @@ def require_same_process(session: Session) -> None:
 
 
 @contextlib.contextmanager
-def keeping_context(acl: ctypes.CDLL) -> Iterator[None]:
-    """Gives the thread its context back. Ours also moves it to our card, which `torch_npu` would
-    not notice. A thread that had none keeps ours, since ACL can't take one away."""
+def _keeping_context(acl: ctypes.CDLL) -> Iterator[None]:
+    """As `KeptContext`, of native/cann.h, which says why."""
     previous = ctypes.c_void_p()
     _call(acl, "aclrtGetCurrentContext", ctypes.byref(previous), allowed=NO_CONTEXT)
     try:
@@ -101,12 +96,6 @@ def keeping_context(acl: ctypes.CDLL) -> Iterator[None]:
     finally:
         if previous:
             _call(acl, "aclrtSetCurrentContext", previous)
-
-
-def call_on_card(session: Session, function: str, *arguments: object) -> None:
-    with keeping_context(session.acl):
-        _call(session.acl, "aclrtSetCurrentContext", ctypes.c_void_p(session.context))
-        _call(session.acl, function, *arguments)
 
 
 @functools.cache
@@ -122,7 +111,7 @@ def _start(cann: Cann) -> Session:
         _call(acl, "aclrtGetDeviceCount", ctypes.byref(count))
         if not count.value:
             raise DeviceError("CANN finds no Ascend device; check the driver with `npu-smi info`")
-        with keeping_context(acl):
+        with _keeping_context(acl):
             _call(acl, "aclrtSetDevice", 0)
             _call(acl, "aclrtGetCurrentContext", ctypes.byref(context))
             chip = (acl.aclrtGetSocName() or b"unknown").decode(errors="replace")

@@ -1,12 +1,13 @@
 """The `ascend` device's side of the contract.
 
-Loading a package needs no compiler of ours, so only `build` imports it.
+Loading a package needs no compiler of ours, so only `build` and `deploy` import it.
 """
 
 import ctypes
 import functools
 import shlex
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from npu_codegen.ir.graph import Graph, Node
@@ -20,13 +21,13 @@ from torch_npu_backend._devices.ascend import finish
 from torch_npu_backend._devices.ascend.cann import CHIPS, Cann, find_cann, open_session
 from torch_npu_backend._devices.ascend.executable import AscendExecutable
 from torch_npu_backend._devices.ascend.kernels import NO_COMPILER, find_kernel_compiler
-from torch_npu_backend._devices.contract import Device, DeviceInfo
+from torch_npu_backend._devices.contract import Deployment, Device, DeviceInfo
 from torch_npu_backend._devices.toolchain import find_compiler, open_library, why_no_compiler
 
 DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")
 
-# Loaded once, by its sources and CANN, so that programs share its memory and take turns.
-_runtimes: dict[object, ctypes.CDLL] = {}
+# Loaded once for each CANN, so that programs share its memory and take turns.
+_drivers: dict[Cann, ctypes.CDLL] = {}
 _loading = threading.Lock()
 
 
@@ -95,17 +96,17 @@ class AscendDevice(Device):
         session, compiler = open_session(), find_compiler(self.options.cache)
         cann, cache = self._cann, self.options.cache
         assert cann and compiler and self._kernel_compiler  # the device is available
-
-        def library(unit: str) -> ctypes.CDLL:
-            sources = finish.sources_of(artifact, unit)
-            return open_library(finish.build_library(sources, compiler, cann, cache))
-
         binaries = finish.build_binaries(artifact, self._kernel_compiler, session.chip, cache)
-        key = finish.sources_of(artifact, finish.RUNTIME), cann
         with _loading:
-            if key not in _runtimes:
-                _runtimes[key] = library(finish.RUNTIME)
-        return AscendExecutable(artifact, session, _runtimes[key], library(finish.TASKS), binaries)
+            if cann not in _drivers:
+                _drivers[cann] = open_library(finish.build_driver(compiler, cann, cache))
+        tasks = open_library(finish.build_tasks(artifact, compiler, cann, cache))
+        return AscendExecutable(artifact, session, _drivers[cann], tasks, binaries)
+
+    def deploy(self, programs: Sequence[Artifact], name: str) -> Deployment:
+        from torch_npu_backend._devices.ascend.deploy import deployment
+
+        return deployment(programs)
 
     def note_selftest(self, passed: bool) -> None:
         assert self._cann

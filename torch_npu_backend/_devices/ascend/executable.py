@@ -1,38 +1,37 @@
-"""A program on the device. One native call copies its inputs, runs it and fetches its results."""
+"""A program on the device, behind the same NpuDriver as in a deployed model."""
 
 import _ctypes
-import contextlib
 import ctypes
-import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
+from ctypes import addressof, byref, c_char_p, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 import torch
 
-from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base import tracing
-from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.memory import addresses_of, const_data_ptr
 from torch_npu_backend._base.notices import warn_once
-from torch_npu_backend._devices.ascend.cann import (
-    CHIPS,
-    Session,
-    keeping_context,
-    require_same_process,
-)
-from torch_npu_backend._devices.ascend.resident import Patched, bring_up_to_date
+from torch_npu_backend._devices import driver
+from torch_npu_backend._devices.ascend.cann import CHIPS, Session, require_same_process
+from torch_npu_backend._devices.ascend.description import describe, origin_of
 from torch_npu_backend._devices.contract import Fault, Rejected
-from torch_npu_backend._devices.mirrors import Mirror, mark_current_after_writes, mirrors_of
-from torch_npu_backend._devices.rows import RowWriter
+from torch_npu_backend._devices.driver import Problem
+from torch_npu_backend._devices.mirrors import (
+    Mirror,
+    mark_current,
+    mark_current_after_writes,
+    mirrors_of,
+)
 
-Pointer = ctypes.c_void_p
-Integer = ctypes.c_int64
+Tensors = Sequence[torch.Tensor]
 # The statuses with which an aclnn op turns down its arguments. The second has other causes too,
 # such as a missing package of operators.
 INVALID_PARAMETER, UNSUPPORTED_INSIDE = "161002", "561103"
@@ -44,155 +43,167 @@ class RejectedByLibrary(Rejected, DeviceError):
     """The library won't run an op as it is given. In a program's trial, the CPU gets that op."""
 
 
-# As in native/cann.h and native/loaded.h.
-class Report(ctypes.Structure):
-    _fields_ = (("task", Integer), ("message", ctypes.c_char * 2048))
-
-    def problem(self) -> str:
-        return self.message.decode(errors="replace").strip()
-
-
-class Blob(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("data", Pointer), ("bytes", Integer))
-
-
-class Setup(ctypes.Structure):
-    _fields_ = (
-        ("libraries", ctypes.POINTER(Pointer)),
-        ("context", Pointer),
-        ("program", Pointer),
-        ("blobs", ctypes.POINTER(Blob)),
-        ("blocks", Integer),
-        ("watches_overflow", Integer),
-    )
-
-
 class AscendExecutable:
     def __init__(
         self,
         artifact: Artifact,
         session: Session,
-        runtime: ctypes.CDLL,
+        library: ctypes.CDLL,
         tasks: ctypes.CDLL,
         binaries: Mapping[str, bytes],
     ) -> None:
-        self._manifest, self._session, self._runtime = artifact.manifest, session, runtime
-        self._writer, self._mirrors = RowWriter(self._manifest), mirrors_of(session)
-        self._mirrored = self._manifest.get("mirrored", [])
-        self._patched: dict[int, Patched] = {}
-        runtime.npu_load.restype, runtime.npu_run.restype = Pointer, Integer
-        constants = [(n, artifact.files[f"constants/{n}"]) for n in self._manifest["constants"]]
-        arrays = [(n, np.frombuffer(data, np.uint8)) for n, data in (*binaries.items(), *constants)]
-        blobs = [Blob(name.encode(), array.ctypes.data, len(array)) for name, array in arrays]
-        handles = [library._handle for library in session.libraries]
-        setup = Setup(
-            (Pointer * (len(handles) + 1))(*handles),
-            session.context,
-            ctypes.cast(tasks.npu_program, Pointer),
-            (Blob * len(blobs))(*blobs),
-            CHIPS[session.chip],
-            self._manifest["watches_overflow"],
-        )
-        report = Report()
-        with keeping_context(session.acl):
-            self._handle = Pointer(runtime.npu_load(ctypes.byref(setup), ctypes.byref(report)))
-            if report.message:
-                _ctypes.dlclose(tasks._handle)
-                raise DeviceError(f"ascend can't load a program: {report.problem()}")
-            weakref.finalize(self, _unload, runtime, self._handle, tasks, session)
+        self._manifest, self._session, self._library = artifact.manifest, session, library
+        self._mirrored, self._mirrors = self._manifest.get("mirrored", []), mirrors_of(library)
+        self._driver, self._device = driver.functions_of(library), c_void_p()
+        self._tensors: Any = None  # laid out at the first call, since its sizes are fixed
+        memory, problem = _Memory(), Problem()
+        setup = _setup(memory, artifact, session, tasks, binaries, problem)
+        if self._driver.open(setup, byref(self._device), byref(problem)):
+            _ctypes.dlclose(tasks._handle)
+            raise DeviceError(_message(problem))
+        memory.blobs.clear()  # they are on the card
+        weakref.finalize(self, _unload, self._driver, self._device, tasks, problem, memory)
+        self._waiting_bytes = self._driver.workspace_bytes(self._device, 0, None, 1)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self._manifest["workspace_bytes"]
 
-    def __call__(
-        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], sizes: Sequence[int]
-    ) -> None:
-        require_same_process(self._session)
+    def __call__(self, inputs: Tensors, outputs: Tensors, sizes: Sequence[int]) -> None:
+        require_same_process(self._session)  # before the lock, which a lost thread may hold
+        updates = self._manifest["updates"]
         with _turn:
             mirrors = {at: self._mirrors.of(inputs[at]) for at in self._mirrored}
-            addresses = self._send(inputs, mirrors)
-            # The card writes to these as it goes, so after a failure they are sent again.
-            for position in self._writer.targets & mirrors.keys():
-                mirrors[position].stamp = None
-            # Inputs are written last, so that a call that fails changes none.
-            targets = [inputs[position].detach() for position in self._writer.whole]
-            updates = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in targets]
-            returned = self._writer.allocate()
-            fetched = self._run(addresses, [*outputs, *returned, *updates])
-            with tracing.span("copy", "outputs", bytes_moved=fetched):
-                for rows in self._writer.rows(inputs, returned):
-                    rows.write_to(inputs[rows.position])
-                    if rows.collide_in(inputs[rows.position]):  # the card may have kept another
-                        mirrors.pop(rows.position, None)
-                for target, update in zip(targets, updates, strict=True):
-                    target.copy_(update)
-                mark_current_after_writes(mirrors, inputs, self._manifest["updates"])
-
-    def _send(self, inputs: Sequence[torch.Tensor], mirrors: Mapping[int, Mirror]) -> list[int]:
-        """Each input's address: on the card if it stays there, and else in the CPU's memory."""
-        addresses, sent = list(map(const_data_ptr, inputs)), self._manifest.get("sent_bytes", 0)
-        with tracing.span("copy", "inputs", bytes_moved=lambda: sent):
+            for at in updates:
+                inputs[at].data_ptr()  # tells the watcher
             for at, mirror in mirrors.items():
-                sent += bring_up_to_date(mirror, inputs[at], self._session)
-                addresses[at] = mirror.copy.address
-            for at in self._manifest.get("patched", ()):
-                if at not in self._patched:
-                    self._patched[at] = Patched(self._session, inputs[at])
-                sent += self._patched[at].bring_up_to_date(inputs[at])
-                addresses[at] = self._patched[at].memory.address
-        return addresses
+                self._tell_of_writes(mirror, inputs[at])
+            self._run(inputs, outputs)
+            for at in updates:
+                inputs[at].data_ptr()  # again, as another thread may have frozen it halfway
+            mark_current_after_writes(mirrors, inputs, updates)
 
-    def _run(self, inputs: list[int], results: list[torch.Tensor]) -> int:
-        """Returns the bytes fetched."""
-        checks = torch.empty(self._manifest["checks"], dtype=torch.float32, device="cpu")
-        addresses = inputs + [x.data_ptr() for x in (*results, *checks)]
-        blocking = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
-        report = Report()
-        span = tracing.span("aicore", "acl_tasks", self._manifest["origins"], mode="hardware")
-        with span, keeping_context(self._session.acl):
-            overflow = self._runtime.npu_run(
-                self._handle, (Pointer * len(addresses))(*addresses), blocking, ctypes.byref(report)
-            )
-        if report.message:
-            planning = re.match(r"aclnn\w+GetWorkspaceSize returned (\d+)", report.problem())
-            if planning and planning[1] in (INVALID_PARAMETER, UNSUPPORTED_INSIDE):
-                raise RejectedByLibrary(self._failure(report), planning[1] == INVALID_PARAMETER)
-            raise DeviceError(self._failure(report))
-        if checks.any():
-            raise Fault("an index is out of range", IndexError)
+    def _tell_of_writes(self, mirror: Mirror, state: torch.Tensor) -> None:
+        """Here a mirror is current if the driver knows of every write."""
+        addresses = addresses_of(state)
+        if mirror.copy is None or mirror.copy.addresses != addresses:
+            mirror.copy, mirror.stamp = _OnCard(self._library, addresses), None
+        if not mirror.is_current:
+            mark_current(mirror, state)
+            self._driver.written(self._device, addresses.start, len(addresses))
+
+    def _run(self, inputs: Tensors, outputs: Tensors) -> None:
+        addresses = [*map(const_data_ptr, inputs), *(x.data_ptr() for x in outputs)]
+        if self._tensors is None:
+            layouts = map(driver.Tensor.like, (*inputs, *outputs))
+            self._tensors = (driver.Tensor * len(addresses))(*layouts)
+        for tensor, address in zip(self._tensors, addresses, strict=True):
+            tensor.data = address
+        roles = bytearray([driver.ARGUMENT] * len(addresses))
+        for at in self._mirrored:
+            roles[at] = driver.STATE
+        workspace = torch.empty(self._waiting_bytes, dtype=torch.uint8, device="cpu")
+        launch = driver.Launch(bytes(self._tensors), bytes(roles), len(inputs), len(outputs))
+        probe, problem, start = (c_int64 * 6)(), Problem(), time.perf_counter_ns()
+        launch.workspace, launch.probe = workspace.data_ptr(), addressof(probe)
+        if status := self._driver.run(self._device, 0, byref(launch), byref(problem)):
+            raise _error(status, _message(problem))
+        *counts, overflow = probe
+        tracing.record(lambda: self._spans(start, *counts))
         if overflow >= 0:
-            note_overflow(self._origin(self._manifest["tasks"][overflow]))
-        return sum(len(addresses_of(x)) for x in (*results, checks))
+            note_overflow(origin_of(self._manifest, self._manifest["tasks"][overflow]))
 
-    def _failure(self, report: Report) -> str:
-        problem = report.problem()
-        if report.task >= 0:
-            task = self._manifest["tasks"][report.task]
-            origin = self._origin(task)
-            where = f", for {origin.op} at {origin.source}" if task["origins"] else ""
-            return f"ascend failed in task {report.task} ({task['name']}{where}): {problem}"
-        if problem.startswith("aclrtSynchronizeStream"):
-            problem += ". Set ASCEND_LAUNCH_BLOCKING=1 to learn which task failed"
-        return f"ascend can't run a program: {problem}"
-
-    def _origin(self, task: dict[str, Any]) -> Origin:
-        if not task["origins"]:
-            return Origin(task["name"], "an unknown line")
-        return Origin(**self._manifest["origins"][task["origins"][-1]])
+    def _spans(
+        self, start: int, sent: int, fetched: int, sending: int, running: int, fetching: int
+    ) -> list[tracing.Span]:
+        origins, middle = self._manifest["origins"], start + sending
+        return [
+            tracing.Span("copy", "inputs", start, sending, bytes_moved=sent),
+            tracing.Span("aicore", "acl_tasks", middle, running, origins, mode="hardware"),
+            tracing.Span("copy", "outputs", middle + running, fetching, bytes_moved=fetched),
+        ]
 
 
-def _unload(runtime: ctypes.CDLL, handle: Pointer, tasks: ctypes.CDLL, session: Session) -> None:
-    if session.process != os.getpid():
-        return
-    report, failure = Report(), ""
-    try:
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(keeping_context(session.acl))
-            finally:  # the memory is freed whatever becomes of the context
-                runtime.npu_unload(handle, ctypes.byref(report))
-                _ctypes.dlclose(tasks._handle)
-    except DeviceError as error:
-        failure = str(error)
-    if problem := report.problem() or failure:  # there is no caller to raise to
-        warn_once("ascend unload", f"ascend can't unload a program: {problem}")
+class _OnCard:
+    """The driver frees its copy of some state when this goes."""
+
+    def __init__(self, library: ctypes.CDLL, addresses: range) -> None:
+        self.addresses = addresses
+        weakref.finalize(self, _forget, library, addresses)
+
+
+class _Memory:
+    """Holds what the driver's structs point to. All of their fields are 64-bit words."""
+
+    def __init__(self) -> None:
+        self.blobs: list[np.ndarray] = []
+        self._arrays: list[Any] = []
+
+    def address(self, items: Sequence[Any], kind: Any = c_int64) -> int:
+        self._arrays.append((kind * len(items))(*items))
+        return addressof(self._arrays[-1])
+
+    def numbers(self, items: Sequence[int]) -> tuple[int, int]:
+        return self.address(items), len(items)
+
+    def texts(self, items: Sequence[str]) -> int:
+        return self.address([text.encode(errors="backslashreplace") for text in items], c_char_p)
+
+    def lent(self, blobs: Sequence[Data]) -> int:
+        arrays = [np.frombuffer(data, np.uint8) for data in blobs]
+        self.blobs += arrays
+        return self.address([word for array in arrays for word in (array.ctypes.data, len(array))])
+
+
+def _setup(
+    memory: _Memory,
+    artifact: Artifact,
+    session: Session,
+    tasks: ctypes.CDLL,
+    binaries: Mapping[str, bytes],
+    closing: Problem,
+) -> Any:
+    """With the `Programs` of native/ascend_driver.h."""
+    digests, found = artifact.manifest["constants"], describe(artifact.manifest)
+    described = [
+        ctypes.cast(tasks.npu_program, c_void_p).value,
+        *(memory.lent(list(binaries.values())), len(binaries)),
+        *memory.numbers(range(len(digests))),
+        *(*memory.numbers(found.rows), *memory.numbers(found.updates)),
+        *(*memory.numbers(found.patched), memory.texts(found.tasks), len(found.tasks)),
+        *(found.checks, found.watches_overflow),
+    ]
+    programs = [
+        *(memory.address(described), 1, memory.texts(digests)),
+        *memory.numbers([library._handle for library in session.libraries]),
+        *(session.context, CHIPS[session.chip], addressof(closing)),
+    ]
+    constants = [artifact.files[f"constants/{digest}"] for digest in digests]
+    return driver.Setup(memory.address(programs), memory.lent(constants))
+
+
+def _message(problem: Problem) -> str:
+    return problem.message.decode(errors="replace").strip()
+
+
+def _error(status: int, message: str) -> Exception:
+    if status == driver.BAD_INDEX:
+        return Fault(message, IndexError)
+    planning = re.search(r"\): aclnn\w+GetWorkspaceSize returned (\d+)", message)
+    if planning and planning[1] in (INVALID_PARAMETER, UNSUPPORTED_INSIDE):
+        return RejectedByLibrary(message, planning[1] == INVALID_PARAMETER)
+    return DeviceError(message)
+
+
+def _unload(
+    functions: driver.Functions, device: c_void_p, tasks: ctypes.CDLL, problem: Problem, _: _Memory
+) -> None:
+    functions.close(device)
+    _ctypes.dlclose(tasks._handle)
+    if problem.message:  # there is no caller to raise to
+        warn_once("ascend unload", _message(problem))
+
+
+def _forget(library: ctypes.CDLL, addresses: range) -> None:
+    problem = Problem()
+    if library.npu_forget(c_void_p(addresses.start), c_int64(len(addresses)), byref(problem)):
+        warn_once("ascend free", _message(problem))

@@ -1,5 +1,8 @@
 """From an artifact of sources to native code, for this machine's chip and CANN."""
 
+from pathlib import Path
+
+import npu_codegen
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.errors import DeviceError
@@ -8,8 +11,9 @@ from torch_npu_backend._devices.ascend.cann import Cann
 from torch_npu_backend._devices.ascend.kernels import KernelCompiler
 from torch_npu_backend._devices.toolchain import Compiler, folder_of
 
-TASKS, RUNTIME = "tasks.cpp", "runtime.cpp"
-# This code only makes calls, so optimising it would gain nothing.
+TASKS = "tasks.cpp"
+CODEGEN = Path(npu_codegen.__file__).parent
+NATIVE = CODEGEN / "targets/ascend/native"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-pipe", "-w")
 
 
@@ -28,20 +32,26 @@ def build_binaries(
     return {name: verdicts[text].binary for name, text in texts.items()}
 
 
-def sources_of(artifact: Artifact, unit: str) -> tuple[tuple[str, bytes], ...]:
-    """`unit`, and then the headers."""
-    names = [f"src/{unit}", *(name for name in artifact.files if name.endswith(".h"))]
-    return tuple((name.removeprefix("src/"), bytes(artifact.files[name])) for name in names)
+def build_tasks(artifact: Artifact, compiler: Compiler, cann: Cann, cache: Cache) -> bytes:
+    """This code only makes calls, so optimising it would gain nothing."""
+    sources = {name: bytes(artifact.files[f"src/{name}"]) for name in (TASKS, "program.h")}
+    return _build_library(TASKS, sources, "-O0", compiler, cann, cache)
 
 
-def build_library(
-    sources: tuple[tuple[str, bytes], ...], compiler: Compiler, cann: Cann, cache: Cache
+def build_driver(compiler: Compiler, cann: Cann, cache: Cache) -> bytes:
+    paths = sorted([*(CODEGEN / "native").iterdir(), *NATIVE.iterdir()])
+    sources = {path.name: path.read_bytes() for path in paths if path.suffix in (".h", ".cpp")}
+    return _build_library("library.cpp", sources, "-O1", compiler, cann, cache)
+
+
+def _build_library(
+    unit: str, sources: dict[str, bytes], level: str, compiler: Compiler, cann: Cann, cache: Cache
 ) -> bytes:
     key = cache_key(compiler.identity(), cann.identity(), repr(sources))
     if (built := cache.get(key)) is None:
-        with folder_of(dict(sources)) as folder:
-            unit, include = sources[0][0], cann.root / "include"
-            compiler.run([*FLAGS, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
+        with folder_of(sources) as folder:
+            include = cann.root / "include"
+            compiler.run([*FLAGS, level, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
             built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
         cache.put(key, built)
     return bytes(built.files["library"])

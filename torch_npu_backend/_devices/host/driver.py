@@ -1,44 +1,30 @@
-"""Python's side of `native/driver.h`, through which a deployed model runs its programs too."""
+"""Calling a program of `host` through its NpuDriver."""
 
 import ctypes
 import functools
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_int64, c_void_p
 
+from torch_npu_backend._devices.driver import (
+    BAD_INDEX,
+    BAD_VALUE,
+    DEVICE_ERROR,
+    Launch,
+    Problem,
+    Setup,
+    functions_of,
+)
 from torch_npu_backend._devices.host import arenas
 from torch_npu_backend._devices.host.loading import address_of, torch_library
 
-BAD_INDEX, BAD_VALUE, DEVICE_ERROR = 4, 5, 7  # of NpuStatus
 TENSOR = "P40x"  # an NpuTensor, for `struct`. This driver reads only its address
 
 Call = c_int64 * 8  # as in host's program.h
 _Probe = c_void_p * 2
 
 
-class Problem(ctypes.Structure):
-    _fields_ = (("task", c_int64), ("detail", c_int64), ("message", ctypes.c_char * 1024))
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (
-        *(("tensors", c_char_p), ("roles", c_void_p), ("inputs", c_int64), ("outputs", c_int64)),
-        *(("sizes", c_char_p), ("workspace", c_void_p), ("parallel_for", c_void_p)),
-        *(("threads", c_int64), ("probe", c_void_p)),
-    )
-
-
-class _Functions(ctypes.Structure):
-    """The start of an NpuDriver. This driver's `open` allocates nothing, so nothing closes it."""
-
-    _fields_ = (
-        ("open", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
-        ("workspace_bytes", CFUNCTYPE(c_int64, c_void_p, c_int64, c_char_p, c_int64)),
-        ("run", c_void_p),
-    )
-
-
 class Driver:
-    """For the one program of a library."""
+    """For the one program of a library. Its `open` allocates nothing, so nothing closes it."""
 
     def __init__(
         self, library: ctypes.CDLL, arguments: int, streams: int, constants: Sequence[int]
@@ -48,20 +34,19 @@ class Driver:
         entries = (address_of(library, name) for name in ("npu_run", "npu_workspace_bytes"))
         rest = arguments, streams, len(constants), ctypes.addressof(self._constants)
         self._program = (c_int64 * 6)(*entries, *rest)  # an NpuHostProgram
-        library.npu_driver.restype = ctypes.POINTER(_Functions)
-        functions, self._device = library.npu_driver().contents, c_void_p()
-        setup = (c_void_p * 10)(ctypes.addressof(self._program))
+        functions, self._device = functions_of(library), c_void_p()
+        setup = Setup(ctypes.addressof(self._program))
         functions.open(setup, ctypes.byref(self._device), ctypes.byref(Problem()))
         measure = functools.partial(functions.workspace_bytes, self._device, 0)
         self._workspace_bytes = functools.lru_cache(measure)
-        self._run = CFUNCTYPE(c_int, c_void_p, c_int64, c_void_p, c_void_p)(functions.run)
+        self._run = functions.run
 
     def run(
         self, tensors: bytes, sizes: bytes, threads: int, trace: int, tilings: int
     ) -> tuple[int, Problem]:
         nbytes = self._workspace_bytes(sizes, threads)
         arena, problem = arenas.take(nbytes if nbytes >= 0 else 2**63), Problem()
-        launch = _Launch(tensors, None, 0, 0, sizes, arena.address, self._parallel_for, threads)
+        launch = Launch(tensors, None, 0, 0, sizes, arena.address, self._parallel_for, threads)
         if trace or tilings:
             launch.probe = ctypes.addressof(probe := _Probe(trace, tilings))  # noqa: F841 (held)
         try:

@@ -18,14 +18,9 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._devices.contract import Fault
+from torch_npu_backend._devices.driver import BAD_INDEX, DEVICE_ERROR
 from torch_npu_backend._devices.host import arenas
-from torch_npu_backend._devices.host.driver import (
-    BAD_INDEX,
-    DEVICE_ERROR,
-    TENSOR,
-    Driver,
-    Driverless,
-)
+from torch_npu_backend._devices.host.driver import TENSOR, Driver, Driverless
 from torch_npu_backend._devices.host.frozen import FrozenWeights
 from torch_npu_backend._devices.host.loading import address_of, torch_library
 from torch_npu_backend._devices.host.manifest import LIBRARY, place_of, preparation_of

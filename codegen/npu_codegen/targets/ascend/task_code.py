@@ -1,8 +1,7 @@
-"""A Program as C++ for `native/runtime.cpp`: a function for each kernel, and the table of tasks."""
+"""A Program as C++ for `native/execution.h`: a function for each kernel, and the table of tasks."""
 
 import itertools
 from collections.abc import Container, Iterable
-from pathlib import Path
 from typing import Any
 
 from npu_codegen.ir.dtypes import DType, item_bytes
@@ -14,7 +13,6 @@ from npu_codegen.targets.ascend import signatures
 from npu_codegen.targets.ascend.dispatch import padded
 from npu_codegen.targets.ascend.signatures import SIGNATURES
 
-NATIVE = Path(__file__).with_name("native")
 ON_CARD = "Port::kOnCard"
 
 DTYPES = {
@@ -105,7 +103,7 @@ def render_task_code(program: Program, graph: Graph, on_card: Container[int] = (
     launched = list(dict.fromkeys(entry.op for entry in program.registry))
     operators = [name for name in launched if name in SIGNATURES]
     binaries = [name for name in launched if name not in SIGNATURES]
-    lines = ['#include "program.h"', "", "using namespace npu;", "", "namespace {", ""]
+    lines = ['#include "program.h"', "", "using namespace npu::ascend;", "", "namespace {", ""]
     for index, name in enumerate(operators):
         types = ", ".join(SIGNATURES[name].parameters.values())
         lines.append(f"constexpr Operator<{types}> {name}{{{index}}};")
@@ -131,7 +129,12 @@ def render_task_code(program: Program, graph: Graph, on_card: Container[int] = (
         ("int", "kSlots"): [", ".join(map(str, t.arguments)) for t in program.tasks if t.arguments],
     }
     for (type, name), rows in tables.items():
-        lines += ["", f"const List<{type}> {name} = {{", *(f"    {row}," for row in rows), "};"]
+        lines += [
+            "",
+            f"constexpr Items<{type}> {name} = {{",
+            *(f"    {row}," for row in rows),
+            "};",
+        ]
     events = sum(task.kind == "record" for task in program.tasks)
     counts = [program.inputs, len(program.constants), program.streams, events, end]
     fields = [*(name for _, name in tables), *counts]

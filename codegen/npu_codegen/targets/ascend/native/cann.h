@@ -3,28 +3,23 @@
 
 #include <dlfcn.h>
 
-#include <cstdio>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "failure.h"
 #include "program.h"
 
-namespace npu {
+namespace npu::ascend {
 
-// The first thing that went wrong in a request.
-struct Report {
-  int64_t task;  // or -1
-  char message[2048];
-};
-
-// Thrown once the report has the cause.
-struct Failed {};
+constexpr int kNoContext = 107002, kOutOfMemory = 207001;  // ACL's statuses
 
 // Those that acl.h declares. Their types come from there.
 #define NPU_ACL_FUNCTIONS(X)       \
   X(aclGetRecentErrMsg)            \
+  X(aclrtGetCurrentContext)        \
   X(aclrtSetCurrentContext)        \
   X(aclrtMalloc)                   \
   X(aclrtFree)                     \
@@ -67,8 +62,10 @@ struct Cann {
   NPU_ACLNN_FUNCTIONS(NPU_FROM_TABLE)
 
   std::vector<void*> libraries;
-  Report* report = nullptr;  // of the request that is being served
-  int64_t task = -1;
+  i64 task = -1;  // that is being queued
+  // The first thing that went wrong in the request that is being served.
+  Failure failure{NPU_OK, {}};
+  i64 failed_task = -1;
 
   void bind() {
 #define NPU_BIND(name, ...) name = reinterpret_cast<decltype(name)>(find(#name));
@@ -83,28 +80,32 @@ struct Cann {
     fail("CANN's libraries have no " + name + "; install a newer CANN, with its operators");
   }
 
-  void note(const std::string& problem) {
-    if (report->message[0]) return;
-    report->task = task;
-    std::snprintf(report->message, sizeof report->message, "%s", problem.c_str());
+  void note(NpuStatus status, const std::string& problem) {
+    if (failure.status != NPU_OK) return;
+    failure = {status, problem};
+    failed_task = task;
+  }
+
+  void require_no_failure() const {
+    if (failure.status != NPU_OK) throw failure;
   }
 
   [[noreturn]] void fail(const std::string& problem) {
-    note(problem);
-    throw Failed{};
+    note(NPU_DEVICE_ERROR, problem);
+    throw failure;
   }
 
   // For calls that release something, after which the rest must still be released.
-  bool succeeded(const char* function, int status) {
+  bool succeeded(const std::string_view function, int status) {
     if (status == ACL_SUCCESS) return true;
-    const char* detail = aclGetRecentErrMsg();
-    note(function + (" returned " + std::to_string(status)) + (detail ? ": " : "") +
-         (detail ? detail : ""));
+    std::string problem = std::string(function) + " returned " + std::to_string(status);
+    if (const char* detail = aclGetRecentErrMsg(); detail && *detail) (problem += ": ") += detail;
+    note(status == kOutOfMemory ? NPU_NO_MEMORY : NPU_DEVICE_ERROR, problem);
     return false;
   }
 
-  void check(const char* function, int status) {
-    if (!succeeded(function, status)) throw Failed{};
+  void check(const std::string_view function, int status) {
+    if (!succeeded(function, status)) throw failure;
   }
 };
 
@@ -112,6 +113,24 @@ inline Cann cann;
 
 #define NPU_CHECK(function, ...) cann.check(#function, cann.function(__VA_ARGS__))
 #define NPU_NOTE(function, ...) cann.succeeded(#function, cann.function(__VA_ARGS__))
+
+// Gives the thread its context back. Ours also moves it to our card, which the app or `torch_npu`
+// would not notice. A thread that had none keeps ours, since ACL can't take one away.
+class KeptContext {
+ public:
+  explicit KeptContext(Cann& acl) : acl_(acl) {
+    const int status = acl.aclrtGetCurrentContext(&previous_);
+    if (status != kNoContext) acl.succeeded("aclrtGetCurrentContext", status);
+  }
+  KeptContext(const KeptContext&) = delete;
+  ~KeptContext() {
+    if (previous_) acl_.succeeded("aclrtSetCurrentContext", acl_.aclrtSetCurrentContext(previous_));
+  }
+
+ private:
+  Cann& acl_;
+  aclrtContext previous_ = nullptr;
+};
 
 // Releases what was acquired, the last first.
 class Owner {
@@ -127,16 +146,28 @@ class Owner {
     for (; !undos_.empty(); undos_.pop_back()) undos_.back()();
   }
 
-  char* allocate(size_t bytes) {
-    void* memory = nullptr;
-    const int status = cann.aclrtMalloc(&memory, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
-    cann.check(("aclrtMalloc of " + std::to_string(bytes) + " bytes").c_str(), status);
-    add([memory] { NPU_NOTE(aclrtFree, memory); });
-    return static_cast<char*>(memory);
-  }
-
  private:
   std::vector<std::function<void()>> undos_;
 };
 
-}  // namespace npu
+struct CardMemory {
+  explicit CardMemory(i64 bytes) : bytes(bytes) {
+    void* memory = nullptr;
+    const int status = cann.aclrtMalloc(&memory, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
+    cann.check("aclrtMalloc of " + std::to_string(bytes) + " bytes", status);
+    address = static_cast<char*>(memory);
+  }
+  CardMemory(const CardMemory&) = delete;
+  ~CardMemory() { NPU_NOTE(aclrtFree, address); }
+
+  // Returns `count`.
+  i64 upload(const void* from, i64 count, i64 offset = 0) const {
+    NPU_CHECK(aclrtMemcpy, address + offset, count, from, count, ACL_MEMCPY_HOST_TO_DEVICE);
+    return count;
+  }
+
+  i64 bytes;
+  char* address;
+};
+
+}  // namespace npu::ascend

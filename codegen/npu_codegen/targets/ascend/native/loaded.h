@@ -4,57 +4,35 @@
 #include <map>
 #include <memory>
 
-#include "cann.h"
+#include "ascend_driver.h"
+#include "resident.h"
+#include "rows.h"
 
-namespace npu {
+namespace npu::ascend {
 
-struct Blob {
-  const char* name;  // equal names have equal bytes
-  const char* data;
-  int64_t bytes;
+// What all models share on the card. It goes when the last of them does.
+struct Card {
+  std::unique_ptr<CardMemory> arena;
+  std::map<int, std::unique_ptr<CardMemory>> workspaces;  // of library ops, by stream
+  std::map<std::string, std::weak_ptr<CardMemory>> constants;
+  Mirrors mirrors;
 };
-
-// What the caller knows of the machine and of the program.
-struct Setup {
-  void* const* libraries;  // ends with null
-  aclrtContext context;
-  const Program* program;
-  const Blob* blobs;  // its binaries, then its constants
-  int64_t blocks;     // that the binaries were built for
-  int64_t watches_overflow;
-};
-
-struct Memory {
-  explicit Memory(size_t bytes) : bytes(bytes), address(owner.allocate(bytes)) {}
-  Owner owner;
-  size_t bytes;
-  char* address;
-};
-
-// The scratch memory and the weights of all programs. It goes when the last of them does.
-struct Shared {
-  std::unique_ptr<Memory> arena;
-  std::map<int, std::unique_ptr<Memory>> workspaces;  // of library ops, by stream
-  std::map<std::string, std::weak_ptr<Memory>> constants;
-};
-
-inline std::weak_ptr<Shared> shared_by_all;
 
 class Loaded {
  public:
-  explicit Loaded(const Setup& setup)
-      : program(*setup.program),
-        context(setup.context),
-        blocks(setup.blocks),
-        watches_overflow(setup.watches_overflow),
-        shared(shared_by_all.lock()) {
-    if (!shared) shared_by_all = shared = std::make_shared<Shared>();
+  Loaded(const Described& described, const NpuSetup& setup, Card& card)
+      : described(described),
+        program(*described.program),
+        blocks(static_cast<const Programs*>(setup.programs)->blocks),
+        watches_overflow(described.watches_overflow),
+        card(card),
+        writer(described.rows) {
     for (const std::string name : program.operators) {
       operators.emplace_back(cann.find(name + "GetWorkspaceSize"), cann.find(name));
     }
-    const Blob* blob = setup.blobs;
-    for (const char* name : program.binaries) load_binary(name, *blob++);
-    for (int index = 0; index < program.constants; ++index) upload(*blob++);
+    const NpuBlob* binary = described.binaries.data;
+    for (const char* name : program.binaries) load_binary(name, *binary++);
+    for (i64 blob : described.constants) upload(setup, blob);
     create_streams();
     for (int index = 0; index < program.events; ++index) {
       // An event of this kind can be recorded again without being reset.
@@ -65,41 +43,46 @@ class Loaded {
     }
   }
 
+  const Described& described;
   const Program& program;
-  const aclrtContext context;
   const uint32_t blocks;
   const bool watches_overflow;
-  std::shared_ptr<Shared> shared;
+  Card& card;
+  RowWriter writer;
+  std::map<i64, Patched> patched;  // by input
   std::vector<std::pair<void*, void*>> operators;
   std::vector<aclrtFuncHandle> functions;
-  std::vector<std::shared_ptr<Memory>> constants;
+  std::vector<std::shared_ptr<CardMemory>> constants;
   std::vector<aclrtStream> streams;
   std::vector<aclrtEvent> events;
 
  private:
-  void load_binary(const char* name, const Blob& blob) {
+  void load_binary(const char* name, NpuBlob blob) {
     // The runtime may read the bytes for as long as the binary is loaded.
-    const auto bytes = std::make_shared<std::string>(blob.data, blob.bytes);
+    const auto bytes =
+        std::make_shared<std::string>(static_cast<const char*>(blob.data), blob.bytes);
     aclrtBinaryLoadOption option{};
     option.type = ACL_RT_BINARY_LOAD_OPT_LAZY_MAGIC;
     option.value.magic = ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE;
     const aclrtBinaryLoadOptions options{&option, 1};
     aclrtBinHandle binary = nullptr;
-    cann.check((std::string("aclrtBinaryLoadFromData of ") + name).c_str(),
+    cann.check(std::string("aclrtBinaryLoadFromData of ") + name,
                cann.aclrtBinaryLoadFromData(bytes->data(), bytes->size(), &options, &binary));
     owner_.add([binary, bytes] { NPU_NOTE(aclrtBinaryUnLoad, binary); });
-    cann.check((std::string("aclrtBinaryGetFunction of ") + name).c_str(),
+    cann.check(std::string("aclrtBinaryGetFunction of ") + name,
                cann.aclrtBinaryGetFunction(binary, name, &functions.emplace_back()));
   }
 
   // A model's programs for other sizes find its weights on the device.
-  void upload(const Blob& blob) {
-    std::shared_ptr<Memory> memory = shared->constants[blob.name].lock();
+  void upload(const NpuSetup& setup, i64 number) {
+    const NpuBlob blob = setup.blobs[number];
+    const char* digest = static_cast<const Programs*>(setup.programs)->digests[number];
+    std::shared_ptr<CardMemory> memory = card.constants[digest].lock();
     if (!memory) {
-      memory = std::make_shared<Memory>(blob.bytes);
-      NPU_CHECK(aclrtMemcpy, memory->address, blob.bytes, blob.data, blob.bytes,
-                ACL_MEMCPY_HOST_TO_DEVICE);
-      shared->constants[blob.name] = memory;
+      memory = std::make_shared<CardMemory>(blob.bytes);
+      memory->upload(blob.data, blob.bytes);
+      card.constants[digest] = memory;
+      if (setup.page_out) setup.page_out(blob.data, blob.bytes);
     }
     constants.push_back(memory);
   }
@@ -130,4 +113,4 @@ class Loaded {
   Owner owner_;
 };
 
-}  // namespace npu
+}  // namespace npu::ascend

@@ -1,4 +1,5 @@
-// All that generated task code includes.
+// All that generated task code includes. A package has its own copy, and runs on the installed
+// driver: so add virtual functions only at the end, and change no layout.
 #pragma once
 
 #include <acl/acl.h>
@@ -6,7 +7,9 @@
 #include <cstdint>
 #include <initializer_list>
 
+#ifndef NPU_EXPORT
 #define NPU_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 // The handles of the aclnn library.
 struct aclTensor;
@@ -15,10 +18,10 @@ struct aclScalar;
 struct aclIntArray;
 struct aclOpExecutor;
 
-namespace npu {
+namespace npu::ascend {
 
 template <typename T>
-using List = std::initializer_list<T>;
+using Items = std::initializer_list<T>;
 
 struct Pointer {
   int argument;
@@ -29,10 +32,9 @@ struct Pointer {
 class Launcher {
  public:
   // The descriptions last until the task has been queued. `offset` counts elements.
-  virtual aclTensor* tensor(int argument, aclDataType type, aclFormat format, List<int64_t> shape,
-                            List<int64_t> strides, int64_t offset) = 0;
-  virtual aclTensorList* list(aclTensor* just_made) = 0;
-  virtual aclIntArray* integers(List<int64_t> values) = 0;
+  virtual aclTensor* tensor(int argument, aclDataType type, aclFormat format, Items<int64_t> shape,
+                            Items<int64_t> strides, int64_t offset) = 0;
+  virtual aclIntArray* integers(Items<int64_t> values) = 0;
   virtual aclScalar* scalar(float value) = 0;
   virtual aclScalar* scalar(int64_t value) = 0;
 
@@ -40,7 +42,9 @@ class Launcher {
   virtual void* planner(int op) = 0;
   virtual void enqueue(int op, int status, uint64_t workspace_bytes, aclOpExecutor* executor) = 0;
 
-  virtual void launch(int binary, List<Pointer> pointers) = 0;
+  virtual void launch(int binary, Items<Pointer> pointers) = 0;
+
+  virtual aclTensorList* list(aclTensor* just_made) = 0;
 
  protected:
   ~Launcher() = default;
@@ -69,19 +73,19 @@ struct Task {
 
 // The place in the arena of an input or an output. An input that nothing reads has no bytes.
 struct Port {
-  static constexpr int64_t kOnCard = -1;  // the caller gives an address in the device's memory
+  static constexpr int64_t kOnCard = -1;  // it has memory of its own, which outlasts a call
   int64_t offset, bytes;
 };
 
 // The argument table holds the inputs, outputs, constants and temporaries, in that order.
 struct Program {
-  List<const char*> operators, binaries;
-  List<Port> ports;
-  List<int64_t> temporaries;  // offsets in the arena
-  List<Task> tasks;
-  List<int> slots;
+  Items<const char*> operators, binaries;
+  Items<Port> ports;
+  Items<int64_t> temporaries;  // offsets in the arena
+  Items<Task> tasks;
+  Items<int> slots;
   int inputs, constants, streams, events;
   int64_t arena_bytes;
 };
 
-}  // namespace npu
+}  // namespace npu::ascend
