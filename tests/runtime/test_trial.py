@@ -161,7 +161,8 @@ def test_export_finds_a_wrong_op_too(monkeypatch, model, tmp_path):
 def test_a_package_is_tried_again_on_another_machine(monkeypatch, model, tmp_path):
     path = npu.export(model, (X,), tmp_path / "m.npu", options={"device": "hexagon"})
     (program,) = json.loads(zipfile.ZipFile(path).read("manifest.json"))["manifest"]["programs"]
-    assert list(program["manifest"]["replay"]["inputs"][0]) == ["low", "high", "whole", "masked"]
+    (recipe,) = program["manifest"]["replay"]["inputs"]
+    assert recipe.keys() == {"low", "high", "whole", "masked", "pattern"} and not recipe["pattern"]
     monkeypatch.setattr(provider, "vendor_versions", lambda: "another machine's")
 
     with monkeypatch.context() as patch:
@@ -172,3 +173,24 @@ def test_a_package_is_tried_again_on_another_machine(monkeypatch, model, tmp_pat
     assert_near(npu.load(path)(X), model(X))
     forbid_the_child(monkeypatch)
     assert_near(npu.load(path)(X), model(X))
+
+
+@pytest.mark.parametrize("counts", [True, False])
+def test_a_package_keeps_a_table_of_positions_but_none_of_the_examples_data(
+    monkeypatch, model, tmp_path, counts
+):
+    """With noise for its rotary sines, rounding alone moves a real language model by half."""
+
+    def rotated(x, positions):
+        return model(x * (positions[:, None] * torch.linspace(0.1, 1, 16)).cos())
+
+    example = X, torch.tensor([2, 3, 4, 5] if counts else [2, 9, 4, 5])
+    path = npu.export(rotated, example, tmp_path / "m.npu", options={"device": "hexagon"})
+    programs = json.loads(zipfile.ZipFile(path).read("manifest.json"))["manifest"]["programs"]
+    (replay,) = (p["manifest"]["replay"] for p in programs if p["device"] == "hexagon")
+    kept = [value for recipe in replay["inputs"] for value in recipe["pattern"]]
+    table = (example[1][:, None] * torch.linspace(0.1, 1, 16)).cos().flatten().tolist()
+    assert kept == pytest.approx(table if counts else [], abs=1e-4)
+    monkeypatch.setattr(provider, "vendor_versions", lambda: "another machine's")
+    assert_near(npu.load(path)(*example), rotated(*example))
+    assert placed()["aicore"] >= 5

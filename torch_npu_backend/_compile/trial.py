@@ -4,7 +4,7 @@ A table of a vendor's faults is never complete, so this knows none of them, and 
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -36,6 +36,7 @@ from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import run_eagerly, written_inputs
 from torch_npu_backend._frontend.samples import Samples
+from torch_npu_backend._frontend.symbols import symbols_of
 from torch_npu_backend._run import agreement, noise
 from torch_npu_backend._run.padding import with_padding
 from torch_npu_backend._run.replay import Replay, answers_of, copied, record_replay
@@ -136,7 +137,9 @@ class Trial:
             replay = self._decide_at(largest[0], program, needs_replay)
         try:
             if program:
-                self._decide_at(first, program, needs_replay=False)
+                # Noise has just reached the inputs of fixed size, such as a new cache.
+                fixed = [node for node in self.region.inputs if not symbols_of(node)]
+                self._decide_at(first, program, needs_replay=False, proven=fixed)
         except EagerRaises:
             raise
         except Undecided as undecided:
@@ -144,11 +147,18 @@ class Trial:
         return replay if needs_replay else None
 
     def _decide_at(
-        self, samples: Samples, program: Executable | None, needs_replay: bool
+        self,
+        samples: Samples,
+        program: Executable | None,
+        needs_replay: bool,
+        proven: Container[fx.Node] = (),
     ) -> Replay | None:
         """On the call's own inputs, and on noise if they prove too little or a replay is needed."""
         given = self._given(samples)
-        little = list(map(noise.proves_little, given))
+        little = [
+            node not in proven and noise.proves_little(x)
+            for node, x in zip(self.region.inputs, given, strict=True)
+        ]
         undecided: Undecided | None = None
         try:
             self._compare(program, given, samples)
@@ -181,7 +191,12 @@ class Trial:
         replaced: Sequence[bool],
         attempt: int,
     ) -> Replay | None:
-        recipes = [noise.noise_like(x, attempt) for x in given]
+        keeps_tables = self.trials.needs_replay and attempt < noise.TAMED_FROM
+        recipes = [
+            (noise.first_rows_of(x) if keeps_tables and samples.is_table(node) else None)
+            or noise.noise_like(x, attempt)
+            for node, x in zip(self.region.inputs, given, strict=True)
+        ]
         inputs = [
             recipes[at].tensor(Layout.like(x), seed=at) if replaced[at] else x
             for at, x in enumerate(given)

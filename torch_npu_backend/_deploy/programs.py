@@ -43,15 +43,16 @@ def _padding(tables: Tables, padding: Padding) -> str:
 
 
 def _replay(tables: Tables, replay: Replay, key: str) -> str:
-    inputs = (
+    inputs = [
         braces(
             *map(float_literal, (noise.low, noise.high)),
             *(integer_literal(int(end) if noise.whole else 0) for end in (noise.low, noise.high)),
             noise.whole,
             noise.masked,
+            tables.add("double", map(float_literal, noise.pattern)),
         )
         for noise in replay.inputs
-    )
+    ]
     layouts = (n for shape, strides in replay.layouts for n in (len(shape), *shape, *strides))
     answers = [
         braces(tables.add("double", map(float_literal, sample)), float_literal(scale))

@@ -13,9 +13,10 @@ from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.expressions import spec_of
-from torch_npu_backend._frontend.nodes import value_of
+from torch_npu_backend._frontend.nodes import ROLE, value_of
 from torch_npu_backend._frontend.quantized.schemes import weight_expansions
 from torch_npu_backend._frontend.symbols import evaluate, symbols_of
+from torch_npu_backend._run.noise import is_told_by_range
 
 
 class Samples:
@@ -59,6 +60,20 @@ class Samples:
                     for source in self._fleeting.intersection(last.all_input_nodes):
                         del self._values[source]
             return self._values[node]
+
+    def is_table(self, node: fx.Node) -> bool:
+        """Whether it is computed from weights, state, sizes and positions, and no other data."""
+        seen, pending = {node}, list(node.all_input_nodes)
+        while pending:
+            if (last := pending.pop()) not in seen:
+                seen.add(last)
+                pending += last.all_input_nodes
+        given = (
+            self._arguments.get(x) for x in seen if x.op == "placeholder" and ROLE not in x.meta
+        )
+        return node.op != "placeholder" and all(
+            is_told_by_range(x) for x in given if isinstance(x, torch.Tensor)
+        )
 
     def _compute(self, node: fx.Node) -> Any:
         if node.op == "placeholder":

@@ -74,6 +74,7 @@ struct Replay {
     double low, high;
     i64 least, most;  // the same, if it is whole
     bool is_whole, is_masked;
+    List<double> pattern;  // if it has any values, they repeat, and nothing is drawn
   };
   struct Answer {
     List<double> sample;

@@ -49,7 +49,10 @@ void fill(const Tensor& x, const Replay::Input& noise, uint32_t seed) {
   const auto store = [&](i64 at, Number value) {
     store_number(x.dtype, x.data() + at * x.item_bytes(), value);
   };
-  if (!noise.is_whole) {
+  if (noise.pattern.size) {
+    for (i64 at = 0; at < count; at++)
+      store(at, Number::of_float(noise.pattern[at % noise.pattern.size]));
+  } else if (!noise.is_whole) {
     for (i64 at = 0; at < count; at++)
       store(at, Number::of_float(noise.low + (noise.high - noise.low) * random.uniform()));
   } else if (range < kMostShuffled && uint64_t(count) <= range + 1) {
