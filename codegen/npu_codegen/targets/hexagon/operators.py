@@ -247,9 +247,9 @@ def matmul(onnx: Builder, node: Node, a: Value, b: Value, *bias: Value) -> Value
         y = _broadcasting(onnx, "Mul", [a, b])
         return _broadcasting(onnx, "Add", [y, bias[0].reshape((1, y.shape[1]))]) if bias else y
     if node.rank == 2 and onnx.tiled and not (bias or isinstance(b.source, np.ndarray)):
-        plane = image_for(onnx, [a], a.shape[0]) or (1, 1, a.shape[0])
-        operands = [a.reshape((*plane, a.shape[1])), b.reshape((1, 1, *b.shape))]
-        return onnx.add("MatMul", operands, (*plane, b.shape[1])).reshape(node.shape)
+        pixels = image_for(onnx, [a], a.shape[0]) or (1, 1, a.shape[0])
+        operands = [a.reshape((*pixels, a.shape[1])), b.reshape((1, 1, *b.shape))]
+        return onnx.add("MatMul", operands, (*pixels, b.shape[1])).reshape(node.shape)
     if node.rank != 2 or not isinstance(b.source, np.ndarray):
         return onnx.add("Gemm" if bias else "MatMul", [a, b, *bias], node.shape)
     # The vendor wants a row for each output, as a linear layer has, and transposes slowly.
