@@ -42,7 +42,8 @@ CHECKS = {
 
 
 def check(name: str, model: str, root: Path) -> harness.Row:
-    how, row = CHECKS[name], {"check": name, "model": model}
+    how = CHECKS[name]
+    row: harness.Row = {"check": name, "model": model}
     if missing := [t for t in (how.compiler[0], *how.emulator[:1]) if not shutil.which(t)]:
         return row | {"result": f"not run: no {missing[0]}"}
     options = [

@@ -40,7 +40,8 @@ class TinyGenerator(nn.Module):
         parts = self.project(self.norm(x)).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         self.cache.index_copy_(3, positions, parts[1:])
         seen = torch.arange(CACHE_LENGTH) <= positions[:, None]
-        mixed = nn.functional.scaled_dot_product_attention(parts[0], *self.cache, seen)
+        keys, values = self.cache
+        mixed = nn.functional.scaled_dot_product_attention(parts[0], keys, values, seen)
         return self.head(x + 4 * mixed.transpose(1, 2).flatten(2))
 
 
