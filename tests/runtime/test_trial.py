@@ -194,3 +194,19 @@ def test_a_package_keeps_a_table_of_positions_but_none_of_the_examples_data(
     monkeypatch.setattr(provider, "vendor_versions", lambda: "another machine's")
     assert_near(npu.load(path)(*example), rotated(*example))
     assert placed()["aicore"] >= 5
+
+
+def test_noise_on_which_rounding_alone_spoils_the_answer_is_passed_over(model, tmp_path):
+    def steep_unless_in_order(x, positions):
+        disorder = (positions - torch.arange(4)).abs().sum().float()
+        return model[2]((model[0](x) * 4).tanh() * 2).add(
+            disorder * (model[0](x) * 300 - model[0](x + 1e-3) * 300)
+        )
+
+    example = X, torch.arange(4)
+    options = {"device": "hexagon"}
+    path = npu.export(steep_unless_in_order, example, tmp_path / "m.npu", options=options)
+    assert (npu.report().guarded, fallen()) == ([], [])
+    (program,) = json.loads(zipfile.ZipFile(path).read("manifest.json"))["manifest"]["programs"]
+    assert [0, 1, 2, 3] in [x["pattern"] for x in program["manifest"]["replay"]["inputs"]]
+    assert_near(npu.load(path)(*example), steep_unless_in_order(*example))

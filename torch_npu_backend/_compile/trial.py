@@ -16,6 +16,7 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.tracing import rehearsal
+from torch_npu_backend._compile import chaos
 from torch_npu_backend._compile.buckets import NeedsExactSizes
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._devices.contract import (
@@ -191,22 +192,41 @@ class Trial:
         replaced: Sequence[bool],
         attempt: int,
     ) -> Replay | None:
-        keeps_tables = self.trials.needs_replay and attempt < noise.TAMED_FROM
-        recipes = [
-            (noise.first_rows_of(x) if keeps_tables and samples.is_table(node) else None)
-            or noise.noise_like(x, attempt)
-            for node, x in zip(self.region.inputs, given, strict=True)
-        ]
-        inputs = [
-            recipes[at].tensor(Layout.like(x), seed=at) if replaced[at] else x
-            for at, x in enumerate(given)
-        ]
+        def drawn(attempt: int) -> tuple[list[noise.Noise], Tensors]:
+            recipes = self._recipes(samples, given, attempt)
+            return recipes, [
+                recipes[at].tensor(Layout.like(x), seed=at) if replaced[at] else x
+                for at, x in enumerate(given)
+            ]
+
+        # Where rounding alone spoils the answer, a right program would be blamed.
+        tamer = map(drawn, range(attempt, noise.ATTEMPTS))
+        calm = (pair for pair in tamer if not self._is_chaotic(pair[1], samples))
+        recipes, inputs = next(calm, None) or drawn(attempt)
         answers = self._compare(program, inputs, samples)
         if not self.trials.needs_replay:
             return None
         layouts = [*map(Layout.like, inputs), *self._layouts(self.region.outputs, samples)]
         sizes = self.lowered.sizes_at(samples.sizes)
         return record_replay(recipes, layouts, sizes, answers, self._tolerance())
+
+    def _recipes(self, samples: Samples, given: Tensors, attempt: int) -> list[noise.Noise]:
+        keeps_tables = self.trials.needs_replay and attempt < noise.TAMED_FROM
+        return [
+            (noise.first_rows_of(x) if keeps_tables and samples.is_table(node) else None)
+            or noise.noise_like(x, attempt)
+            for node, x in zip(self.region.inputs, given, strict=True)
+        ]
+
+    def _is_chaotic(self, inputs: Tensors, samples: Samples) -> bool:
+        region, placement, written = self.region, self.placement, written_inputs(self.region)
+        return chaos.is_chaotic(
+            lambda stand_ins: run_eagerly(
+                region, placement, copied(inputs, written), samples.sizes, True, stand_ins
+            ),
+            placement.heavy.intersection(region.nodes),
+            self._tolerance(),
+        )
 
     def _layouts(self, nodes: Sequence[fx.Node], samples: Samples) -> list[Layout]:
         sizes = {symbol.name: size for symbol, size in samples.sizes.items()}

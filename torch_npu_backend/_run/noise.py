@@ -94,6 +94,9 @@ def noise_like(example: torch.Tensor, attempt: int) -> Noise:
 
 def _integers_like(example: torch.Tensor, attempt: int) -> Noise:
     low, high = map(int, example.aminmax()) if example.numel() else (0, 0)
+    is_count = example.dim() and 1 < example.shape[-1] == high - low + 1 <= LONGEST_PATTERN
+    if attempt == 1 and is_count and is_told_by_range(example):  # positions keep their order
+        return Noise(low, high, whole=True, pattern=list(range(low, high + 1)))
     widened = (min(low, 0), max(high, 1)) if low == high else (low, high)
     low, high = [widened, (low, high), (low, high), (0, 1)][attempt]
     return Noise(low, high, whole=True)

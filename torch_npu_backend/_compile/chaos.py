@@ -1,0 +1,48 @@
+"""Whether a region magnifies rounding so much, on some inputs, that they can prove nothing.
+
+A deep model does so on inputs that it was never meant for, such as shuffled positions.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_npu_backend._base.torch_private import pytree
+from torch_npu_backend._run.agreement import Tolerance
+
+StandIns = Mapping[fx.Node, Callable[..., Any]]
+
+NUDGE = 0.02  # of the tolerance. That is about one step of the type that it allows for
+SWAY = 0.5  # of the tolerance. A result that moves further leaves the device too little of it
+
+
+def is_chaotic(
+    run: Callable[[StandIns], Sequence[torch.Tensor]],
+    heavy: Collection[fx.Node],
+    tolerance: Tolerance,
+) -> bool:
+    """`run` has PyTorch compute the region. The results of its `heavy` ops are nudged."""
+    if len(heavy) < 2:
+        return False
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(x: torch.Tensor) -> torch.Tensor:
+        reach = NUDGE * tolerance.share
+        if not x.is_floating_point():
+            return x
+        return x * torch.empty_like(x).uniform_(1 - reach, 1 + reach, generator=generator)
+
+    def stand_in(op: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: pytree.tree_map_only(
+            torch.Tensor, nudged, op(*args, **kwargs)
+        )
+
+    try:
+        pairs = zip(run({node: stand_in(node.target) for node in heavy}), run({}), strict=True)
+    except (IndexError, RuntimeError):  # the trial will meet the same error, and say so
+        return False
+    stricter = replace(tolerance, share=SWAY * tolerance.share)
+    return any(stricter.breach(got, want) for got, want in pairs if want.is_floating_point())
