@@ -161,6 +161,32 @@ def assert_a_long_prompt_changes_nothing(device, assert_close, path=None):
     assert npu.report().ops["cpu"] == 0
 
 
+class Choosing(Decoder):
+    def forward(self, x, at):
+        return super().forward(x).index_select(1, at)
+
+
+@torch.no_grad()
+def assert_a_later_error_changes_nothing(device, assert_close, path=None):
+    """The op that fails runs on the CPU, after the layers that have computed the new rows."""
+    model, x, at = Choosing(64), tokens(1), torch.tensor([3])
+    eager, options = copy.deepcopy(model), device | {"cpu_ops": ["aten.index_select"]}
+    if path:
+        methods = {"state": {"args": ()}}
+        fast = npu.load(npu.export(model, (x, at), path, methods=methods, options=options))
+    else:
+        fast = torch.compile(model, backend="npu", options=options)
+    assert_close(fast(x, at), eager(x, at))
+    before = fast.state()
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        fast(tokens(1), at + DEPTH)
+    torch.testing.assert_close(fast.state(), before, rtol=0, atol=0)
+    moved = copied_bytes(lambda: assert_close(fast(x, at), eager(x, at)))
+    assert_close(fast.state(), eager.state())
+    assert moved["outputs"] < model.layers[0].keys.nbytes / 4
+    assert {fallback.op for fallback in npu.report().fallbacks} == {"aten.index_select.default"}
+
+
 def llama(dtype):
     transformers = zoo.hugging_face()
     sizes = {"vocab_size": 90, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}

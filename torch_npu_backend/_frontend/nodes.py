@@ -37,6 +37,10 @@ MODULE, IS_LISTED = "npu_module", "npu_listed"  # an op's module, and whether cp
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
 ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
+_CHECKING = ("aten.linalg_", "aten._linalg_", "aten.cholesky", "aten.bincount.", "aten.hist")
+_DIVIDING = ("aten.div.", "aten.floor_divide.", "aten.remainder.", "aten.fmod.")
+_INDICES = ("index", "indices", "repeats", "target")  # as the schemas name them
+
 # Dynamo spells a module as the way to it from a local variable: L['self'].encoder.layer.0
 _MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -87,6 +91,21 @@ def is_control(node: fx.Node) -> bool:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def may_raise(node: fx.Node) -> bool:
+    """Whether some values of the right shapes and types could make the op raise an error."""
+    if is_item(node):
+        return False
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return True
+    name, results = op_name(node), tensors_of(node)
+    if not results or is_random(node) or name.startswith(_CHECKING):
+        return True
+    if name.startswith(_DIVIDING):
+        return not results[0].is_floating_point()
+    arguments = node.target._schema.arguments
+    return any(x.name in _INDICES and "Tensor" in str(x.type) for x in arguments)
 
 
 def is_random(node: fx.Node) -> bool:

@@ -40,6 +40,8 @@ def partition_for_offload(
     light = [region for region in regions if placement.heavy.isdisjoint(region.nodes)]
     if not placement.reasons or len(light) in (0, len(regions)):
         return steps
+    # On the CPU, an update by rows would leave the device's copy of the state out of date.
+    light = [region for region in light if not any(BY_ROWS in node.meta for node in region.nodes)]
     for node in (node for region in light for node in region.nodes):
         if placement.places[node] in ON_DEVICE:
             placement.move_to_cpu(node, "its region would hold no matmul, convolution or attention")

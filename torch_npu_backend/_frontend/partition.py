@@ -16,6 +16,7 @@ from torch_npu_backend._frontend.nodes import (
     is_item,
     is_random,
     is_view,
+    may_raise,
     mutates,
     op_name,
     value_of,
@@ -83,9 +84,13 @@ def _stage_of_updates(
     placement: Placement, stage_of: dict[fx.Node, int], stages: dict[int, list[fx.Node]]
 ) -> int:
     """Updates by rows share the last region, so that a bad index stops them all. They don't wait
-    for the CPU's ops after that, unless those compute their operands or read the old state."""
+    for the CPU's ops after that, unless those compute their operands, read the old state, or may
+    raise an error, which would leave only some of the state written."""
     members = [node for node in placement.places if BY_ROWS in node.meta]
     before = [source for node in members for source in node.all_input_nodes]
+    before += [
+        node for stage, own in stages.items() if stage % 2 for node in own if may_raise(node)
+    ]
     old = [node.all_input_nodes[0] for node in members if mutates(node)]
     for node in old:  # it grows as it is walked
         before += node.users

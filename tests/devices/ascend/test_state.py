@@ -88,6 +88,10 @@ def test_a_prompt_longer_than_the_cache(cann, exported, tmp_path):
     support.assert_a_long_prompt_changes_nothing(DEVICE, close, exported and tmp_path / "m.npu")
 
 
+def test_an_error_after_the_layers(cann):
+    support.assert_a_later_error_changes_nothing(DEVICE, close)
+
+
 def step(cache, at, x):
     cache.index_copy_(0, at, x * 2)
     return x @ cache.T

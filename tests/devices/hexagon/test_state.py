@@ -132,6 +132,11 @@ def test_a_prompt_longer_than_the_cache(exported, tmp_path):
     support.assert_a_long_prompt_changes_nothing(DEVICE, near, exported and tmp_path / "m.npu")
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_an_error_after_the_layers(exported, tmp_path):
+    support.assert_a_later_error_changes_nothing(DEVICE, near, exported and tmp_path / "m.npu")
+
+
 def test_padded_prompts():
     support.assert_padded_prompts_write_only_their_rows(DEVICE, near, torch.float32)
 
