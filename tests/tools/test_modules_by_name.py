@@ -156,3 +156,25 @@ def test_the_report_of_a_large_model_fits_a_screen():
     assert any(line.split() == ["layers.*.up", "18", "2"] for line in lines)
     assert any(line.split() == ["addmm", "38", "2"] for line in lines)
     assert sum(row["count"] for row in report.to_dict()["modules"]) == sum(report.ops.values())
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner, self.act = nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU()
+
+    def forward(self, x):
+        x = self.first(x)
+        return torch.cond(x.sum() > 0, lambda x: self.act(self.inner(x)), torch.neg, (x,))
+
+
+def test_a_package_refuses_a_listed_module_inside_control_flow(tmp_path):
+    def exported(name):
+        return npu.export(model, (X,), tmp_path / "m.npu", options={"cpu_modules": [name]})
+
+    model = Branching()
+    for name in ("inner", "act"):
+        with pytest.raises(npu.UnsupportedError, match=f"'{name}', which is called inside"):
+            exported(name)
+    torch.testing.assert_close(npu.load(exported("first"))(X), model(X))
+    assert {fallback.module for fallback in npu.report().fallbacks} == {"first"}

@@ -17,7 +17,7 @@ from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.naming import Site, name_modules
+from torch_npu_backend._frontend.naming import Site, name_modules, refusing_listed_in_control_flow
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._run.arguments import Signature
@@ -67,7 +67,8 @@ def _naming(method: str) -> Iterator[None]:
 
 def _trace_all_sizes(job: Job, example: Example) -> tuple[Traced, list[tuple[Fixed, Traced | str]]]:
     """The general trace, and for each set of small sizes its trace, or why there is none."""
-    general = trace(example)
+    with refusing_listed_in_control_flow(example.module, job.options.cpu_modules):
+        general = trace(example)
     if job.device.target.fixed_sizes:
         _require_few(job, general.signature, _buckets(job, general))
     small: list[tuple[Fixed, Traced | str]] = []

@@ -4,17 +4,20 @@ Dynamo names a module by the way to it from a local variable, and after a graph 
 is some layer, not the model. The stack of the running call tells which.
 """
 
+import contextlib
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from torch_npu_backend._base import torch_private
+from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.patterns import matching, modules_matching
 from torch_npu_backend._frontend.modules import unwrapped
@@ -118,6 +121,31 @@ def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) 
         stack = [site.owner, *(names[entry] for entry in module_stack(node) if entry in names)]
         node.meta[MODULE] = stack[-1]
         node.meta[IS_LISTED] = not listed.isdisjoint(stack)
+
+
+@contextlib.contextmanager
+def refusing_listed_in_control_flow(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
+    """For an export, whose trace names no module inside control flow. Only there Dynamo traces."""
+    listed = set().union(*(modules_matching(model, pattern, PURPOSE) for pattern in patterns))
+    found: list[str] = []
+
+    @torch.compiler.assume_constant_result  # so Dynamo calls it, and doesn't trace it
+    def note(name: str) -> None:
+        found.append(name)
+
+    def hook_for(name: str) -> Callable[..., None]:
+        return lambda *_: note(name) if torch.compiler.is_dynamo_compiling() else None
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if module in listed:
+                hooks.enter_context(module.register_forward_pre_hook(hook_for(name)))
+        yield
+    if found:
+        raise UnsupportedError(
+            f"cpu_modules lists {found[0]!r}, which is called inside torch.cond or while_loop. "
+            "A package can't leave control flow to PyTorch"
+        )
 
 
 def name_as_in(backward: fx.GraphModule, forward: fx.GraphModule) -> None:
