@@ -42,7 +42,7 @@ def is_chaotic(
 
     try:
         pairs = zip(run({node: stand_in(node.target) for node in heavy}), run({}), strict=True)
-    except (IndexError, RuntimeError):  # the trial will meet the same error, and say so
-        return False
+    except (IndexError, RuntimeError):  # inputs that eager refuses prove nothing either
+        return True
     stricter = replace(tolerance, share=SWAY * tolerance.share)
     return any(stricter.breach(got, want) for got, want in pairs if want.is_floating_point())
