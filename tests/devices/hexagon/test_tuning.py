@@ -55,6 +55,21 @@ def test_a_gelu_that_errs_too_much_is_given_up_and_the_estimate_follows():
     assert npu.estimate(model, x, options=OPTIONS | {"fallback": False}).shortcuts == []
 
 
+def test_tiny_biases_keep_their_digits_in_a_later_call_with_small_values():
+    linear, convolution = nn.Linear(64, 64), nn.Conv2d(4, 8, 3)
+    block = nn.Sequential(nn.Hardtanh(-8, 8), nn.Linear(64, 64), nn.GELU(), linear)
+
+    def layers(x):
+        return linear(x), convolution(x.view(1, 4, 16, 32)), block(x)
+
+    with torch.no_grad():
+        for layer in (linear, convolution, block[1]):
+            layer.bias *= 1e-3
+        fast, x = on_npu(layers, fallback=False), torch.randn(32, 64)
+        for scale in (3, 1e-3, 0):
+            assert_near(fast(x * scale), layers(x * scale), 0.01)
+
+
 def test_large_scores_in_a_later_call_get_the_careful_softmax():
     query, key, value = torch.randn(3, 1, 16, 64)
     fast = on_npu(attend, fallback=False)

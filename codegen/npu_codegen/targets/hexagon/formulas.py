@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable
 
-from npu_codegen.analysis.constants import scalar_of
+import numpy as np
+
+from npu_codegen.analysis.constants import scalar_of, value_of
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.ops import pointwise, where
-from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT
+from npu_codegen.ir.ops import pointwise, reshape, where
+from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT, SMALLEST_NORMAL
+
+FAINT_BIAS = 2.0**-9  # beside a larger one, an error of 3e-5 doesn't matter
 
 
 def _clamp(x: Node, low: float, high: float) -> Node:
@@ -133,3 +137,17 @@ def find_clamp(node: Node) -> Node | None:
     if x.op == "clamp" and x.attrs["low"] <= limit <= x.attrs["high"]:
         x, low, high = x.inputs[0], max(low, x.attrs["low"]), min(high, x.attrs["high"])
     return Node("clamp", (x,), x.type, {"low": low, "high": high})
+
+
+def add_faint_bias_apart(node: Node) -> Node | None:
+    """A layer takes a subnormal element of its bias for one of at least 3e-5. The clamp keeps the
+    vendor's compiler from merging the two again."""
+    if node.op not in ("matmul", "convolution") or len(node.inputs) < 3:
+        return None
+    *operands, bias = node.inputs
+    sizes = np.abs(value_of(bias))
+    if sizes.max() >= FAINT_BIAS or not ((sizes > 0) & (sizes < SMALLEST_NORMAL)).any():
+        return None
+    y = Node(node.op, tuple(operands), node.type, node.attrs)
+    y = Node("clamp", (y,), y.type, {"low": -LARGEST_HALF, "high": LARGEST_HALF})
+    return y + reshape(bias, (bias.numel, *[1] * (node.rank - 2)))

@@ -22,7 +22,7 @@ from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas` registers this target's ops)
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
-from npu_codegen.targets.hexagon.formulas import find_clamp, use_formula
+from npu_codegen.targets.hexagon.formulas import add_faint_bias_apart, find_clamp, use_formula
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
 from npu_codegen.targets.hexagon.heads import BY_POSITION, split_heads
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
@@ -89,7 +89,7 @@ def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
     ]
     graph = pad_rows(split_heads(graph)) if form.tiled else graph
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
-    graph = _apply([find_clamp], _apply([use_formula], graph))
+    graph = _apply([find_clamp, add_faint_bias_apart], _apply([use_formula], graph))
     return Legal(compute_in(graph, COMPUTE_TYPES), limits, checks, measures)
 
 
