@@ -142,10 +142,8 @@ def _set_tables_apart(module: fx.GraphModule, fake_mode: Any) -> None:
             like = graph.call_function(aten.zeros.default, ([],), {"dtype": dtype, "device": CPU})
             node.update_arg(0, made_before(node, like, dtype))
         elif name in SCALING and node.args[1] is last and _scales_narrow_floats(last, node):
-            kind: dict[str, Any] = {
-                "dtype": torch.float32,
-                "device": CPU,
-            }  # an NPU takes no float64
+            # An NPU takes no float64.
+            kind: dict[str, Any] = {"dtype": torch.float32, "device": CPU}
             number = graph.call_function(aten.scalar_tensor.default, (last,), kind)
             node.update_arg(1, made_before(node, number, torch.float32))
 

@@ -125,7 +125,8 @@ def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) 
 
 @contextlib.contextmanager
 def refusing_listed_in_control_flow(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
-    """For an export, whose trace names no module inside control flow. Only there Dynamo traces."""
+    """An export's graph names no module inside control flow. But control flow is all that Dynamo
+    traces there, so a hook can tell."""
     listed = set().union(*(modules_matching(model, pattern, PURPOSE) for pattern in patterns))
     found: list[str] = []
 

@@ -237,12 +237,10 @@ def _require_tensors(lowering: Lowering, node: fx.Node, device: Device) -> None:
 
 
 def _is_heavy(made: Node, node: fx.Node, may_fall_back: bool) -> bool:
-    if made.op == "matmul" and made.inputs[0].shape[-1] <= (
-        MOST_COORDINATES if may_fall_back else 1
-    ):
-        return not _gives_angles(
-            node
-        )  # that is how models spell rotary tables and Fourier features
+    most_terms = MOST_COORDINATES if may_fall_back else 1
+    if made.op == "matmul" and made.inputs[0].shape[-1] <= most_terms:
+        # Models spell rotary tables and Fourier features as such short products.
+        return not _gives_angles(node)
     return made.op in ("matmul", "convolution", "attention")
 
 

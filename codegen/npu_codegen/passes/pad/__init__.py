@@ -75,7 +75,9 @@ def _padded(padder: Padder, node: Node, operands: list[Value]) -> Value:
         made = ops.graph_input(type, dense_strides(type.shape), name=node.name)
         return Value(made, plain_axes(node.shape))
     if node.op not in RULES:
-        raise NotPaddable(node, f"its {node.op} has no padded form")
+        is_aten = node.op == "library"  # what is left of a rule that needs fixed sizes
+        reason = "it needs fixed sizes" if is_aten else f"its {node.op} has no padded form"
+        raise NotPaddable(node, reason)
     return RULES[node.op](padder, node, *operands)
 
 
