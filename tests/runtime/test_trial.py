@@ -11,6 +11,7 @@ import torch_npu_backend as npu
 from hexagon_support import assert_near, fallen, on_npu, reasons
 from npu_codegen.targets.hexagon import operators
 from support import placed
+from torch_npu_backend._compile import chaos
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, provider
 
@@ -210,3 +211,18 @@ def test_noise_on_which_rounding_alone_spoils_the_answer_is_passed_over(model, t
     (program,) = json.loads(zipfile.ZipFile(path).read("manifest.json"))["manifest"]["programs"]
     assert [0, 1, 2, 3] in [x["pattern"] for x in program["manifest"]["replay"]["inputs"]]
     assert_near(npu.load(path)(*example), steep_unless_in_order(*example))
+
+
+@pytest.mark.parametrize("sway", [0.02, 0.15])
+def test_an_error_that_rounding_explains_is_left_to_other_inputs(monkeypatch, model, sway):
+    """The first answer is made 10% off, and the later ones are right."""
+    right, factors = child.run_once, iter([1.1])
+    with monkeypatch.context() as patch:
+        patch.setattr(chaos, "sway", lambda *_: sway)
+        patch.setattr(child, "run_once", lambda *given: spoiled(right(*given), next(factors, 1)))
+        assert_near(on_npu(model)(X), model(X))
+    assert fallen() == [] and len(npu.report().guarded) == (sway < 0.1)
+
+
+def spoiled(arrays, factor):
+    return [array * factor for array in arrays]

@@ -1,10 +1,11 @@
-"""Whether a region magnifies rounding so much, on some inputs, that they can prove nothing.
+"""How much a region magnifies rounding on some inputs. If by much, they can prove nothing.
 
 A deep model does so on inputs that it was never meant for, such as shuffled positions.
+Some do on ordinary ones: Whisper at a few moments of most recordings.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,17 +17,17 @@ from torch_npu_backend._run.agreement import Tolerance
 StandIns = Mapping[fx.Node, Callable[..., Any]]
 
 NUDGE = 0.02  # of the tolerance. That is about one step of the type that it allows for
-SWAY = 0.5  # of the tolerance. A result that moves further leaves the device too little of it
+CHAOTIC = 0.5  # of the tolerance. A result that moves further leaves the device too little of it
 
 
-def is_chaotic(
+def sway(
     run: Callable[[StandIns], Sequence[torch.Tensor]],
     heavy: Collection[fx.Node],
     tolerance: Tolerance,
-) -> bool:
-    """`run` has PyTorch compute the region. The results of its `heavy` ops are nudged."""
+) -> float:
+    """How far eager's answer moves if the `heavy` ops' results are nudged. `run` computes it."""
     if len(heavy) < 2:
-        return False
+        return 0
     generator = torch.Generator().manual_seed(0)
 
     def nudged(x: torch.Tensor) -> torch.Tensor:
@@ -43,6 +44,6 @@ def is_chaotic(
     try:
         pairs = zip(run({node: stand_in(node.target) for node in heavy}), run({}), strict=True)
     except (IndexError, RuntimeError):  # inputs that eager refuses prove nothing either
-        return True
-    stricter = replace(tolerance, share=SWAY * tolerance.share)
-    return any(stricter.breach(got, want) for got, want in pairs if want.is_floating_point())
+        return math.inf
+    moved = (tolerance.error(got, want) for got, want in pairs if want.is_floating_point())
+    return max(moved, default=0)

@@ -4,6 +4,7 @@ A table of a vendor's faults is never complete, so this knows none of them, and 
 """
 
 import contextlib
+import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -47,6 +48,14 @@ Tensors = Sequence[torch.Tensor]
 
 class Wrong(Rejected):
     """A program gave a wrong answer, or crashed, in its trial."""
+
+
+class Off(Wrong):
+    """A wrong answer, with the largest `error` of any result."""
+
+    def __init__(self, breach: str, error: float) -> None:
+        super().__init__(f"in its trial the device gave a wrong answer, {breach}")
+        self.error = error
 
 
 class Undecided(Exception):
@@ -165,6 +174,12 @@ class Trial:
             self._compare(program, given, samples)
         except Undecided as error:
             undecided = error
+        except Off as off:
+            # Rounding alone moves eager's answer as far here, so other inputs must decide.
+            is_excusable = self._strictness == 1 and off.error <= agreement.COARSE_TOLERANCE
+            if not (is_excusable and off.error <= self._sway(given, samples) < math.inf):
+                raise
+            undecided = Undecided(str(off))
         is_proven = program is not None and not undecided and not any(little)
         if is_proven and not needs_replay:
             return None
@@ -201,7 +216,8 @@ class Trial:
 
         # Where rounding alone spoils the answer, a right program would be blamed.
         tamer = map(drawn, range(attempt, noise.ATTEMPTS))
-        calm = (pair for pair in tamer if not self._is_chaotic(pair[1], samples))
+        most = chaos.CHAOTIC * self._tolerance().share
+        calm = (pair for pair in tamer if self._sway(pair[1], samples) <= most)
         recipes, inputs = next(calm, None) or drawn(attempt)
         answers = self._compare(program, inputs, samples)
         if not self.trials.needs_replay:
@@ -218,9 +234,9 @@ class Trial:
             for node, x in zip(self.region.inputs, given, strict=True)
         ]
 
-    def _is_chaotic(self, inputs: Tensors, samples: Samples) -> bool:
+    def _sway(self, inputs: Tensors, samples: Samples) -> float:
         region, placement, written = self.region, self.placement, written_inputs(self.region)
-        return chaos.is_chaotic(
+        return chaos.sway(
             lambda stand_ins: run_eagerly(
                 region, placement, copied(inputs, written), samples.sizes, True, stand_ins
             ),
@@ -274,7 +290,7 @@ class Trial:
             wanted = self._eager(inputs, samples, answers)
         for got, want in zip(answers, wanted, strict=True):
             if breach := tolerance.breach(got, want):
-                raise Wrong(f"in its trial the device gave a wrong answer, {breach}")
+                raise Off(breach, max(map(tolerance.error, answers, wanted)))
         return wanted
 
     def _eager(

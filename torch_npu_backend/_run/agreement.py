@@ -21,22 +21,25 @@ class Tolerance:
     tips: bool  # whether a comparison or a rounding has a computed float as its operand
 
     def breach(self, got: torch.Tensor, want: torch.Tensor, scale: float | None = None) -> str:
-        """How `got` is wrong, or "". The mean is judged too, since one huge channel would hide a
-        fault in all the others. `scale` is the largest value, if `want` is only a sample."""
+        """How `got` is wrong, or "". `scale` is the largest value, if `want` is only a sample."""
+        if (error := self.error(got, want, scale)) <= self.share:
+            return ""
+        if not want.is_floating_point():
+            return "with other integers or booleans than eager's"
+        return f"{error:.0%} off" if error < math.inf else "with a NaN or an infinity"
+
+    def error(self, got: torch.Tensor, want: torch.Tensor, scale: float | None = None) -> float:
+        """The mean is judged too, since one huge channel would hide a fault in all the others."""
         errors = differences(got, want).flatten()
         if spared := math.ceil(TIPPED * len(errors)) * (self.tips and len(errors) > 1):
             errors = errors.sort().values[:-spared]
         if not errors.any():
-            return ""
+            return 0
         if not want.is_floating_point():
-            return "with other integers or booleans than eager's"
+            return math.inf
         sizes = magnitudes(want)
         worst = errors.max().item() / max(scale or sizes.max().item(), NEGLIGIBLE)
-        mean = errors.mean().item() / max(sizes.mean().item(), NEGLIGIBLE)
-        error = max(worst, mean)
-        if error <= self.share:
-            return ""
-        return f"{error:.0%} off" if error < math.inf else "with a NaN or an infinity"
+        return max(worst, errors.mean().item() / max(sizes.mean().item(), NEGLIGIBLE))
 
 
 def differences(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
