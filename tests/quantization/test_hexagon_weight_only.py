@@ -33,6 +33,15 @@ def test_every_format_as_a_layer_and_as_an_embedding(guarded, tmp_path):
     assert onnx_text(tmp_path).count("MatMulNBits <") == len(model)
 
 
+def test_a_wide_layer_runs_in_parts_that_share_a_tied_table(tmp_path):
+    """Its last output may not be left alone."""
+    layer, x = Stored(2 * 4096 + 1, 32, 32, -8, 7, asymmetric=True), torch.randn(1, 32)
+    assert_on_npu(layer, x, IDS, dump_dir=tmp_path)
+    assert onnx_text(tmp_path).count("MatMulNBits <") == 2 and not npu.report().guarded
+    sizes = [path.stat().st_size for path in tmp_path.rglob("constants/*")]
+    assert [size for size in sizes if size >= 4096 * 16] == [layer.integers.numel()]
+
+
 class Layers(nn.Module):
     def __init__(self):
         super().__init__()

@@ -67,9 +67,25 @@ class Writer:
     def constant(self, array: np.ndarray) -> str:
         """`array` must be contiguous."""
         name = f"constant_{len(self._constants)}"
-        write = numpy_helper.from_array if array.nbytes <= INLINE_BYTES else self._external
-        self._constants.append(write(array, name))
+        if array.nbytes <= INLINE_BYTES:
+            self._constants.append(numpy_helper.from_array(array, name))
+        else:
+            self.files.append(location := self._store(array))
+            self._constants.append(_external(array, name, location, 0))
         return name
+
+    def parts(self, array: np.ndarray, spans: Sequence[slice]) -> list[str]:
+        """A constant for each span of the rows of `array`, which is stored whole."""
+        location, names = self._store(array), []
+        for span in spans:
+            key = (location, array.dtype, array.shape, span.start, span.stop)
+            if key not in self._names:
+                name = self._names[key] = f"constant_{len(self._constants)}"
+                offset = span.start * array[0].nbytes
+                self._constants.append(_external(array[span], name, location, offset))
+                self.files += [location] * (offset == 0)  # once for all the parts
+            names.append(self._names[key])
+        return names
 
     def output(self, value: str, port: Port) -> None:
         self._append("Identity", [value], port.name, {})
@@ -89,13 +105,16 @@ class Writer:
         self._nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
         self.read.update(inputs)
 
-    def _external(self, array: np.ndarray, name: str) -> TensorProto:
+    def _store(self, array: np.ndarray) -> str:
         location = f"{FOLDER}/{hashlib.sha256(array.data).hexdigest()}"
         if not (file := self._path.parent / location).exists():
             file.write_bytes(array.data)
-        self.files.append(location)
-        tensor = TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
-        tensor.data_location = TensorProto.EXTERNAL
-        for key, value in {"location": location, "offset": 0, "length": array.nbytes}.items():
-            tensor.external_data.add(key=key, value=str(value))
-        return tensor
+        return location
+
+
+def _external(array: np.ndarray, name: str, location: str, offset: int) -> TensorProto:
+    tensor = TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": array.nbytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor

@@ -73,6 +73,14 @@ class Builder:
             self._names[key] = self._writer.constant(dense)
         return Value(self._names[key], storable(array.shape), array.shape)
 
+    def exact_parts(self, array: np.ndarray, spans: Sequence[slice]) -> list[Value]:
+        """Such constants for spans of rows. They lie in one file, which a tied weight shares."""
+        if len(spans) == 1:
+            return [self.exact(array[spans[0]])]
+        names = self._writer.parts(np.ascontiguousarray(array), spans)
+        shapes = (array[span].shape for span in spans)
+        return [Value(name, shape, shape) for name, shape in zip(names, shapes, strict=True)]
+
     def apart(self, x: Value) -> Value:
         """The floats `x` behind a clamp, so that their reader is not merged with their op."""
         return self.add("Clip", [x, self.exact(np.array(LOWEST_HALF, np.float16))], x.shape)

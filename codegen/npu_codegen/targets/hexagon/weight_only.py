@@ -5,6 +5,7 @@ float16 activations. An embedding gathers bytes of the same layout, so a tied on
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +17,8 @@ from npu_codegen.targets.hexagon.builder import Builder, Value, constant, intege
 
 WORD_BITS = 32  # each group must fill whole words
 LEAST_OUTPUTS = 2  # a layer of one output gives zeros
+# Of one op. The vendor's compiler cuts a much wider layer into slivers, which cost twice as much.
+MOST_OUTPUTS = 4096
 
 
 def emit(
@@ -35,20 +38,22 @@ def _linear(onnx: Builder, x: Value, weight: IntegerWeight) -> Value:
         grouped = onnx.apart(x).reshape((rows, groups, weight.group))
         x = onnx.add("Pad", [grouped, pads], (rows, groups, group))
     columns = max(outputs, LEAST_OUTPUTS)
+    starts = range(0, columns - LEAST_OUTPUTS + 1, MOST_OUTPUTS)
+    spans = [slice(*ends) for ends in itertools.pairwise([*starts, columns])]
 
-    def held(array: np.ndarray, *shape: int) -> Value:
-        repeated = np.broadcast_to(array, (columns, *array.shape[1:]))
-        return onnx.exact(repeated.reshape(shape))
+    def repeated(array: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(array, (columns, *array.shape[1:]))
 
-    operands = [
-        x.reshape((1, rows, groups * group)),
-        held(_bytes(weight), columns, groups, -1),
-        held(weight.scale.astype(np.float16), -1),
-    ]
+    per_group = [weight.scale.astype(np.float16)]
     if weight.zeros is not None:
-        operands.append(held(_unsigned(weight.zeros.astype(np.int8), weight.bits, 8), -1))
-    sizes = {"K": groups * group, "N": columns, "bits": weight.bits, "block_size": group}
-    y = onnx.add("MatMulNBits", operands, (1, rows, columns), domain="com.microsoft", **sizes)
+        per_group.append(_unsigned(weight.zeros.astype(np.int8), weight.bits, 8))
+    x, parts = x.reshape((1, rows, groups * group)), []
+    for span, stored in zip(spans, onnx.exact_parts(repeated(_bytes(weight)), spans), strict=True):
+        operands = [x, stored, *(onnx.exact(repeated(a)[span].reshape(-1)) for a in per_group)]
+        shape = (1, rows, stored.shape[0])
+        sizes = {"K": groups * group, "N": shape[2], "bits": weight.bits, "block_size": group}
+        parts.append(onnx.add("MatMulNBits", operands, shape, domain="com.microsoft", **sizes))
+    y = onnx.add("Concat", parts, (1, rows, columns), axis=2) if parts[1:] else parts[0]
     return _first(onnx, y, outputs).reshape((rows, outputs))
 
 
