@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_npu_backend as npu
-from hexagon_support import assert_near, assert_on_npu, on_npu
+from hexagon_support import V75, V81, assert_near, assert_on_npu, on_npu
 
 OPTIONS = {"device": "hexagon"}
 
@@ -78,6 +78,27 @@ def test_large_scores_in_a_later_call_get_the_careful_softmax():
     large = functional.normalize(key.view(16, 2, 32), dim=2).view_as(key) * 40  # scores of 283
     assert_near(fast(large, large, value), attend(large, large, value))
     assert "own softmax" in npu.report().careful[0] and not npu.report().taken_over
+
+
+@pytest.mark.parametrize(("batch", "heads", "soc"), [(1, 6, V75), (2, 2, V81)])
+def test_one_token_attends_to_a_cache_that_is_not_copied(batch, heads, soc, tmp_path):
+    def step(query, key, value, keys, values, position):
+        keys.index_copy_(2, position, key)
+        values.index_copy_(2, position, value)
+        keep = (torch.arange(40) <= position).view(1, 1, 1, 40)
+        return functional.scaled_dot_product_attention(query, keys, values, keep, enable_gqa=True)
+
+    fast = on_npu(step, fallback=False, soc=soc, dump_dir=tmp_path)
+    ours = torch.randn(2, batch, 2, 40, 32)
+    for position, stale in ((17, 1), (0, 5), (39, 60_000)):  # the last one's score overflows
+        ours[:, :, :, position] = stale
+        token = [torch.randn(batch, n, 1, 32) for n in (heads, 2, 2)]
+        eagers, given, at = ours.clone(), [x.clone() for x in ours], torch.tensor([position])
+        assert_near((fast(*token, *given, at), *given), (step(*token, *eagers, at), *eagers))
+        ours = eagers
+    assert not (npu.report().guarded or npu.report().taken_over or npu.report().careful)
+    text = next(tmp_path.rglob("*model.onnx.txt")).read_text()
+    assert text.count("= ScatterND") == 1  # which marks the new row
 
 
 def test_an_embedding_fetches_only_its_rows_and_checks_them():

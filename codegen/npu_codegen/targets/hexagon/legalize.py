@@ -20,6 +20,7 @@ from npu_codegen.passes.legalize.indices import (
 )
 from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas` registers this target's ops)
+from npu_codegen.targets.hexagon.caches import read_before_writing
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
 from npu_codegen.targets.hexagon.formulas import add_faint_bias_apart, find_clamp, use_formula
@@ -87,7 +88,8 @@ def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
         )
         for position, node in enumerate(masked.graph.inputs)
     ]
-    graph = pad_rows(split_heads(graph)) if form.tiled else graph
+    if form.tiled:
+        graph = pad_rows(split_heads(_apply([read_before_writing], graph)))
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
     graph = _apply([find_clamp, add_faint_bias_apart], _apply([use_formula], graph))
     return Legal(compute_in(graph, COMPUTE_TYPES), limits, checks, measures)

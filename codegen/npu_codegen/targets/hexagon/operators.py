@@ -25,7 +25,7 @@ from npu_codegen.targets.hexagon.builder import (
     integers,
 )
 from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF, LOWEST_EXPONENT
-from npu_codegen.targets.hexagon.tiles import as_held, image_for
+from npu_codegen.targets.hexagon.tiles import as_held, held_image, image_for
 
 Operator = Callable[..., Value]
 
@@ -100,6 +100,8 @@ def _on_tiles(onnx: Builder, op: str, operands: Sequence[Value], *numbers: Value
     shape = tuple(map(max, zip(*(x.shape for x in operands), strict=True)))
     rows, counts = math.prod(shape[:-1]), [math.prod(x.shape[:-1]) for x in operands]
     image = image_for(onnx, operands, rows) if len(shape) in (2, 3) else None
+    if onnx.tiled and len(shape) == 4 and shape[2] == 1:  # one token's heads stay in their groups
+        image = held_image(operands, rows)
     if not image or not set(counts) <= {1, rows}:
         return _broadcasting(onnx, op, operands, *numbers)
     planes = [image if count == rows else (1, 1, 1) for count in counts]
