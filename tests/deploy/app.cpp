@@ -8,12 +8,13 @@
 #include "npu_decoder.h"
 #include "npu_padded.h"
 
-#define SAME_PLACE(field) static_assert(offsetof(NpuTensor, field) == offsetof(DLTensor, field));
-SAME_PLACE(device)
-SAME_PLACE(ndim)
-SAME_PLACE(dtype)
-SAME_PLACE(strides) SAME_PLACE(byte_offset) static_assert(sizeof(NpuTensor) == sizeof(DLTensor) &&
-                                                          int(NPU_BOOL) == kDLBool);
+#define SAME_PLACE(field) static_assert(offsetof(NpuTensor, field) == offsetof(DLTensor, field))
+SAME_PLACE(device);
+SAME_PLACE(ndim);
+SAME_PLACE(dtype);
+SAME_PLACE(strides);
+SAME_PLACE(byte_offset);
+static_assert(sizeof(NpuTensor) == sizeof(DLTensor) && int(NPU_BOOL) == kDLBool);
 
 #define REQUIRE(condition) \
   if (!(condition)) return std::printf("line %d: %s\n", __LINE__, api->last_error()), 1
