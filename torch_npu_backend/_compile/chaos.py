@@ -1,7 +1,7 @@
 """How much a region magnifies rounding on some inputs. If by much, they can prove nothing.
 
 A deep model does so on inputs that it was never meant for, such as shuffled positions.
-Some do on ordinary ones: Whisper at a few moments of most recordings.
+Some do on ordinary ones: Whisper at a few moments of real speech.
 """
 
 import math
