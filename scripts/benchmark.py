@@ -1,7 +1,4 @@
-"""Time this backend beside eager, Inductor, ONNX Runtime and OpenVINO, in turns in one process.
-
-`npu` is the default, which reads weights in place, and `frozen` is freeze=True.
-"""
+"""Time this backend beside eager, Inductor, ONNX Runtime and OpenVINO, in turns."""
 
 import copy
 import re
@@ -22,15 +19,12 @@ import zoo
 from torch_npu_backend._devices.host.limits import measure_limits
 
 RIVALS = ("inductor", *peers.PEERS)
-OURS = ("npu", "frozen")
-RUNNERS = ("eager", *RIVALS, *OURS)
+RUNNERS = ("eager", *RIVALS, "npu")
 # Each speed-up is the time of the first runner over that of the second.
 SPEEDUPS = {
     "npu_vs_eager": ("eager", "npu"),
     "npu_vs_inductor": ("inductor", "npu"),
     "npu_vs_best": ("best", "npu"),
-    "frozen_vs_best": ("best", "frozen"),
-    "frozen_vs_npu": ("npu", "frozen"),
 }
 COLUMNS = {
     "model": ("model", ""),
@@ -41,7 +35,7 @@ COLUMNS = {
     "peak_gflops": ("peak\nGFLOP/s", ".0f"),
     "peak_gbytes": ("memory\nGB/s", ".0f"),
     "limit": ("limit", ""),
-    "share_of_limit": ("our best\nof limit", ".0%"),
+    "share_of_limit": ("our share\nof limit", ".0%"),
 }
 
 
@@ -49,15 +43,14 @@ def prepare(runner: str, model: zoo.Model, arguments: Namespace) -> tuple[Callab
     """A call of the model, and its first result."""
     own = replace(model, args=copy.deepcopy(model.args), kwargs=copy.deepcopy(model.kwargs))
     # Inductor's freezing marks the parameters that it sees. The ONNX export leaves NumPy views of
-    # them behind, so that ours would compare them on every call.
+    # them behind, so that ours would read them in place.
     if runner in RIVALS:
         own = replace(own, module=copy.deepcopy(model.module))
     if runner in peers.PEERS:
         name = re.sub(r"\W", "_", f"{model.name}_{arguments.batch}")
         call = peers.prepare(runner, own, arguments.exports / f"{name}.onnx")
         return call, call()
-    options = harness.backend_options(arguments) | ({"freeze": True} if runner == "frozen" else {})
-    function, result = harness.first_call(own, "npu" if runner in OURS else runner, options)
+    function, result = harness.first_call(own, runner, harness.backend_options(arguments))
     return partial(own.run, function), result
 
 
@@ -107,12 +100,11 @@ def time_once(model: zoo.Model, calls: dict[str, Callable[[], Any]], rounds: int
     times = harness.median_milliseconds(calls, rounds)
     harness.progress(", ".join(f"{name} {ms:.4g} ms" for name, ms in times.items()))
     row: harness.Row = {"model": model.name} | {f"{name}_ms": ms for name, ms in times.items()}
-    if ours := [runner for runner in OURS if runner in times]:
+    if "npu" in times:
         report = npu.report().to_dict()
-        row |= {key: report[key] for key in ("device", "mode", "ops")}
+        row |= {key: report[key] for key in ("device", "mode", "ops", "in_place")}
         if report["mode"] == "cpu":
-            best = min(times[runner] for runner in ours)
-            row |= share_of_limit(calls[ours[0]], model, best, limits)
+            row |= share_of_limit(calls["npu"], model, times["npu"], limits)
     if rivals := [times[runner] for runner in RIVALS if runner in times]:
         times["best"] = min(rivals)
     pairs = {key: pair for key, pair in SPEEDUPS.items() if set(pair) <= times.keys()}

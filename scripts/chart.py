@@ -12,8 +12,7 @@ BARS = {
     "inductor": ("Inductor", "#c9ccd1"),
     "onnxruntime": ("ONNX Runtime", "#9aa0a8"),
     "openvino": ("OpenVINO", "#686e77"),
-    "npu": ("ours", "#8ab8e8"),
-    "frozen": ("ours, freeze=True", "#1a66b8"),
+    "npu": ("ours", "#1a66b8"),
 }
 
 

@@ -94,9 +94,11 @@ def _deleters() -> tuple[int, int]:
 
 def may_have_numpy_view(storage: torch.UntypedStorage, known_tensors: int) -> bool:
     """`numpy()` forbids resizing for good, and its array holds a tensor while it lives."""
-    # One use is Python's storage object.
-    tensors = torch_private.storage_use_count(storage._cdata) - 1
-    return not storage.resizable() and tensors > known_tensors
+    return not storage.resizable() and tensors_on(storage) > known_tensors
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return torch_private.storage_use_count(storage._cdata) - 1  # one is Python's storage object
 
 
 def borrow(tensor: torch.Tensor) -> torch.Tensor:

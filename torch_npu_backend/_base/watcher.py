@@ -35,6 +35,9 @@ class Content:
     checked_at: int = 0  # its storage's count of alarms
 
 
+Stamp = tuple[Content, int]  # differs after anything may have written to the weight
+
+
 class Record:
     """All that is known of one storage. Its watches share it, as they share the flag."""
 
@@ -103,6 +106,7 @@ class WeightWatch:
         with _lock:
             found = _look(arguments, positions, needs_digests)
             self.contents = [content for _, content in found]
+            self.stamps: list[Stamp] = [(content, content.checked_at) for content in self.contents]
             expected = []
             for position, (record, content) in zip(positions, found, strict=True):
                 if record.flagged:
@@ -155,6 +159,25 @@ def _record_of(storage: torch.UntypedStorage) -> Record:
         _records[storage._cdata] = Record(storage)
         weakref.finalize(storage, _records.pop, storage._cdata).atexit = False
     return _records[storage._cdata]
+
+
+def exposed(arguments: Sequence[Any], positions: Sequence[int]) -> list[int]:
+    """The weights that may be written to with no alarm. That is any which something else views,
+    since PyTorch doesn't say whether a view is another library's, through DLPack."""
+    known = defaultdict(set)
+    for x in arguments:
+        known[x.untyped_storage()] |= {id(y) for y in (x, x._base) if y is not None}
+
+    def is_alone(weight: torch.Tensor) -> bool:
+        storage = weight.untyped_storage()
+        return (
+            storages.is_private(storage)
+            and storages.tensors_on(storage) <= len(known[storage])
+            and weight._use_count() == 1
+        )
+
+    can_flag = storages.has_known_layout()
+    return [at for at in positions if not (can_flag and is_alone(arguments[at]))]
 
 
 def stamp_of(state: torch.Tensor) -> int | None:

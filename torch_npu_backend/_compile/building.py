@@ -50,6 +50,7 @@ class Part:
     placement: Placement
     programs: Programs
     built: Built | None = None  # for all its sizes. None if that waits for a call
+    in_place: frozenset[int] = frozenset()  # the inputs that are not to be frozen after all
 
     def build(self, fixed: Symbols, example: Symbols) -> Built:
         """A program in which the symbols in `fixed` are plain numbers."""
@@ -65,7 +66,8 @@ class Part:
         if computes_nothing(lowered.graph):
             return Built(None, [])
         trial = programs.trial_of(self.region, self.placement, lowered)
-        program = programs.obtain(lowered.graph, lowered.sizes_at(example), trial, lowered.notes)
+        first_sizes = lowered.sizes_at(example)
+        program = programs.obtain(lowered.graph, first_sizes, trial, lowered.notes, self.in_place)
         return Built(program, lowered.sizes, finder.origins if finder else None)
 
     def improve(self, symbols: Symbols, inputs: Sequence[torch.Tensor]) -> None:

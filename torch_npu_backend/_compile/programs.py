@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -86,9 +86,15 @@ class Programs:
         return Trial(region, placement, lowered, self.device, self.trials) if self.trials else None
 
     def obtain(
-        self, graph: Graph, sizes: list[int], trial: Trial | None, notes: dict[str, Any]
+        self,
+        graph: Graph,
+        sizes: list[int],
+        trial: Trial | None,
+        notes: dict[str, Any],
+        in_place: Collection[int] = (),
     ) -> Program:
-        """`sizes` are those of the first call, for the report. `notes` go in the manifest."""
+        """`sizes` are those of the first call, for the report. `notes` go in the manifest.
+        `in_place` has the inputs that the device is not to freeze of its own accord."""
         origins = {origin: number for number, origin in enumerate(origins_of(graph))}
         numbers = repr([origins.get(node.origin) for node in graph.nodes if node.origin])
         text = format_graph(graph) + repr(notes)
@@ -96,6 +102,10 @@ class Programs:
         allowed = self._shortcuts_allowed(trial, verdict_key)
         device = self.device if allowed is None else self.device.with_shortcuts(allowed)
         key = cache_key(device.identity(), self.options.key(), text, numbers, repr(allowed))
+        # A package can't know how much memory it will have, nor build another program.
+        in_place = range(len(graph.inputs)) if self.exports else in_place
+        if in_place and (other := device.reading_in_place(in_place)) is not device:
+            device, key = other, cache_key(key, repr(sorted(in_place)))
         with self._locks[key]:
             if key in self._shared:
                 origin, program = "shared", self._shared[key].serving(list(origins))

@@ -17,8 +17,8 @@ from torch_npu_backend._base.report import Fallback
 from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.building import Built, Part
 from torch_npu_backend._compile.rescaling import STEPS
-from torch_npu_backend._devices.contract import Declined, Executable, Fault
-from torch_npu_backend._frontend.nodes import is_random, mutates, origin_of
+from torch_npu_backend._devices.contract import Declined, Executable, Fault, ReadInPlace
+from torch_npu_backend._frontend.nodes import NAME, is_random, mutates, origin_of
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
 from torch_npu_backend._frontend.placement import Place
 from torch_npu_backend._frontend.regions import region_symbols, run_eagerly
@@ -71,6 +71,9 @@ class RegionRunner:
             built = part.built
             try:
                 return (runners.get(sizes) or self._prepare(sizes))(inputs)
+            except ReadInPlace as wish:
+                self._read_in_place(wish, len(inputs))
+                return run_region(sizes, inputs)
             except Declined as declined:
                 may_improve = declined.rescalable or declined.shortcut
                 if may_improve and self._improved(sizes, inputs, built):
@@ -100,6 +103,23 @@ class RegionRunner:
                 self._runners[sizes] = self._runner(sizes)
             self._programs.record.compile_seconds += time.perf_counter() - start
             return self._runners[sizes]
+
+    def _read_in_place(self, wish: ReadInPlace, inputs: int) -> None:
+        """Drops the region's programs. A second wish is granted for all inputs, to bound builds."""
+        part = self._part
+        with self._lock:
+            if part.in_place.issuperset(wish.positions):  # another thread came first
+                return
+            for built in (part.built, *self._built.values()):
+                if built and built.program:
+                    self._programs.forget(built.program)
+            self._built.clear()
+            self._runners.clear()
+            part.built = None
+            part.in_place = frozenset(range(inputs) if part.in_place else wish.positions)
+            first, more = self._region.inputs[wish.positions[0]], len(wish.positions) - 1
+            names = first.meta.get(NAME, first.name) + (f" and {more} more" if more else "")
+            self._programs.record.in_place.append(f"weights are not packed, since {wish}: {names}")
 
     def _improved(
         self, sizes: tuple[int, ...], inputs: Sequence[torch.Tensor], declining: Built | None

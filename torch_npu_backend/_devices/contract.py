@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +78,15 @@ class Declined(Exception):
         self.origin = origin  # of the op whose values left the device's range, if one did
         self.rescalable = rescalable  # whether a program with more headroom might take the call
         self.shortcut = shortcut  # without which a program might take it
+
+
+class ReadInPlace(Exception):
+    """Preparing these weights ahead of calls doesn't pay, or isn't safe. The program has changed
+    nothing, and one from `Device.reading_in_place` takes the call."""
+
+    def __init__(self, positions: Sequence[int], reason: str) -> None:
+        super().__init__(reason)
+        self.positions = positions  # among its inputs
 
 
 # While a value that is out of range is being looked for, a device gives what it computed.
@@ -173,6 +182,10 @@ class Device(ABC):
 
     def with_shortcuts(self, names: Sequence[str]) -> Device:
         """A device that takes only these of its faster, less exact ways to compute an op."""
+        return self
+
+    def reading_in_place(self, positions: Collection[int]) -> Device:
+        """A device that doesn't freeze these inputs of its own accord."""
         return self
 
     def with_headroom(self, bits: int) -> Device:

@@ -1,10 +1,11 @@
 """The `host` device's side of the contract."""
 
+import copy
 import functools
 import hashlib
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -39,6 +40,7 @@ FLOAT32_ONLY = ("convolution", "pool", "attention")
 
 class HostDevice(Device):
     target = Target(schemes=None, options=frozenset({"streams", "check_overflow", "tune"}))
+    _in_place: Collection[int] = ()
 
     @functools.cached_property
     def _compiler(self) -> Compiler | None:
@@ -69,7 +71,12 @@ class HostDevice(Device):
         # Imported here, so that loading a package needs none of the compiler.
         from torch_npu_backend._devices.host.generate import generate
 
-        return self._compiled(generate(graph, self.options, dump))
+        return self._compiled(generate(graph, self.options, self._in_place, dump))
+
+    def reading_in_place(self, positions: Collection[int]) -> "HostDevice":
+        device = copy.copy(self)
+        device._in_place = positions
+        return device
 
     def load(self, artifact: Artifact) -> HostExecutable:
         if artifact.manifest["machine"] != _machine():

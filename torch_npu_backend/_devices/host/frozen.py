@@ -13,6 +13,7 @@ import torch
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.watcher import WeightWatch, picker
 from torch_npu_backend._devices.host import arenas
+from torch_npu_backend._devices.host.choosing import Choice
 
 ALIGNMENT = 128
 
@@ -23,7 +24,7 @@ class Value:
     address: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Instance:
     """What was prepared from one model's weights."""
 
@@ -31,6 +32,7 @@ class Instance:
     values: list[Value]
     addresses: list[int]
     owners: list[weakref.ref[torch.UntypedStorage]]
+    calls: int = 0
 
 
 # Every prepared value, by how it is made and from which weights. All programs look here first.
@@ -46,6 +48,7 @@ class FrozenWeights:
         self._pick, self._prepare = picker(self._positions), prepare
         # Instances of a model share a program, and are told apart by where their weights are.
         self._instances: dict[tuple[int, ...], Instance] = {}
+        self._choice = Choice(self._positions) if described.get("optional") else None
         holders.add(self)
 
     def forget(self) -> None:
@@ -55,6 +58,7 @@ class FrozenWeights:
     def instance(self, inputs: Sequence[torch.Tensor], addresses: list[int]) -> Instance:
         key = self._pick(addresses)
         if found := self._current(key, inputs):
+            found.calls += 1
             return found
         with _lock:
             return self._current(key, inputs) or self._make(key, inputs)
@@ -64,18 +68,28 @@ class FrozenWeights:
         return found if found and found.watch.is_quiet(inputs) else None
 
     def _make(self, key: tuple[int, ...], inputs: Sequence[torch.Tensor]) -> Instance:
-        instances, watch = self._instances, WeightWatch(inputs, self._positions)
+        instances, choice = self._instances, self._choice
+
+        def retire(_: object = None) -> None:
+            if (old := instances.pop(key, None)) and choice:
+                choice.retire(old.watch.stamps, old.calls)
+
+        if choice:
+            choice.check_holders(inputs)
+        watch = WeightWatch(inputs, self._positions)
         contents = watch.contents
         names: list[Hashable] = [
             (v["digest"], *map(contents.__getitem__, v["sources"])) for v in self._described
         ]
         found = {name: value for name in names if (value := _shared.get(name))}
-        instances.pop(key, None)  # frees the stale values before new ones are allocated
+        retire()  # frees the stale values before new ones are allocated
+        if choice:
+            choice.check_changes(watch.stamps)
         found |= self._prepare_missing(names, found, key)
         _shared.update(found)
         values = [found[name] for name in names]
         storages = [weight.untyped_storage() for weight in self._pick(inputs)]
-        owners = [weakref.ref(storage, lambda _: instances.pop(key, 0)) for storage in storages]
+        owners = [weakref.ref(storage, retire) for storage in storages]
         addresses = [value.address for value in values]
         instances[key] = instance = Instance(watch, values, addresses, owners)
         return instance
@@ -87,6 +101,10 @@ class FrozenWeights:
         missing = {name: at for at, name in enumerate(names) if name not in found}
         if not missing:
             return {}
+        if self._choice:
+            held = {value.arena.address: value.arena.nbytes for value in _shared.values()}
+            needed = sum(self._described[at]["nbytes"] for at in missing.values())
+            self._choice.check_room(needed, sum(held.values()))
         new = self._allocate(list(missing.values()))
         # The program skips a packed matrix whose address is 0. It writes the other values even if
         # they exist already, since it may read them again, so those get memory that is dropped.

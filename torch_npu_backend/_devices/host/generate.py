@@ -1,15 +1,17 @@
 """From a Graph to an artifact that has its manifest and its C++, but nothing compiled yet."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from npu_codegen.ir.composites import SEVERAL
 from npu_codegen.ir.dtypes import item_bytes
 from npu_codegen.ir.graph import Graph
-from npu_codegen.ir.ops import Function
+from npu_codegen.ir.ops import VIEWS, Function
+from npu_codegen.ir.sizes import nominal
 from npu_codegen.program.program import Program, assemble, format_program, schedule
 from npu_codegen.targets.host.deployed import DRIVER_SOURCES
 from npu_codegen.targets.host.kernels import render_kernel
@@ -22,10 +24,21 @@ from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.host.manifest import PREPARATION, SOURCES
 from torch_npu_backend._devices.toolchain import CORES
 
+# Of all a program's tensors together. Below this, packing gains nothing and costs a second build.
+MIN_ELEMENTS_TO_FREEZE = 250_000
 
-def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
+
+def generate(graph: Graph, options: Options, in_place: Collection[int], dump: Dump) -> Artifact:
     """With frozen weights, the artifact also holds the program that prepares them."""
-    split = prepare_weights(graph, _frozen(graph, options), options.precision == "fp16", has_vnni())
+    halve = options.precision == "fp16"
+    frozen = [at for at, node in enumerate(graph.inputs) if node.role == "weight"]
+    # Narrow weights are of use only if they are packed.
+    is_optional = options.freeze is None and not (halve or is_quantized(graph))
+    if options.freeze is False or (is_optional and _is_small(graph)):
+        frozen = []
+    elif is_optional:
+        frozen = [at for at in frozen if at not in in_place]
+    split = prepare_weights(graph, frozen, halve, has_vnni())
     main = _artifact_of(split.main, options.streams, dump)
     main.manifest["updates"] = [graph.inputs.index(update.target) for update in graph.updates]
     if not split.preparation:
@@ -38,7 +51,12 @@ def generate(graph: Graph, options: Options, dump: Dump) -> Artifact:
         | {"nbytes": value.numel * item_bytes(value.dtype), "skippable": value.op == "pack"}
         for prepared, value in zip(split.prepared, split.preparation.results, strict=True)
     ]
-    nested = {"positions": split.positions, "values": values, "manifest": preparation.manifest}
+    nested = {
+        "positions": split.positions,
+        "values": values,
+        "manifest": preparation.manifest,
+        "optional": is_optional,
+    }
     files = {PREPARATION + name: data for name, data in preparation.files.items()}
     return Artifact(main.manifest | {"preparation": nested}, {**main.files, **files})
 
@@ -47,12 +65,9 @@ def has_vnni() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
-def _frozen(graph: Graph, options: Options) -> list[int]:
-    """Narrow weights are faster only if they are packed, so by default they are frozen."""
-    freeze = options.freeze
-    if freeze is None:
-        freeze = options.precision == "fp16" or is_quantized(graph)
-    return [at for at, node in enumerate(graph.inputs) if freeze and node.role == "weight"]
+def _is_small(graph: Graph) -> bool:
+    tensors = (node for node in graph.nodes if node.type is not SEVERAL and node.op not in VIEWS)
+    return sum(nominal(node.numel) for node in tensors) < MIN_ELEMENTS_TO_FREEZE
 
 
 def _artifact_of(graph: Graph, streams: int, dump: Dump) -> Artifact:
