@@ -48,6 +48,7 @@ from npu_codegen.targets.hexagon.watch import overflow_demands
 
 Rule = Callable[[Node], Node | None]
 WIDE_ROW = 16  # shorter rows would need an index for every few elements
+MANY_QUERIES = 64  # with fewer, one more pass over the keys is a large part of the work
 COMPUTE_TYPES = dict.fromkeys(FLOATS, TARGET.float_type) | dict.fromkeys(INTEGERS, DType.i32)
 
 
@@ -115,6 +116,8 @@ def split_attention(node: Node) -> Node | None:
     if mask and masks and not _shows_each_row(mask):  # in eager, a row of -inf gives zeros
         shown = exceeds(ops.reduce(mask, "maximum", [3]), ABOVE_HIDDEN)
         mask = where(shown, mask, 0)
+    if not mask and query.shape[2] >= MANY_QUERIES:
+        key = _centred(key)
     scores = scores_of(_scaled(query, attention.attrs["scale"]), key)
     output = by_heads(composites.softmax(hide(scores, mask) if mask else scores, 3), value)
     return _times_rows(output, cast(shown, output.dtype)) if shown else output
@@ -127,6 +130,17 @@ def _scaled(query: Node, scale: float) -> Node:
     if query.op not in ("permute", "reshape") or query.rank < 4:
         return query * scale
     return Node(query.op, (_scaled(query.inputs[0], scale),), query.type, query.attrs)
+
+
+def _centred(key: Node) -> Node:
+    """What all keys share moves a row's scores alike, so softmax ignores it. Without it the scores
+    are often ten times smaller, and float16 keeps more of their differences."""
+    if key.op != "permute" or key.attrs["order"] != BY_POSITION:
+        return key - ops.reduce(key, "mean", [2])
+    (by_position,) = key.inputs  # that is cheaper before it is cut into heads
+    rows = ops.reshape(by_position, (*by_position.shape[:2], product(by_position.shape[2:])))
+    rows = rows - ops.reduce(rows, "mean", [1])
+    return ops.permute(ops.reshape(rows, by_position.shape), BY_POSITION)
 
 
 def _shows_each_row(mask: Node) -> bool:
