@@ -36,6 +36,7 @@ OPTIONS = """
 REPORT = """
     device mode graphs regions builds cache_hits ops fallbacks taken_over guarded rescaled kernels
     tasks workspace_bytes peak_live_bytes compile_seconds modules uncompiled careful in_place
+    sensitive
 """
 OP_ERROR = "op source module error mismatch snr_db eager_range device_range"
 TASK = "name kind mode ops module source thread stream start_us duration_us flops bytes"

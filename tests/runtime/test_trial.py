@@ -11,7 +11,7 @@ import torch_npu_backend as npu
 from hexagon_support import assert_near, fallen, on_npu, reasons
 from npu_codegen.targets.hexagon import operators
 from support import placed
-from torch_npu_backend._compile import chaos
+from torch_npu_backend._compile.reference import Reference
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import child, provider
 
@@ -218,10 +218,11 @@ def test_an_error_that_rounding_explains_is_left_to_other_inputs(monkeypatch, mo
     """The first answer is made 10% off, and the later ones are right."""
     right, factors = child.run_once, iter([1.1])
     with monkeypatch.context() as patch:
-        patch.setattr(chaos, "sway", lambda *_: sway)
+        patch.setattr(Reference, "sway", lambda *_: sway)
         patch.setattr(child, "run_once", lambda *given: spoiled(right(*given), next(factors, 1)))
         assert_near(on_npu(model)(X), model(X))
     assert fallen() == [] and len(npu.report().guarded) == (sway < 0.1)
+    assert ("10% off on the inputs" in "".join(npu.report().sensitive)) == (sway > 0.1)
 
 
 def spoiled(arrays, factor):

@@ -92,6 +92,7 @@ class GraphRecord:
     careful: list[str] = field(default_factory=list)  # why a region lacks one of the NPU's own ops
     guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
     rescaled: list[str] = field(default_factory=list)  # why a region has more headroom
+    sensitive: list[str] = field(default_factory=list)  # where a model magnifies rounding
     in_place: list[str] = field(default_factory=list)  # why weights are not frozen after all
     placed: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by module, op, place
 
@@ -122,6 +123,7 @@ class Report:
     careful: list[str]
     guarded: list[str]
     rescaled: list[str]
+    sensitive: list[str]
     in_place: list[str]
     kernels: list[dict[str, Any]]
     tasks: int
@@ -148,8 +150,8 @@ class Report:
         if self.taken_over:
             summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
         again = self.guarded + self.careful
-        changes = {"lowered again": again, "rescaled": self.rescaled, "in place": self.in_place}
-        for label, reasons in changes.items():
+        notes = {"sensitive": self.sensitive, "lowered again": again, "rescaled": self.rescaled}
+        for label, reasons in (notes | {"in place": self.in_place}).items():
             more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
             summary += [(label, why + more) for why in reasons[:1]]
         parts = [tabulate(summary, tablefmt="plain", maxcolwidths=[None, tables.WIDTH - 20])]
@@ -226,6 +228,7 @@ def report() -> Report:
         careful=list(dict.fromkeys(why for graph in graphs for why in graph.careful)),
         guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
         rescaled=list(dict.fromkeys(why for graph in graphs for why in graph.rescaled)),
+        sensitive=list(dict.fromkeys(why for graph in graphs for why in graph.sensitive)),
         in_place=list(dict.fromkeys(why for graph in graphs for why in graph.in_place)),
         kernels=kernels,
         tasks=sum(kernel["launches"] for kernel in kernels),

@@ -4,15 +4,13 @@ A deep model does so on inputs that it was never meant for, such as shuffled pos
 Some do on ordinary ones: Whisper at a few moments of real speech.
 """
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
 from torch_npu_backend._base.torch_private import pytree
-from torch_npu_backend._run.agreement import Tolerance
 
 StandIns = Mapping[fx.Node, Callable[..., Any]]
 
@@ -20,18 +18,11 @@ NUDGE = 0.02  # of the tolerance. That is about one step of the type that it all
 CHAOTIC = 0.5  # of the tolerance. A result that moves further leaves the device too little of it
 
 
-def sway(
-    run: Callable[[StandIns], Sequence[torch.Tensor]],
-    heavy: Collection[fx.Node],
-    tolerance: Tolerance,
-) -> float:
-    """How far eager's answer moves if the `heavy` ops' results are nudged. `run` computes it."""
-    if len(heavy) < 2:
-        return 0
-    generator = torch.Generator().manual_seed(0)
+def nudging(ops: Collection[fx.Node], tolerance: float) -> StandIns:
+    """The same ops, with their results moved as rounding would move them."""
+    generator, reach = torch.Generator().manual_seed(0), NUDGE * tolerance
 
     def nudged(x: torch.Tensor) -> torch.Tensor:
-        reach = NUDGE * tolerance.share
         if not x.is_floating_point():
             return x
         return x * torch.empty_like(x).uniform_(1 - reach, 1 + reach, generator=generator)
@@ -41,9 +32,4 @@ def sway(
             torch.Tensor, nudged, op(*args, **kwargs)
         )
 
-    try:
-        pairs = zip(run({node: stand_in(node.target) for node in heavy}), run({}), strict=True)
-    except (IndexError, RuntimeError):  # inputs that eager refuses prove nothing either
-        return math.inf
-    moved = (tolerance.error(got, want) for got, want in pairs if want.is_floating_point())
-    return max(moved, default=0)
+    return {node: stand_in(node.target) for node in ops}

@@ -11,9 +11,9 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._compile import making
+from torch_npu_backend._compile.judge import NeedsHeadroom, Undecided
 from torch_npu_backend._compile.padding import lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Programs
-from torch_npu_backend._compile.trial import NeedsHeadroom, Undecided
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._frontend.nodes import is_item, mutates, op_name, tensors_of
 from torch_npu_backend._frontend.partition import Region, region_of

@@ -7,7 +7,8 @@ from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._compile.trial import NeedsCare, Trial, Undecided, Wrong
+from torch_npu_backend._compile.judge import NeedsCare, Undecided, Wrong
+from torch_npu_backend._compile.trial import EXCUSED, Trial
 from torch_npu_backend._devices.contract import COST, MAY_RESCALE, SHORTCUTS, Device, Rejected
 
 GIVEN_UP = "given_up"  # in a manifest: why it lacks each shortcut that was tried
@@ -20,6 +21,14 @@ def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifa
         if not rejected.lasting:
             raise
         return _guarded(device, graph, rejected, dump)
+
+
+def build_for_trial(trial: Trial, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
+    failing = trial.foresee()
+    kept = [name for name in trial.device.shortcuts() if name not in failing]
+    artifact = build(trial.device.with_shortcuts(kept), graph, simplified, dump)
+    artifact.manifest.update({GIVEN_UP: failing} if failing else {})
+    return artifact
 
 
 def _guarded(device: Device, graph: Graph, failure: Exception, dump: Dump) -> Artifact:
@@ -66,6 +75,14 @@ def why_careful(manifest: dict[str, Any]) -> list[str]:
     return [
         f"the region{_start(manifest)} doesn't use the NPU's own {name}, since with it {why}"
         for name, why in manifest.get(GIVEN_UP, {}).items()
+    ]
+
+
+def why_sensitive(manifest: dict[str, Any]) -> list[str]:
+    return [
+        f"the region{_start(manifest)} was {error:.0%} off on the inputs that it was built for, "
+        "where rounding moves eager's own answer as far"
+        for error in filter(None, [manifest.get(EXCUSED)])
     ]
 
 

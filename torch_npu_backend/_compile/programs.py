@@ -21,9 +21,10 @@ from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._compile import making, rescaling
 from torch_npu_backend._compile.buckets import Bucket
+from torch_npu_backend._compile.judge import Undecided, Wrong
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.sharing import Renamed
-from torch_npu_backend._compile.trial import Trial, Trials, Undecided, Wrong
+from torch_npu_backend._compile.trial import Trial, Trials
 from torch_npu_backend._devices.contract import HEADROOM, SHORTCUTS, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
@@ -125,6 +126,7 @@ class Programs:
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
         self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
         self.record.careful += making.why_careful(manifest)
+        self.record.sensitive += making.why_sensitive(manifest)
         if "guarded" in manifest:
             self.record.guarded.append(making.why_guarded(manifest))
         if manifest.get(HEADROOM):
@@ -178,7 +180,7 @@ class Programs:
             return "cache", cached, False
         dump = self.dump.part("program")
         try:
-            artifact = cached or self._build(device, graph, dump)
+            artifact = cached or self._build(device, graph, trial, dump)
             making.name_origins(artifact, origins_of(graph))
             artifact = rescaling.passed(artifact, graph, trial, dump) if trial else artifact
         except Undecided as undecided:
@@ -196,7 +198,7 @@ class Programs:
         is_old = cached and all(cached.manifest.get(k) == artifact.manifest.get(k) for k in changes)
         return "cache" if is_old else "built", artifact, True
 
-    def _build(self, device: Device, graph: Graph, dump: Dump) -> Artifact:
+    def _build(self, device: Device, graph: Graph, trial: Trial | None, dump: Dump) -> Artifact:
         dump.write("lowered.txt", lambda: format_graph(graph, origins=True))
         try:
             simplified = simplify(graph)
@@ -204,6 +206,8 @@ class Programs:
             if refusals := device.graph_refusals(simplified):
                 named = {node.origin.name: why for node, why in refusals.items() if node.origin}
                 raise OpsMustMove(next(iter(refusals.values())), refusals=named)
+            if trial and trial.trials.runs:
+                return making.build_for_trial(trial, graph, simplified, dump)
             return making.build(device, graph, simplified, dump)
         except (Rejected, OpsMustMove):
             raise

@@ -8,7 +8,8 @@ from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._compile import making
-from torch_npu_backend._compile.trial import NeedsHeadroom, Trial, Undecided
+from torch_npu_backend._compile.judge import NeedsHeadroom, Undecided
+from torch_npu_backend._compile.trial import Trial
 from torch_npu_backend._devices.contract import HEADROOM, MAY_RESCALE, Rejected
 
 # Each bit of room at the top of the range is lost at the bottom, so the smaller step comes first.

@@ -56,6 +56,15 @@ class Cost:
     nodes: list[NodeCost]
 
 
+@dataclass(frozen=True)
+class Imitation:
+    """A shortcut's errors, in eager. It only saves builds: the trial still decides."""
+
+    of: Callable[..., Any]  # the ATen op
+    op: Callable[..., Any]
+    strictness: float  # as `STRICTNESS`
+
+
 class Fault(Exception):
     """A kernel met data that eager refuses, such as a bad index."""
 
@@ -180,8 +189,12 @@ class Device(ABC):
         tried when the first gives a wrong answer."""
         return None
 
+    def shortcuts(self) -> Mapping[str, Imitation | None]:
+        """Its faster, less exact ways to compute an op, by name."""
+        return {}
+
     def with_shortcuts(self, names: Sequence[str]) -> Device:
-        """A device that takes only these of its faster, less exact ways to compute an op."""
+        """A device that takes only these."""
         return self
 
     def reading_in_place(self, positions: Collection[int]) -> Device:

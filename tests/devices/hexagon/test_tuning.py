@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import torch_npu_backend as npu
 from hexagon_support import V75, V81, assert_near, assert_on_npu, on_npu
+from torch_npu_backend._devices.hexagon.imitations import IMITATIONS
 
 OPTIONS = {"device": "hexagon"}
 
@@ -41,17 +42,21 @@ def test_a_block_takes_both_shortcuts(batch, length):
     assert (npu.report().careful, npu.report().guarded) == ([], [])
 
 
-def test_a_gelu_that_errs_too_much_is_given_up_and_the_estimate_follows():
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_gelu_that_errs_too_much_is_given_up_and_the_estimate_follows(foreseen, monkeypatch):
+    if not foreseen:
+        monkeypatch.delitem(IMITATIONS, "gelu")
     model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
     with torch.no_grad():
         model[1].weight *= 0.2
         model[1].bias.fill_(-2.4)  # where the NPU's table is a tenth off
         model[3].weight.fill_(0.5)
-    x = torch.randn(16, 32)
+    x = torch.randn(16 + 8 * foreseen, 32)
     assert npu.estimate(model, x, options=OPTIONS | {"fallback": False}).shortcuts == ["gelu"]
     assert_on_npu(model, x, tolerance=0.01)
     (why,) = npu.report().careful
     assert "own gelu" in why and not npu.report().guarded
+    assert ("in its trial" in why) != foreseen
     assert npu.estimate(model, x, options=OPTIONS | {"fallback": False}).shortcuts == []
 
 
@@ -78,6 +83,13 @@ def test_large_scores_in_a_later_call_get_the_careful_softmax():
     large = functional.normalize(key.view(16, 2, 32), dim=2).view_as(key) * 40  # scores of 283
     assert_near(fast(large, large, value), attend(large, large, value))
     assert "own softmax" in npu.report().careful[0] and not npu.report().taken_over
+
+
+def test_what_all_keys_share_costs_no_digits():
+    query, key, value = torch.randn(3, 1, 64, 64).half().float()
+    query[..., 0], key[..., 0] = 40, 40  # it adds 283 to every score of one head
+    assert_on_npu(attend, query, key, value, tolerance=0.01)
+    assert not npu.report().careful
 
 
 @pytest.mark.parametrize(("batch", "heads", "soc"), [(1, 6, V75), (2, 2, V81)])

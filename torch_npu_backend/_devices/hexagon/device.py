@@ -20,7 +20,7 @@ from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._base.options import Options
-from torch_npu_backend._devices.contract import Deployment, Device, DeviceInfo
+from torch_npu_backend._devices.contract import Deployment, Device, DeviceInfo, Imitation
 from torch_npu_backend._devices.hexagon import child, estimate, probe, provider, vendor
 from torch_npu_backend._devices.hexagon.executable import HexagonExecutable
 from torch_npu_backend._devices.hexagon.finish import SHARED, Finisher
@@ -116,6 +116,11 @@ class HexagonDevice(Device):
 
     def libraries(self, folder: Path | None) -> Mapping[str, Data]:
         return libraries(folder)
+
+    def shortcuts(self) -> Mapping[str, Imitation | None]:
+        from torch_npu_backend._devices.hexagon.imitations import IMITATIONS
+
+        return {name: IMITATIONS.get(name) for name in self._form.shortcuts}
 
     def with_shortcuts(self, names: Sequence[str]) -> "HexagonDevice":
         return self._with(replace(self._form, shortcuts=tuple(names)))
