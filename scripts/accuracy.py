@@ -60,6 +60,7 @@ class Accuracy:
     fallbacks: list[dict[str, str]]
     taken_over: int
     guarded: list[str]
+    careful: list[str]
     aicore_share: float
     error: float
     cosine: float
@@ -90,6 +91,7 @@ def measure(model: zoo.Model, options: harness.Options | None = None) -> Accurac
         fallbacks=report["fallbacks"],
         taken_over=report["taken_over"],
         guarded=report["guarded"],
+        careful=report["careful"],
         aicore_share=report["ops"]["aicore"] / max(sum(report["ops"].values()), 1),
         error=error,
         cosine=cosine,

@@ -38,19 +38,26 @@ class Flattened(torch.nn.Module):
 
 @contextlib.contextmanager
 def timed_runs() -> Iterator[list[float]]:
-    """The seconds that each run of a session takes, on either route."""
+    """The seconds that each run takes, on either route. A trial's include loading its program."""
     from onnxruntime import InferenceSession
 
+    from torch_npu_backend._devices.hexagon import child
+
     seconds: list[float] = []
-    run = InferenceSession.run
 
-    def timed(*args: Any) -> Any:
-        start = time.perf_counter()
-        results = run(*args)
-        seconds.append(time.perf_counter() - start)
-        return results
+    def timing(run: Any) -> Any:
+        def timed(*args: Any) -> Any:
+            start = time.perf_counter()
+            results = run(*args)
+            seconds.append(time.perf_counter() - start)
+            return results
 
-    with mock.patch.object(InferenceSession, "run", timed):
+        return timed
+
+    with (
+        mock.patch.object(InferenceSession, "run", timing(InferenceSession.run)),
+        mock.patch.object(child, "run_once", timing(child.run_once)),
+    ):
         yield seconds
 
 
