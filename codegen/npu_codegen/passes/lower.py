@@ -260,9 +260,17 @@ def emit_tiled(
     values.emit(Kernel(node.op, [epilogue], operands, attrs=attrs), node, target)
 
 
+def _before_widening(node: Node) -> Node:
+    is_widened = node.op == "cast" and node.inputs[0].dtype in (DType.f16, DType.bf16)
+    return node.inputs[0] if is_widened else node
+
+
 def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
     orders = node.attrs.get("orders", [None] * len(node.inputs))
-    operands = [values.view(x, order) for x, order in zip(node.inputs, orders, strict=True)]
+    inputs = list(node.inputs)
+    if node.op == "attention":  # it widens keys and values as it reads them
+        inputs[1:3] = map(_before_widening, inputs[1:3])
+    operands = [values.view(x, order) for x, order in zip(inputs, orders, strict=True)]
     for position, source in enumerate(node.inputs if node.op == "library" else ()):
         if any(map(may_be_negative, operands[position].address.strides)):  # ATen has no such
             operands[position] = values.view(source, range(source.rank))

@@ -188,6 +188,23 @@ void check_window() {
   }
 }
 
+// As a sliding window, padding or a cache that is partly filled does.
+void hide_outside_band(Operand& mask) {
+  const i64 queries = mask.sizes[3], keys = mask.sizes[4], slope = between(0, 1);
+  const i64 first = one_in(2) ? -queries : between(0, keys), end = between(0, keys);
+  const float hidden = one_in(3) ? -0x1p127f : -INFINITY;
+  for (i64 i = 0; i < mask.sizes[1] * mask.sizes[2] * queries * keys; i++) {
+    const i64 key = i % keys, query = i / keys % queries, head = i / keys / queries;
+    const i64 place = key - slope * query;
+    // The reference takes no maximum, so each row keeps a key unless -inf hides it.
+    const bool shown = (first <= place && place < end) || (key == 0 && hidden != -INFINITY);
+    mask.data[mask.offset(0, head / mask.sizes[2], head % mask.sizes[2], query, key)] =
+        shown ? 0 : hidden;
+  }
+  for (i64 i = 0; hidden != -INFINITY && mask.strides[4] == 0 && i < mask.span; i++)
+    reinterpret_cast<float*>(mask.memory.data)[i] = 0;
+}
+
 void check_heads(i64 batch, i64 key_heads, i64 sharing, i64 queries, i64 keys, i64 depth,
                  i64 value_depth) {
   DESCRIBE("%ld queries, %ld keys, depths %ld and %ld", long(queries), long(keys), long(depth),
@@ -195,18 +212,26 @@ void check_heads(i64 batch, i64 key_heads, i64 sharing, i64 queries, i64 keys, i
   i64 heads = key_heads * sharing;
   auto order = [] { return one_in(2) ? Order::row_major : some_order(); };
   Operand query({1, batch, heads, queries, depth}, order());
-  Operand key({1, batch, key_heads, keys, depth}, order());
-  Operand value({1, batch, key_heads, keys, value_depth}, order());
+  auto element = [] { return static_cast<Element>(one_in(2) ? 0 : between(1, 2)); };
+  Operand key({1, batch, key_heads, keys, depth}, order(), element());
+  Operand value({1, batch, key_heads, keys, value_depth}, order(), element());
   Operand mask({1, batch, heads, queries, keys}, order());
   Operand output({1, batch, heads, queries, value_depth}, order(), Element::f32, false);
   Operand logsumexp({1, batch, heads, queries, 1}, order(), Element::f32, false);
   bool masked = one_in(2), causal = one_in(3), wants_logsumexp = !one_in(4);
-  for (i64 i = 0; i < mask.span / 4; i++) mask.poison(-INFINITY);
+  if (one_in(2)) {
+    for (i64 i = 0; i < mask.span / 4; i++) mask.poison(-INFINITY);
+  } else {
+    hide_outside_band(mask);
+  }
   for (i64 i = 0; i < keys && mask.span; i++) mask.data[mask.offset(0, 0, 0, 0, i)] = -INFINITY;
   if (one_in(8)) query.poison(NAN);
+  // These come through a mask. What a causal one does with them depends on the size of a block.
+  if (!causal && one_in(4)) (one_in(2) ? key : value).poison(NAN);
   auto view = [](const Operand& x, bool present = true) {
     return Heads{present ? x.data : nullptr,
-                 {x.strides[1], x.strides[2], x.strides[3], x.strides[4]}};
+                 {x.strides[1], x.strides[2], x.strides[3], x.strides[4]},
+                 x.element};
   };
   float scale = between(1, 8) / sqrtf(depth + 1);
   attention(some_context(), {batch, heads, key_heads, queries, keys, depth, value_depth,
@@ -224,7 +249,7 @@ void check_heads(i64 batch, i64 key_heads, i64 sharing, i64 queries, i64 keys, i
         score += query.at(0, b, h, q, d) * key.at(0, b, h / sharing, k, d);
       sum += weights[k] = exp(score * scale + (masked ? mask.at(0, b, h, q, k) : 0));
     }
-    if (sum == 0) sum = 1;
+    if (sum == 0) sum = 1, visible = 0;
     if (wants_logsumexp) REQUIRE(close_to(logsumexp.at(0, b, h, q, 0), log(sum), 1e-4));
     for (i64 d = 0; d < value_depth; d++) {
       double total = 0;
@@ -237,11 +262,13 @@ void check_heads(i64 batch, i64 key_heads, i64 sharing, i64 queries, i64 keys, i
 
 void check_attention() {
   for (int i = 0; i < 250; i++)
-    check_heads(some_size(2), between(1, 2), between(1, 2), some_size(130), some_size(230),
-                one_in(3) ? 64 : some_size(70), one_in(3) ? 32 : some_size(70));
+    check_heads(some_size(2), between(1, 2), one_in(8) ? 5 : between(1, 2),
+                some_size(one_in(3) ? 4 : 130), some_size(430), one_in(3) ? 64 : some_size(70),
+                one_in(3) ? 32 : some_size(70));
   for (int i = 0; i < 4; i++) {
     check_heads(1, 1, 2, 257, 257, 64, 64);
     check_heads(1, 2, 1, 1, 3000, 64, 64);
+    check_heads(1, 1, 1, 20, 200, 1024, 1023);
     check_heads(1, 1, 1, 19, 101, 2100, 1100);
   }
 }

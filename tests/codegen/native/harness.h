@@ -119,7 +119,11 @@ struct Operand : Layout {
   }
 
   void poison(float value) {
-    if (span) reinterpret_cast<float*>(memory.data)[between(0, span - 1)] = value;
+    if (!span) return;
+    const i64 at = between(0, span - 1);
+    if (element == Element::f32) reinterpret_cast<float*>(memory.data)[at] = value;
+    if (element == Element::f16) reinterpret_cast<f16*>(memory.data)[at] = to_f16(value);
+    if (element == Element::bf16) reinterpret_cast<bf16*>(memory.data)[at] = to_bf16(value);
   }
 };
 

@@ -15,7 +15,7 @@ NATIVE = Path(__file__).with_name("native")
 NATIVE_UNITS = {
     r"\bmatmul\(context": ("matmul", "gemm"),
     r"\bconvolution\(context": ("convolution", "gemm"),
-    r"\battention\(context": ("attention", "gemm"),
+    r"\battention\(context": ("attention",),
     r"\b(depthwise|window_max|window_sum)\(context": ("window",),
     r"\bpack\w*\(context": ("packed_product",),
     r"\bpacked_winograd\(context": ("packed_winograd",),

@@ -88,7 +88,8 @@ def render_attention(kernel: Kernel, pointers: Pointers) -> list[str]:
     def heads(view: View | None) -> str:
         if view is None:
             return "{}"
-        return f"{{{start_of(view, pointers)}, {size_list(view.address.strides)}}}"
+        strides, element = size_list(view.address.strides), f"Element::{view.buffer.dtype}"
+        return f"{{{start_of(view, pointers)}, {strides}, {element}}}"
 
     query, key, value, *mask = kernel.operands
     batch, head_count, queries, depth = query.shape

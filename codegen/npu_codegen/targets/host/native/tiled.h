@@ -60,10 +60,11 @@ void depthwise(Context& context, const Window& window, const float* weight, i64 
 void window_max(Context& context, const Window& window, Epilogue epilogue);
 void window_sum(Context& context, const Window& window, Epilogue epilogue);
 
-// [batch, heads, rows, columns]
+// [batch, heads, rows, columns]. Only keys and values may be halves.
 struct Heads {
-  float* data;
+  void* data;
   i64 strides[4];
+  Element element;
 };
 
 // softmax(scale * query key^T + mask) value, one block of scores at a time. Query head h uses key
