@@ -19,7 +19,17 @@ from torch_npu_backend._devices.host.flags import CPU_FLAGS, NATIVE_FLAGS
 from torch_npu_backend._devices.toolchain import CORES
 
 CHECKS = Path(__file__).parents[1] / "tests/codegen/native/checks.cpp"
-NAMES = ("parallel", "matmul", "convolution", "winograd", "window", "attention", "packed", "images")
+NAMES = (
+    "parallel",
+    "matmul",
+    "convolution",
+    "winograd",
+    "window",
+    "attention",
+    "packed",
+    "images",
+    "units",
+)
 # These need PyTorch, or check nothing.
 UNCHECKED = ("bridge", "limits", "program")
 UNITS = sorted(path for path in NATIVE.glob("*.cpp") if path.stem not in UNCHECKED)

@@ -3,6 +3,7 @@
 
 #include "harness.h"
 #include "packed_checks.h"
+#include "unit_checks.h"
 
 namespace {
 
@@ -290,10 +291,10 @@ int main(int, char** arguments) {
   const struct {
     const char* name;
     void (*run)();
-  } checks[] = {{"parallel", check_parallel},       {"matmul", check_matmul},
-                {"convolution", check_convolution}, {"winograd", check_winograd},
-                {"window", check_window},           {"attention", check_attention},
-                {"packed", check_packed},           {"images", check_images}};
+  } checks[] = {
+      {"parallel", check_parallel}, {"matmul", check_matmul}, {"convolution", check_convolution},
+      {"winograd", check_winograd}, {"window", check_window}, {"attention", check_attention},
+      {"packed", check_packed},     {"images", check_images}, {"units", check_units}};
   for (auto [name, run] : checks)
     if (strcmp(name, arguments[1]) == 0) return run(), 0;
   return 2;

@@ -35,7 +35,7 @@ def _channelwise(values: Values, node: Node) -> None:
 
 def _emit_rows(values: Values, node: Node, flops: Size) -> None:
     x, *rest = node.inputs
-    # Integers are read four bytes at a time, so they must be dense. Floats need only be adjacent.
+    # Narrow types are read by words, so they must be dense. Floats need only be adjacent.
     in_place = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
     operands = [values.view(x, None if in_place else range(x.rank)), *map(values.view, rest)]
     emit_tiled(values, node, (1, *node.shape), operands, node.attrs, flops)

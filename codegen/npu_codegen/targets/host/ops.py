@@ -24,6 +24,16 @@ FORMATS = {
     "Int16Input": (16, 2),
     "Uint8Input": (32, 4),
     "FullUint8Input": (32, 4),
+    "Bfloat16Input": (32, 2),
+    "Float16Input": (32, 2),
+}
+# The formats whose input is not float32. A step of depth fills four bytes of it.
+INPUT_TYPES = {
+    "Int16Input": DType.i16,
+    "Uint8Input": DType.u8,
+    "FullUint8Input": DType.u8,
+    "Bfloat16Input": DType.bf16,
+    "Float16Input": DType.f16,
 }
 
 

@@ -5,7 +5,7 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.schemas import require, require_like, schema
 from npu_codegen.ir.sizes import Shape, product
-from npu_codegen.targets.host.ops import FORMATS, channelwise, pack
+from npu_codegen.targets.host.ops import INPUT_TYPES, channelwise, pack
 
 
 @schema("dense")
@@ -35,7 +35,7 @@ def _packed_product(
 ) -> TensorType:
     dtypes = [part.dtype for part in packed]
     require(dtypes == [DType.u8] * (1 + len(extras) + filled), "its weights are not all packed")
-    dtype = {1: DType.f32, 2: DType.i16, 4: DType.u8}[FORMATS[format][1]]  # a step fills a word
+    dtype = INPUT_TYPES.get(format, DType.f32)
     channels = depth // product(window.kernel) if window else depth
     require_like(x, dtype, (*x.shape[: 3 if window else 1], channels))
     return TensorType(DType.f32, (product((x.shape[0], *output)), node.shape[1]))

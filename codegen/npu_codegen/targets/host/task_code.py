@@ -14,6 +14,7 @@ NATIVE = Path(__file__).with_name("native")
 # The hand-written units that generated code needs, by what it calls or names.
 NATIVE_UNITS = {
     r"\bmatmul\(context": ("matmul", "gemm"),
+    r"\bkBfloat16Pairs\b": ("gemm_pairs",),
     r"\bconvolution\(context": ("convolution", "gemm"),
     r"\battention\(context": ("attention",),
     r"\b(depthwise|window_max|window_sum)\(context": ("window",),
@@ -21,6 +22,7 @@ NATIVE_UNITS = {
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
     r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),
+    r"\bk(Bfloat16|Float16)Input\b": ("packed_halves",),
     r"\bchannelwise_\w+\(context": ("channelwise",),
     r"\baten::call\(context": ("bridge",),
 }

@@ -58,7 +58,8 @@ def _matmul(kernel: Kernel, pointers: Pointers) -> list[str]:
         f"{', '.join(map(size_code, _padded(view.address.strides, 0)))}}}"
         for view in kernel.operands
     ]
-    return [f"matmul(context, {{{sizes}, {', '.join(matrices)}}}, epilogue);"]
+    pairs = ["&kBfloat16Pairs"] * (kernel.operands[0].buffer.dtype is DType.bf16)
+    return [f"matmul(context, {{{sizes}, {', '.join(matrices + pairs)}}}, epilogue);"]
 
 
 def _window(kernel: Kernel, pointers: Pointers) -> list[str]:

@@ -27,10 +27,10 @@ struct Scratch {
   alignas(kLineBytes) i64 packed_block;  // which block of columns `packed` holds
   alignas(kLineBytes) float sums[kMaxTileFloats];
   float transposed[kMaxTileFloats];
-  float strip[kStrip * kMaxDepth];
+  float strip[kStrip * kMaxDepth];  // or the room for pairs
   float packed[kPackedFloats];
 };
-static_assert(sizeof(Scratch) <= kScratchBytes);
+static_assert(sizeof(Scratch) <= kScratchBytes && kPairRoom <= kStrip * kMaxDepth);
 
 enum class Right {
   kept,      // packed once for all of a thread's blocks of rows
@@ -42,6 +42,7 @@ struct Job {
   const Gemm& problem;
   Epilogue epilogue;
   char* scratch;
+  const Unit* unit;  // for pairs of halves; null for float32
   Right right;
   i64 panels, block_rows, block_depth, row_blocks, column_blocks;
 };
@@ -156,6 +157,14 @@ void compute_item(const void* closure, i64 item, i64 thread) {
 
   for (i64 first = 0; first < problem.depth; first += job.block_depth) {
     Range depth = depth_from(job, first), columns = place.columns;
+    float* packed = scratch.packed + (job.right == Right::kept ? first * (stride + kPanel) : 0);
+    if (job.unit) {
+      if (!packed_already) problem.pairs->pack(problem.right, place.batch, depth, columns, packed);
+      problem.pairs->multiply(*job.unit,
+                              {problem.left, place.batch, place.rows, depth, columns.count, packed,
+                               scratch.sums, stride, first > 0, scratch.strip});
+      continue;
+    }
     Block block = {place.rows.count, columns.count, depth.count};
     block.result = scratch.sums;
     block.result_stride = stride;
@@ -175,11 +184,11 @@ void compute_item(const void* closure, i64 item, i64 thread) {
       block.columns = columns.count;
       block.upcoming = {};
     }
-    float* packed = scratch.packed + (job.right == Right::kept ? first * (stride + kPanel) : 0);
     if (!packed_already) pack_right(problem, place, depth, columns, packed);
     use_packed(block, packed);
     multiply_left(problem.left, place, depth, block, scratch.strip);
   }
+  if (job.unit) release(*job.unit);
   hand_over(job, place, scratch, stride);
 }
 
@@ -233,13 +242,29 @@ void plan_keeping(Job& job, const Tiling& tiling, i64 threads) {
   if (!fits) job.block_rows *= 4;
 }
 
+// A few rows or columns are bound by memory, and have quicker ways in float32.
+const Unit* unit_for(const Gemm& problem) {
+  const bool is_wide = problem.rows > 2 && problem.columns >= kLanes;
+  return problem.pairs && is_wide ? problem.pairs->unit() : nullptr;
+}
+
+// A word is two steps deep, and a unit may have tiles to fill.
+void fit_to_unit(Job& job) {
+  const Blocking& blocking = job.unit->blocking;
+  const i64 deepest = lesser(2 * lesser(job.block_depth, blocking.depth), kMaxPairDepth);
+  job.block_depth = even_part(job.problem.depth, deepest, 2 * kLineFloats);
+  if (job.unit->tile_rows() && job.block_rows < job.problem.rows)
+    job.block_rows = round_up(job.block_rows, blocking.rows);
+}
+
 }  // namespace
 
 void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
   i64 matrices = problem.batch * problem.groups;
   if (matrices == 0 || problem.rows == 0 || problem.columns == 0) return;
-  Job job = {problem, epilogue, context.scratch};
-  job.panels = panel_count(problem.columns, problem.depth);
+  Job job = {problem, epilogue, context.scratch, unit_for(problem)};
+  job.panels =
+      job.unit ? ceil_div(problem.columns, kPanel) : panel_count(problem.columns, problem.depth);
   const Tiling& tiling = kTilings[context.tiling];
   if (problem.rows <= tiling.streaming_rows && problem.columns >= 2 * problem.rows &&
       !problem.packer.pack) {
@@ -247,6 +272,7 @@ void gemm(Context& context, const Gemm& problem, Epilogue epilogue) {
   } else {
     plan_keeping(job, tiling, context.threads);
   }
+  if (job.unit) fit_to_unit(job);
   job.row_blocks = ceil_div(problem.rows, job.block_rows);
   for (i64 thread = 0; thread < context.threads; thread++)
     scratch_of(job, thread).packed_block = -1;

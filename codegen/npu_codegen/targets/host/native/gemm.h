@@ -5,8 +5,14 @@
 
 #include "simd.h"
 #include "tiled.h"
+#include "units.h"
 
 namespace npu {
+
+NPU_INLINE Matrix flipped(const Matrix& matrix) {
+  return {matrix.data, matrix.element, matrix.batch_stride, matrix.column_stride,
+          matrix.row_stride};
+}
 
 // Writes [ceil(columns / kPanel)][rows][kPanel], with zeros after the last column.
 void pack_panels(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panels);
@@ -36,6 +42,33 @@ struct Block {
   Upcoming upcoming;
 };
 void multiply(const Block& block);
+
+// The same for halves that stay whole. The left operand may have any layout.
+constexpr i64 kMaxPairDepth = 1024, kPairRoom = kMaxPairDepth * kPanel;
+struct PairBlock {
+  const Matrix& left;
+  i64 batch;
+  Range rows, depth;  // of kMaxPairDepth at most
+  i64 columns;
+  const float* panels;
+  float* result;  // with room for whole panels
+  i64 result_stride;
+  bool accumulate;
+  float* room;  // kPairRoom floats
+};
+
+struct Pairs {
+  const Unit* units;  // or null
+  // As `pack_panels`, with two rows to a word. An odd last one is paired with zeros.
+  void (*pack)(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panels);
+  // The thread must `release` the unit when it has no more blocks.
+  void (*multiply)(const Unit& unit, const PairBlock& block);
+
+  // Null if the processor can only multiply them as float32.
+  const Unit* unit() const {
+    return units && !first_granted(units).widens ? &first_granted(units) : nullptr;
+  }
+};
 
 // How many of the last columns are cheaper as dot products than as a panel.
 NPU_INLINE i64 dot_columns(i64 columns, i64 depth) {
@@ -68,9 +101,10 @@ struct Packer {
 struct Gemm {
   i64 batch, groups, rows, columns, depth;
   Matrix left;
-  Matrix right;     // used if there is no packer
-  Packer packer;    // for a right operand that is not a matrix in memory
-  bool transposed;  // the epilogue gets tiles of [batch, columns, rows]
+  Matrix right;        // used if there is no packer
+  Packer packer;       // for a right operand that is not a matrix in memory
+  bool transposed;     // the epilogue gets tiles of [batch, columns, rows]
+  const Pairs* pairs;  // or null
 };
 void gemm(Context& context, const Gemm& problem, Epilogue epilogue);
 

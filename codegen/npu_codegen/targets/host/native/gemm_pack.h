@@ -60,10 +60,9 @@ void pack_rows(const float* from, i64 stride, i64 rows, i64 panel_count, float* 
 void pack_half_columns(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panel) {
   constexpr i64 kRun = 64;
   float widened[kPanel * kRun];
-  Matrix flipped = {matrix.data, matrix.element, matrix.batch_stride, matrix.column_stride, 1};
   for (i64 row = 0; row < rows.count; row += kRun) {
     i64 count = lesser(kRun, rows.count - row);
-    copy_block(flipped, batch, columns, {rows.first + row, count}, widened, kRun);
+    copy_block(flipped(matrix), batch, columns, {rows.first + row, count}, widened, kRun);
     transpose(widened, kRun, columns.count, count, panel + row * kPanel, kPanel);
   }
 }

@@ -4,11 +4,6 @@
 namespace npu {
 namespace {
 
-Matrix flipped(const Matrix& matrix) {
-  return {matrix.data, matrix.element, matrix.batch_stride, matrix.column_stride,
-          matrix.row_stride};
-}
-
 // Roughly, the elements that are moved rather than multiplied. A left operand is read in place
 // only if its depth is contiguous; a right one is cheapest to pack if its columns are.
 i64 copying_cost(const Gemm& gemm) {
@@ -20,12 +15,12 @@ i64 copying_cost(const Gemm& gemm) {
 }  // namespace
 
 void matmul(Context& context, const Matmul& problem, Epilogue epilogue) {
-  auto [batch, m, n, k, a, b] = problem;
+  auto [batch, m, n, k, a, b, pairs] = problem;
   // The stride of a single row or column means nothing, and must not hide a contiguous layout.
   if (m == 1) a.row_stride = a.column_stride == 1 ? k : 1;
   if (n == 1) b.column_stride = b.row_stride == 1 ? k : 1;
-  Gemm direct = {batch, 1, m, n, k, a, b, {}, false};
-  Gemm swapped = {batch, 1, n, m, k, flipped(b), flipped(a), {}, true};
+  Gemm direct = {batch, 1, m, n, k, a, b, {}, false, pairs};
+  Gemm swapped = {batch, 1, n, m, k, flipped(b), flipped(a), {}, true, pairs};
   gemm(context, copying_cost(swapped) < copying_cost(direct) ? swapped : direct, epilogue);
 }
 

@@ -14,6 +14,8 @@ namespace npu {
 struct Format;
 extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16Input, kUint8Input,
     kFullUint8Input;
+// For an input of the same half as the weights. A step of their depth is two elements.
+extern const Format kBfloat16Input, kFloat16Input;
 
 // The layout depends on the processor, but the room that it needs doesn't: a matrix has its depth
 // and columns rounded up to these.

@@ -1,68 +1,10 @@
 // Integer products, summed exactly in 32 bits. Bytes take fewer instructions than 16-bit elements,
 // but AVX2's instruction for them saturates unless one operand has only seven bits.
 #include "panels.h"
+#include "unit_table.h"
 
 namespace npu {
 namespace {
-
-typedef i16 Shorts __attribute__((vector_size(4 * NPU_LANES)));
-
-struct Int16Arithmetic {
-  using Sum = IntVec;
-
-  static NPU_INLINE void add(IntVec& sum, Vec a, Vec b) {
-#if NPU_FULL_X86_VECTORS && NPU_LANES == 16 && defined(__AVX512VNNI__)
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif NPU_FULL_X86_VECTORS
-    // As one statement, or the compiler would hold several products at once, and spill the sums.
-    IntVec product;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
-#elif defined(__aarch64__) && NPU_LANES == 4
-    IntVec low, high;
-    asm("smull %1.4s, %3.4h, %4.4h\n\tsmull2 %2.4s, %3.8h, %4.8h\n\t"
-        "addp %1.4s, %1.4s, %2.4s\n\tadd %0.4s, %0.4s, %1.4s"
-        : "+w"(sum), "=&w"(low), "=&w"(high)
-        : "w"(a), "w"(b));
-#else
-    IntVec x = IntVec(a), y = IntVec(b);
-    sum += (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
-#endif
-  }
-
-  static NPU_INLINE Vec to_float(IntVec sum) { return __builtin_convertvector(sum, Vec); }
-};
-
-struct Uint8Arithmetic : Int16Arithmetic {
-  static NPU_INLINE void add(IntVec& sum, Vec a, Vec b) {
-#if NPU_FULL_X86_VECTORS && NPU_LANES == 16 && defined(__AVX512VNNI__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif NPU_FULL_X86_VECTORS
-    static const Shorts ones = Shorts{} + 1;  // there is no register to spare
-    IntVec product;
-    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sum), "=&v"(product)
-        : "v"(a), "v"(b), "m"(ones));
-#else
-    const Shorts x = Shorts(a), y = Shorts(b);
-    const IntVec pairs = IntVec((x & 255) * (y << 8 >> 8) + (x >> 8 & 255) * (y >> 8));
-    sum += (pairs << 16 >> 16) + (pairs >> 16);
-#endif
-  }
-};
-
-// For weights that use all eight bits. Without VNNI this is slower than 16-bit elements, and only
-// a package from another machine gets here.
-#if NPU_FULL_X86_VECTORS && NPU_LANES == 16 && defined(__AVX512VNNI__)
-using FullUint8Arithmetic = Uint8Arithmetic;
-#else
-struct FullUint8Arithmetic : Int16Arithmetic {
-  static NPU_INLINE void add(IntVec& sum, Vec a, Vec b) {
-    const Shorts x = Shorts(a), y = Shorts(b);
-    Int16Arithmetic::add(sum, Vec(x & 255), Vec(y << 8 >> 8));
-    Int16Arithmetic::add(sum, Vec(x >> 8 & 255), Vec(y >> 8));
-  }
-};
-#endif
 
 // A column's zero, in both halves of its word.
 NPU_INLINE Shorts zeros_of(const Weights& weights, i64 panel, int vector) {
@@ -105,22 +47,26 @@ struct IntegerRow {
       zeros[v] =
           zeros_of(weights, spread.first + v / kPanelVectors * spread.step, v % kPanelVectors);
     for (i64 first = 0; first < weights.depth; first += kRun) {
-      IntVec sums[kVectors] = {};
-      for (i64 k = first, end = lesser(first + kRun, weights.depth); k < end; k++) {
+      const i64 end = lesser(first + kRun, weights.depth);
+      const IntVec start = IntVec{} + Arithmetic::start(row + first, end - first);
+      IntVec sums[kVectors];
+      NPU_UNROLL
+      for (int v = 0; v < kVectors; v++) sums[v] = start;
+      for (i64 k = first; k < end; k++) {
         const Vec word = broadcast(row + k);
         NPU_UNROLL
         for (int v = 0; v < kVectors; v++) {
           const char* panel = panels.data + v / kPanelVectors * panels.stride;
           const i64 at = k * kPanelVectors + v % kPanelVectors;
-          Arithmetic::add(sums[v], word,
-                          kWidens ? Vec(load_as_int16(panel, at) - zeros[v])
-                                  : load(reinterpret_cast<const float*>(panel) + at * kLanes));
+          Arithmetic::add(
+              sums[v], word,
+              kWidens ? Vec(load_as_int16(panel, at) - zeros[v])
+                      : Arithmetic::right(reinterpret_cast<const float*>(panel) + at * kLanes, 0));
         }
       }
       NPU_UNROLL
       for (int v = 0; v < kVectors; v++)
-        store(to + v * kLanes,
-              (first ? load(to + v * kLanes) : Vec{}) + Arithmetic::to_float(sums[v]));
+        store(to + v * kLanes, (first ? load(to + v * kLanes) : Vec{}) + to_float(sums[v]));
     }
   }
 };
@@ -130,20 +76,20 @@ struct IntegerRow {
 const Format kUint8Input = {32,
                             4,
                             pack_elements<i8, 4>,
-                            multiply_strip<Uint8Arithmetic>,
+                            table::kBytes<table::SmallBytes>,
                             nullptr,
-                            multiply_row<IntegerRow<Uint8Arithmetic, false>>};
+                            multiply_row<IntegerRow<table::SmallBytes, false>>};
 const Format kFullUint8Input = {32,
                                 4,
                                 pack_elements<i8, 4>,
-                                multiply_strip<FullUint8Arithmetic>,
+                                table::kBytes<table::Bytes>,
                                 nullptr,
-                                multiply_row<IntegerRow<FullUint8Arithmetic, false>>};
+                                multiply_row<IntegerRow<table::Bytes, false>>};
 const Format kInt16Input = {16,
                             2,
                             pack_elements<i8, 2>,
-                            multiply_strip<Int16Arithmetic>,
+                            table::kInt16s,
                             expand_to_int16,
-                            multiply_row<IntegerRow<Int16Arithmetic, true>>};
+                            multiply_row<IntegerRow<table::Int16s, true>>};
 
 }  // namespace npu

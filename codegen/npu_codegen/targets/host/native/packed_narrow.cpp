@@ -184,26 +184,12 @@ void multiply_nibble_row(const Weights& weights, Spread panels, const float* row
 
 }  // namespace
 
-const Format kFloat16 = {16,
-                         1,
-                         pack_elements<f16>,
-                         multiply_float_strip,
-                         expand_halves<f16>,
-                         multiply_row<FloatRow<f16>>};
-const Format kBfloat16 = {16,
-                          1,
-                          pack_elements<bf16>,
-                          multiply_float_strip,
-                          expand_halves<bf16>,
-                          multiply_row<FloatRow<bf16>>};
-const Format kInt8 = {
-    8, 1, pack_elements<i8>, multiply_float_strip, expand_bytes, multiply_row<ByteRow>};
-const Format kInt4 = {4,
-                      1,
-                      pack_nibbles,
-                      multiply_float_strip,
-                      expand_nibbles,
-                      multiply_nibble_row,
-                      prepare_nibble_row};
+const Format kFloat16 = {
+    16, 1, pack_elements<f16>, kFloatUnits, expand_halves<f16>, multiply_row<FloatRow<f16>>};
+const Format kBfloat16 = {
+    16, 1, pack_elements<bf16>, kFloatUnits, expand_halves<bf16>, multiply_row<FloatRow<bf16>>};
+const Format kInt8 = {8, 1, pack_elements<i8>, kFloatUnits, expand_bytes, multiply_row<ByteRow>};
+const Format kInt4 = {
+    4, 1, pack_nibbles, kFloatUnits, expand_nibbles, multiply_nibble_row, prepare_nibble_row};
 
 }  // namespace npu

@@ -1,6 +1,7 @@
 // Matrix products and convolutions with packed weights. An item is a block of rows by a block of
 // panels; while it multiplies one depth of them, it fetches the next.
 #include "panels.h"
+#include "unit_table.h"
 
 namespace npu {
 namespace {
@@ -20,7 +21,7 @@ constexpr Tiling kTilings[kTilingCount] = {
     {768, 96 << 10, 144},
 };
 
-constexpr i64 kMaxRows = 288, kMaxColumns = 512, kMaxBlockFloats = 96 << 10;
+constexpr i64 kMaxRows = 288, kMaxColumns = 512, kMaxDepth = 1024, kMaxBlockFloats = 96 << 10;
 constexpr i64 kGatheredFloats = 640 << 10, kGatheredInCache = 48 << 10, kReadsWorthCopying = 8;
 // With more rows, expanding a panel once is cheaper than widening it for each.
 constexpr i64 kMaxSingleRows = 2;
@@ -42,6 +43,9 @@ struct Job {
   const float* left;  // null if the rows are the windows of `image`
   i64 left_stride;
   const Image* image;
+  const Unit* unit;
+  i64 strip;   // blocks of rows are multiples of this
+  i64 spread;  // the words that the unit reads for each of the left operand
   i64 panels, block_depth, row_blocks, column_blocks, turns;
   bool gathers, keeps_gathered;
 };
@@ -57,26 +61,32 @@ Scratch& scratch_of(const Job& job, i64 thread) {
 
 // Blocks are whole strips, but for the last.
 Range rows_of(const Job& job, i64 block) {
-  Range strips = share(ceil_div(job.rows, kStrip), block, job.row_blocks);
-  return {strips.first * kStrip, lesser(strips.count * kStrip, job.rows - strips.first * kStrip)};
+  Range strips = share(ceil_div(job.rows, job.strip), block, job.row_blocks);
+  const i64 first = strips.first * job.strip;
+  return {first, lesser(strips.count * job.strip, job.rows - first)};
 }
 
 // An odd number of lines, so that rows spread over all the sets of the caches.
 i64 gathered_pitch(const Job& job) {
-  return (ceil_div(job.block_depth, kLineFloats) | 1) * kLineFloats;
+  return (ceil_div(job.block_depth * job.spread, kLineFloats) | 1) * kLineFloats;
 }
 
 void gather_rows(const Job& job, Range rows, Range depth, float* to, i64 pitch) {
+  const auto widen = job.unit->widens ? job.weights.format.widen : nullptr;
   if (!job.image) {
-    for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch)
-      copy_floats(job.left + row * job.left_stride + depth.first, depth.count, to);
+    for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch) {
+      const float* from = job.left + row * job.left_stride + depth.first;
+      widen ? widen(from, depth.count, to) : copy_floats(from, depth.count, to);
+    }
     return;
   }
   const Image& image = *job.image;
   const i64 height = image.output[0], width = image.output[1];
   i64 x = rows.first % width, y = rows.first / width % height, batch = rows.first / width / height;
   for (i64 row = 0; row < rows.count; row++, to += pitch) {
-    gather_window(image, batch, y, x, depth.first, depth.count, to);
+    float words[kMaxDepth];
+    gather_window(image, batch, y, x, depth.first, depth.count, widen ? words : to);
+    if (widen) widen(words, depth.count, to);
     if (++x < width) continue;
     x = 0;
     if (++y == height) y = 0, batch++;
@@ -94,6 +104,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
   const Weights& weights = job.weights;
   const Format& format = weights.format;
+  const Unit& unit = *job.unit;
   Scratch& scratch = scratch_of(job, thread);
   const i64 row_block = item / job.column_blocks, column_block = item % job.column_blocks;
   const Range rows = rows_of(job, row_block);
@@ -106,7 +117,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   for (i64 first = 0; first < weights.depth; first += job.block_depth) {
     const i64 depth = lesser(job.block_depth, weights.depth - first);
     const bool last = first + depth == weights.depth;
-    Product product = {nullptr, job.left_stride, depth, panels.count};
+    Product product = {nullptr, job.left_stride, depth * job.spread, panels.count};
     const float* left = job.left + rows.first * job.left_stride + first;
     if (job.gathers) {
       const i64 pitch = gathered_pitch(job);
@@ -117,7 +128,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     }
     product.panels = panels_of(weights, panels.first, first);
     if (format.expand) {
-      const i64 floats = round_up(depth, kDepthUnit) * kPanel;
+      const i64 floats = round_up(depth, kDepthUnit) * job.spread * kPanel;
       for (i64 i = 0; i < panels.count; i++)
         format.expand(weights, panels.first + i, first, depth, scratch.expanded + i * floats);
       product.panels = {reinterpret_cast<char*>(scratch.expanded), floats * 4};
@@ -126,20 +137,24 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     product.accumulate = first > 0;
     product.upcoming =
         last ? panels_of(weights, next_panel, 0) : panels_of(weights, panels.first, first + depth);
-    product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) /
-                             count_strips(rows.count, tall_rows(rows.count, product.left_stride));
-    for_each_strip(rows.count, product.left_stride, [&](i64 row, i64 count) {
+    const i64 strips = unit.tile_rows()
+                           ? ceil_div(rows.count, job.strip)
+                           : count_strips(rows.count, tall_rows(rows.count, product.left_stride));
+    product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) / strips;
+    const auto visit = [&](i64 row, i64 count) {
       product.left = left + row * product.left_stride;
       product.upcoming_left = row + count < rows.count ? product.left + count * product.left_stride
                               : last                   ? left - first
                                                        : left + depth;
       // With one block of depth, every strip uses the same few lines of the L1 cache.
       product.sums = scratch.sums + (first == 0 && last ? 0 : row * stride);
-      format.multiply_strip(product, count);
+      unit.multiply(product, count);
       product.upcoming.data += product.upcoming_bytes;
       if (last) hand_over(job, product.sums, stride, {rows.first + row, count}, panels);
-    });
+    };
+    for_each_strip(rows.count, product.left_stride, visit, unit.tile_rows());
   }
+  release(unit);
 }
 
 // Each thread has a block of columns, and its items go through the kRowPanels parts of that side by
@@ -164,19 +179,35 @@ i64 count_column_blocks(const Job& job, i64 width, i64 parts) {
   return lesser(job.panels, round_up(blocks, parts));
 }
 
+// Whether the rows of the left operand are worth copying before they are read many times.
+bool lies_badly(const Job& job) {
+  // Rows that are whole pages apart compete for the same few sets.
+  if (!job.unit->tile_rows())
+    return job.left_stride % 1024 == 0 && job.column_blocks >= kReadsWorthCopying;
+  // A tile has more rows, and reads a whole line of each.
+  const bool straddles = (reinterpret_cast<u64>(job.left) | job.left_stride * 4) % kLineBytes;
+  return (straddles || job.left_stride % 512 == 0) && job.panels >= kReadsWorthCopying;
+}
+
 void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
-  const i64 depth = job.weights.depth, strips = ceil_div(job.rows, kStrip);
-  job.block_depth = round_up(ceil_div(depth, ceil_div(depth, tiling.depth)), kDepthUnit);
+  const Blocking& blocking = job.unit->blocking;
+  job.strip = greater<i64>(kStrip, job.unit->tile_rows());
+  job.spread = job.unit->widens ? 2 : 1;
+  const i64 depth = job.weights.depth, strips = ceil_div(job.rows, job.strip);
+  const i64 deepest = lesser(tiling.depth / job.spread, blocking.depth);
+  job.block_depth =
+      round_up(ceil_div(depth, ceil_div(depth, deepest)), greater(kDepthUnit, blocking.steps));
   // Shared out by rows, activations stay in a core's cache from layer to layer, but every thread
   // reads all the weights. Enough rows hide that.
-  const bool by_rows = job.rows >= lesser(job.weights.columns, kRowsHidingWeights * threads) &&
-                       strips >= 4 * threads;
+  const i64 hiding = kRowsHidingWeights * blocking.speed * threads;
+  const bool by_rows = job.rows >= lesser(job.weights.columns, hiding) && strips >= 4 * threads;
   i64 height = tiling.rows;
-  if (job.image && by_rows) height = lesser(height, greater<i64>(48, kGatheredInCache / depth));
-  job.row_blocks = ceil_div(strips, height / kStrip);
+  if (job.image && by_rows)
+    height = lesser(height, greater<i64>(48, kGatheredInCache / (depth * job.spread)));
+  job.row_blocks = ceil_div(strips, height / job.strip);
   // Nothing fetches a thread's first block ahead, and few rows don't repay a long wait for it.
   const i64 block_floats = lesser(tiling.block_floats, greater<i64>(job.rows, 48) * 512);
-  const i64 width = block_floats / job.block_depth;
+  const i64 width = block_floats / (job.block_depth * (job.weights.format.expand ? job.spread : 1));
   job.column_blocks = count_column_blocks(job, width, by_rows ? 1 : threads);
   if (by_rows) {
     // Several items for each thread even out their finish.
@@ -185,10 +216,8 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
     job.row_blocks = lesser(job.row_blocks, strips);
   }
   const i64 row_floats = ceil_div(depth, job.block_depth) * gathered_pitch(job);
-  job.keeps_gathered = ceil_div(strips, job.row_blocks) * kStrip * row_floats <= kGatheredFloats;
-  // Rows that are whole pages apart compete for the same few sets, so they are worth copying.
-  const bool collides = job.left_stride % 1024 == 0 && job.column_blocks >= kReadsWorthCopying;
-  job.gathers = job.image || (collides && job.keeps_gathered);
+  job.keeps_gathered = ceil_div(strips, job.row_blocks) * job.strip * row_floats <= kGatheredFloats;
+  job.gathers = job.image || job.unit->widens || (lies_badly(job) && job.keeps_gathered);
 }
 
 // Every thread reads the prepared rows from the first one's scratch.
@@ -217,20 +246,22 @@ void multiply(Context& context, Job& job) {
     job.turns = ceil_div(job.panels, job.column_blocks * kRowPanels);
     return parallel(context, job.column_blocks * job.turns, cycles, compute_single_rows, &job);
   }
+  job.unit = &first_granted(weights.format.units);
   plan_blocks(job, kTilings[context.tiling], context.threads);
   for (i64 thread = 0; thread < context.threads && job.gathers; thread++)
     scratch_of(job, thread).gathered_block = -1;
-  parallel(context, job.row_blocks * job.column_blocks, cycles, compute_block, &job);
+  parallel(context, job.row_blocks * job.column_blocks, cycles / job.unit->blocking.speed,
+           compute_block, &job);
 }
 
 }  // namespace
 
 void multiply_float_strip(const Product& product, i64 rows) {
-  multiply_strip<FloatArithmetic>(product, rows);
+  multiply_strip<table::Floats>(product, rows);
 }
 
-const Format kFloat32 = {
-    32, 1, pack_elements<float>, multiply_float_strip, nullptr, multiply_row<FloatRow<float>>};
+const Format kFloat32 = {32,          1,       pack_elements<float>,
+                         kFloatUnits, nullptr, multiply_row<FloatRow<float>>};
 
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to) {
   const i64 channels = image.channels, tap_step = image.dilation[1] * image.input_strides[1];

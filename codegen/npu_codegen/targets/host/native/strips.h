@@ -19,12 +19,38 @@ NPU_INLINE i64 count_strips(i64 rows, i64 tall) {
   return tall / kTallStrip + ceil_div(rows - tall, kStrip);
 }
 
-// An arithmetic has a `Sum` vector, which `add` adds a product of words to, and `to_float`.
-struct FloatArithmetic {
-  using Sum = Vec;
-  static NPU_INLINE void add(Vec& sum, Vec a, Vec b) { add_product(sum, a, b); }
-  static NPU_INLINE Vec to_float(Vec sum) { return sum; }
+// An arithmetic has `add`, which adds the products of two vectors of words to a `Sum`, and these.
+template <class Sums>
+struct WordArithmetic {
+  using Sum = Sums;
+  // The words of the left operand that one of the right meets, each with a part of it.
+  static constexpr int kParts = 1;
+  static NPU_INLINE Vec right(const float* from, int) { return load(from); }
+  // What the sums of a row start at.
+  static NPU_INLINE i16 start(const float*, i64) { return 0; }
 };
+
+struct FloatArithmetic : WordArithmetic<Vec> {
+  static NPU_INLINE void add(Vec& sum, Vec a, Vec b) { add_product(sum, a, b); }
+};
+
+NPU_INLINE Vec to_float(Vec sums) { return sums; }
+NPU_INLINE Vec to_float(IntVec sums) { return __builtin_convertvector(sums, Vec); }
+
+// Calls `visit(first, count)` for each strip. After the tall ones, they are of nearly equal height.
+// A unit with tiles takes `tile_rows` at a time instead.
+template <class Visit>
+NPU_INLINE void for_each_strip(i64 rows, i64 stride, Visit visit, i64 tile_rows = 0) {
+  const i64 tall = tall_rows(rows, stride), strips = greater<i64>(1, ceil_div(rows - tall, kStrip));
+  i64 height = (rows - tall) / strips, taller = (rows - tall) % strips;
+  for (i64 first = 0; first < rows;) {
+    const i64 count = tile_rows      ? lesser(tile_rows, rows - first)
+                      : first < tall ? kTallStrip
+                                     : height + (taller-- > 0);
+    visit(first, count);
+    first += count;
+  }
+}
 
 // Reaches every row of a strip from two bases and a few offsets, which all fit in registers.
 // Adjacent rows need only one base.
@@ -50,7 +76,8 @@ struct StripReader {
     for (int i = 1; i < (kAdjacent ? 0 : kHalf); i++) asm volatile("" : "+r"(offsets[i]));
     Vec vectors[kVectors];
     NPU_UNROLL
-    for (int j = 0; j < kVectors; j++) vectors[j] = load(right + j * kLanes);
+    for (int j = 0; j < kVectors; j++)
+      vectors[j] = Arithmetic::right(right + j * kLanes, k % Arithmetic::kParts);
     NPU_UNROLL
     for (int i = 0; i < kRows; i++) {
       auto* row = reinterpret_cast<const char*>(i < kHalf ? top : bottom) + offsets[i % kHalf];

@@ -30,10 +30,15 @@ struct Matrix {
   i64 batch_stride, row_stride, column_stride;
 };
 
+// Given for two operands of bfloat16, it lets a matrix unit multiply them.
+struct Pairs;
+extern const Pairs kBfloat16Pairs;
+
 // [batch, m, k] times [batch, k, n], summed in float32.
 struct Matmul {
   i64 batch, m, n, k;
   Matrix a, b;
+  const Pairs* pairs;  // or null
 };
 void matmul(Context& context, const Matmul& problem, Epilogue epilogue);
 

@@ -7,11 +7,10 @@ programs that read it can share one copy.
 from collections.abc import Mapping
 
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Graph, Node, rebuild
 from npu_codegen.targets.host.ops import packed_product
 from npu_codegen.targets.host.weights.integers import quantized_operands
-from npu_codegen.targets.host.weights.storage import float_weights
+from npu_codegen.targets.host.weights.storage import float_operands
 
 
 def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool, vnni: bool) -> Graph:
@@ -25,7 +24,7 @@ def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool, vnni: bool) -> Gra
             )
         else:
             quantized = quantized_operands(x, matrix, lambda m: m, vnni)
-        x, weights = quantized or (ops.cast(x, DType.f32), float_weights(matrix, halve))
+        x, weights = quantized or float_operands(x, matrix, halve)
         return packed_product(x, weights)
 
     return rebuild(graph, pack)

@@ -7,6 +7,15 @@ from npu_codegen.ir.ops import pointwise
 from npu_codegen.targets.host.ops import Weights
 
 FLOAT_FORMATS = {DType.f32: "Float32", DType.f16: "Float16", DType.bf16: "Bfloat16"}
+HALF_FORMATS = {DType.f16: "Float16Input", DType.bf16: "Bfloat16Input"}
+
+
+def float_operands(x: Node, matrix: Node, halve: bool) -> tuple[Node, Weights]:
+    """What to multiply. The last axis of `x` is its depth, or its channels. Halves stay whole if
+    they make up pairs."""
+    if x.dtype in HALF_FORMATS and x.shape[-1] % 2 == 0:
+        return x, Weights(HALF_FORMATS[x.dtype], matrix)
+    return ops.cast(x, DType.f32), float_weights(matrix, halve)
 
 
 def float_weights(matrix: Node, halve: bool) -> Weights:
