@@ -38,7 +38,7 @@ def generate(graph: Graph, options: Options, in_place: Collection[int], dump: Du
         frozen = []
     elif is_optional:
         frozen = [at for at in frozen if at not in in_place]
-    split = prepare_weights(graph, frozen, halve, has_vnni())
+    split = prepare_weights(graph, frozen, halve, has_vnni(), has_bfloat16_unit())
     main = _artifact_of(split.main, options.streams, dump)
     main.manifest["updates"] = [graph.inputs.index(update.target) for update in graph.updates]
     if not split.preparation:
@@ -62,7 +62,13 @@ def generate(graph: Graph, options: Options, in_place: Collection[int], dump: Du
 
 
 def has_vnni() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+    """Or Arm's dot product, which does the same."""
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni", "dot")))
+
+
+def has_bfloat16_unit() -> bool:
+    """One that is several times as fast as float32, which AVX-512 BF16 is not."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def _is_small(graph: Graph) -> bool:

@@ -9,6 +9,7 @@ from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.host import schemas  # noqa: F401 (it registers the packed ops)
 from npu_codegen.targets.host.weights.fixed import Split, hoist
 from npu_codegen.targets.host.weights.folding import fold_padding
+from npu_codegen.targets.host.weights.halves import keep_halves
 from npu_codegen.targets.host.weights.images import channels_last
 from npu_codegen.targets.host.weights.integers import round_in_floats
 from npu_codegen.targets.host.weights.matmuls import pack_matmuls
@@ -18,15 +19,17 @@ def is_quantized(graph: Graph) -> bool:
     return any(n.op == "dequantize" and n.inputs[0].op != "quantize" for n in graph.nodes)
 
 
-def prepare_weights(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool) -> Split:
+def prepare_weights(
+    graph: Graph, frozen: Collection[int], halve: bool, vnni: bool, bfloat16_unit: bool
+) -> Split:
     """`frozen` has the positions of the inputs that may be read once, ahead of the calls. With
-    `halve`, their matrices are kept as float16. `vnni` says that the CPU has AVX-512 VNNI. The
-    program is right on any CPU, whichever it says."""
+    `halve`, their matrices are kept as float16. `vnni` says that the CPU multiplies whole bytes,
+    and `bfloat16_unit` pairs of bfloat16. The program is right on any CPU, whatever they say."""
     has_quantized_weights = is_quantized(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
         graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
-        graph = channels_last(graph, frozen, halve, vnni)
+        graph = keep_halves(channels_last(graph, frozen, halve, vnni), bfloat16_unit)
     if not frozen:
         return Split(graph)
     graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve, vnni)
