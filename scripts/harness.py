@@ -25,6 +25,7 @@ from tabulate import tabulate
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves
 
+import others
 import torch_npu_backend as npu
 import zoo
 
@@ -61,10 +62,12 @@ def argument_parser(description: str | None, *, models: bool = True) -> argparse
         parser.add_argument(
             "models",
             nargs="*",
-            type=model_name,
+            type=model_names,
+            action=Joined,
             default=list(zoo.ZOO),
             metavar="MODEL",
-            help=f"{', '.join(zoo.ZOO)} (default: all), or your own as {zoo.SPEC_FORMS}, "
+            help=f"{', '.join(zoo.ZOO)} (default: all); others, for the architectures of "
+            f"others.py; or your own as {zoo.SPEC_FORMS}, "
             "where the function returns (model, args) or (model, args, kwargs)",
         )
     parser.add_argument("--device", help="the backend's device option")
@@ -105,6 +108,20 @@ def model_name(text: str) -> str:
         return zoo.resolve(text)
     except zoo.ModelError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def model_names(text: str) -> list[str]:
+    if text.strip().lower() == "others":
+        return [f"others:{make.__name__}" for make in others.ARCHITECTURES]
+    return [model_name(text)]
+
+
+class Joined(argparse.Action):
+    """Stores lists of names as one list."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        names = values if values is self.default else [name for some in values for name in some]
+        setattr(namespace, self.dest, names)
 
 
 def positive_int(text: str) -> int:
