@@ -27,10 +27,56 @@ std::vector<T> filled(i64 count, Make make) {
   return values;
 }
 
+// Half of the time, this has the kernel apply some `Finish`.
+struct FinishedResult {
+  Result plain;
+  const bool finishes = one_in(2);
+  const i64 stride = plain.columns + between(0, 2);
+  Operand target{{1, 1, 1, plain.rows, stride}, Order::row_major};
+  Operand bias{{1, 1, 1, 1, plain.columns}, Order::row_major};
+  Operand addend{{1, 1, 1, plain.rows, plain.columns}, Order::row_major};
+  const Finish finish = {target.data,
+                         stride,
+                         one_in(2) ? bias.data : nullptr,
+                         one_in(2) ? addend.data : nullptr,
+                         plain.columns,
+                         one_in(3),
+                         -1.5f,
+                         one_in(3),
+                         2};
+  static constexpr float kUnwritten = 12345;
+
+  FinishedResult(i64 rows, i64 columns) : plain(1, rows, columns) {
+    for (i64 i = 0; i < target.span; i++) target.data[i] = kUnwritten;
+  }
+
+  Epilogue epilogue() const { return finishes ? finishing(finish) : plain.epilogue(); }
+
+  template <class Reference>
+  void compare(double tolerance, Reference reference) const {
+    if (!finishes) return plain.compare(tolerance, reference);
+    for (i64 row = 0; row < plain.rows; row++)
+      for (i64 column = 0; column < stride; column++) {
+        const float actual = target.data[row * stride + column];
+        if (column >= plain.columns) {
+          REQUIRE(actual == kUnwritten);
+          continue;
+        }
+        double expected = reference(0, row, column);
+        const double rounding = isfinite(expected) ? 0x1p-23 * (fabs(expected) + 2) : 0;
+        if (finish.bias) expected += bias.data[column];
+        if (finish.addend) expected += addend.data[row * plain.columns + column];
+        if (finish.has_low && expected < finish.low) expected = finish.low;
+        if (finish.has_high && expected > finish.high) expected = finish.high;
+        REQUIRE(close_to(actual, expected, tolerance + rounding));
+      }
+  }
+};
+
 template <class Reference>
 void compare_product(const void* left, i64 m, i64 stride, const Weights& weights, double tolerance,
                      Reference reference) {
-  Result result(1, m, weights.columns);
+  FinishedResult result(m, weights.columns);
   packed_matmul(some_context(), left, m, stride, weights, result.epilogue());
   result.compare(tolerance, reference);
 }
@@ -157,15 +203,9 @@ std::vector<float> transform_filters(const Operand& weight, i64 size, i64 channe
   });
 }
 
-void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&axes)[2]) {
-  DESCRIBE("kind %d, %ld to %ld, input %ld x %ld", int(kind), long(channels), long(filters),
-           long(axes[0].input), long(axes[1].input));
-  const bool dense = kind == Kind::direct || kind == Kind::winograd;
-  const i64 depth = dense ? channels : 1, gap = one_in(3) ? between(1, 3) : 0;
-  Operand input({1, batch, axes[0].input, axes[1].input, channels + gap}, Order::row_major);
-  Operand weight({1, axes[0].kernel, axes[1].kernel, depth, filters}, Order::row_major);
-  if (one_in(4)) input.poison(one_in(2) ? NAN : INFINITY);
-  Image image = {input.data, batch, channels, input.strides[1]};
+// `input` is [1, batch, height, width, channels].
+Image image_of(const Operand& input, i64 channels, const Axis (&axes)[2]) {
+  Image image = {input.data, input.sizes[1], channels, input.strides[1]};
   for (int i = 0; i < 2; i++) {
     auto [size, kernel, stride, padding, dilation, trailing] = axes[i];
     i64 room = size + padding + trailing - (kernel - 1) * dilation;
@@ -174,9 +214,59 @@ void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&a
     image.kernel[i] = kernel, image.stride[i] = stride;
     image.padding[i] = padding, image.dilation[i] = dilation;
   }
+  return image;
+}
+
+// Calls `visit(tap, y, x)` for the taps of one output that are not padding.
+template <class Visit>
+void for_each_tap(const Image& image, i64 row, Visit visit) {
+  const auto [height, width] = image.output;
+  for (i64 i = 0; i < image.kernel[0]; i++)
+    for (i64 j = 0; j < image.kernel[1]; j++) {
+      u64 y = row / width % height * image.stride[0] - image.padding[0] + i * image.dilation[0];
+      u64 x = row % width * image.stride[1] - image.padding[1] + j * image.dilation[1];
+      if (y < u64(image.input[0]) && x < u64(image.input[1])) visit(i * image.kernel[1] + j, y, x);
+    }
+}
+
+// `channels` and `filters` are those of one group.
+void check_groups(i64 batch, i64 groups, i64 channels, i64 filters, const Axis (&axes)[2]) {
+  DESCRIBE("%ld groups of %ld to %ld, input %ld x %ld", long(groups), long(channels), long(filters),
+           long(axes[0].input), long(axes[1].input));
+  Operand input({1, batch, axes[0].input, axes[1].input, groups * channels}, some_order());
+  if (one_in(4)) input.poison(one_in(2) ? NAN : INFINITY);
+  const Image image = image_of(input, groups * channels, axes);
+  const i64 depth = axes[0].kernel * axes[1].kernel * channels;
+  const i64 pixels = image.output[0] * image.output[1];
+  Operand weight({1, 1, groups, depth, filters}, Order::row_major);
+  Packed packed(kFloat32, 32, weight.data, groups, depth, filters);
+  FinishedResult result(batch * pixels, groups * filters);
+  packed_direct(some_context(), image, input.strides[4], groups,
+                {kFloat32, depth, filters, packed.data}, result.epilogue());
+  result.compare(3e-7 * depth, [&](i64, i64 row, i64 column) {
+    const i64 group = column / filters;
+    double total = 0;
+    for_each_tap(image, row, [&](i64 tap, i64 y, i64 x) {
+      for (i64 c = 0; c < channels; c++)
+        total += input.at(0, row / pixels, y, x, group * channels + c) *
+                 weight.at(0, 0, group, tap * channels + c, column % filters);
+    });
+    return total;
+  });
+}
+
+void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&axes)[2]) {
+  DESCRIBE("kind %d, %ld to %ld, input %ld x %ld", int(kind), long(channels), long(filters),
+           long(axes[0].input), long(axes[1].input));
+  const bool dense = kind == Kind::direct || kind == Kind::winograd;
+  const i64 depth = dense ? channels : 1, gap = one_in(3) ? between(1, 3) : 0;
+  Operand input({1, batch, axes[0].input, axes[1].input, channels + gap}, Order::row_major);
+  Operand weight({1, axes[0].kernel, axes[1].kernel, depth, filters}, Order::row_major);
+  if (one_in(4)) input.poison(one_in(2) ? NAN : INFINITY);
+  const Image image = image_of(input, channels, axes);
   const i64 height = image.output[0], width = image.output[1];
   const i64 terms = image.kernel[0] * image.kernel[1] * depth, size = one_in(2) ? 2 : 4;
-  Result result(1, batch * height * width, filters);
+  FinishedResult result(batch * height * width, filters);
   Packed packed(kFloat32, 32, weight.data, 1, terms, filters);
   const Weights weights = {kFloat32, terms, filters, packed.data};
   if (kind == Kind::winograd) {
@@ -192,19 +282,16 @@ void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&a
 
   result.compare(3e-7 * terms, [&](i64, i64 row, i64 filter) {
     double total = kind == Kind::max ? -INFINITY : 0;
-    for (i64 i = 0; i < image.kernel[0]; i++)
-      for (i64 j = 0; j < image.kernel[1]; j++) {
-        u64 y = row / width % height * image.stride[0] - image.padding[0] + i * image.dilation[0];
-        u64 x = row % width * image.stride[1] - image.padding[1] + j * image.dilation[1];
-        for (i64 c = 0; c < depth && y < u64(image.input[0]) && x < u64(image.input[1]); c++) {
-          double value = input.at(0, row / width / height, y, x, dense ? c : filter);
-          if (kind == Kind::max) {
-            total = value > total || isnan(value) ? value : total;
-          } else {
-            total += kind == Kind::sum ? value : value * weight.at(0, i, j, c, filter);
-          }
+    for_each_tap(image, row, [&](i64 tap, i64 y, i64 x) {
+      for (i64 c = 0; c < depth; c++) {
+        double value = input.at(0, row / width / height, y, x, dense ? c : filter);
+        if (kind == Kind::max) {
+          total = value > total || isnan(value) ? value : total;
+        } else {
+          total += kind == Kind::sum ? value : value * weight.at(0, 0, tap, c, filter);
         }
       }
+    });
     return total;
   });
 }
@@ -221,6 +308,11 @@ void check_images() {
       check_image(kind, some_size(2), channels, channels, {axis(9), axis(25)});
     }
   }
+  for (int i = 0; i < 150; i++)
+    check_groups(some_size(2), between(1, 3), between(1, 9),
+                 one_in(2) ? 8 * between(1, 7) : some_size(110) + 1, {axis(12), axis(25)});
+  check_groups(1, 2, 40, 48, {{1}, {300, 16, 1, 8}});                // several blocks of depth
+  check_groups(1, 1, 600, 4, {{9, 3, 4, 4, 4}, {400, 3, 9, 1, 8}});  // too much to stage at once
   auto plain = [](i64 limit) { return Axis{between(3, limit), 3, 1, between(0, 2)}; };
   for (int i = 0; i < 40; i++)
     check_image(Kind::winograd, between(1, 2), between(kMinChannels, 50), between(1, 80),

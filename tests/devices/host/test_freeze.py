@@ -72,8 +72,8 @@ class Projections(nn.Module):
 def test_convolutions_are_folded_and_stay_channels_last(tmp_path):
     options = FREEZE | {"dump_dir": tmp_path}
     assert_like_eager(Vision().eval(), torch.randn(2, 3, 32, 28), options=options)
-    # The loops put the image's channels last, join the two branches, and put the result's first.
-    assert launches() == {"packed_product": 3, "channelwise": 3, "loops": 3}
+    # The loops join the two branches, and put the result's channels first.
+    assert launches() == {"direct_product": 2, "packed_product": 1, "channelwise": 3, "loops": 2}
     assert any("packed_winograd(" in path.read_text() for path in tmp_path.rglob("*.cpp"))
 
 
@@ -94,10 +94,34 @@ def test_depthwise_models_go_channels_last_with_weights_in_place():
     torch.testing.assert_close(fast(image), model(image))
 
 
-def test_grouped_convolutions_keep_their_layout():
-    model = nn.Sequential(nn.Conv1d(8, 32, 3), nn.Conv1d(32, 32, 3, groups=4))
+def test_grouped_convolutions_are_packed_and_keep_their_groups_apart():
+    model = nn.Sequential(
+        nn.Conv1d(8, 48, 3, 2, padding=4, dilation=2, groups=2), nn.Conv1d(48, 20, 3, groups=4)
+    )
+    x = torch.randn(2, 8, 70)
+    x[0, 1, 30] = math.nan
+    got = assert_like_eager(model, x, options=FREEZE)
+    assert got[0, :10].isnan().any() and got[0, 10:].isfinite().all()
+    assert launches() == {"direct_product": 2, "loops": 1}
+
+
+def test_groups_too_narrow_for_a_vector_keep_their_layout():
+    model = nn.Sequential(nn.Conv1d(8, 32, 3), nn.Conv1d(32, 32, 3, groups=16))
     assert_like_eager(model, torch.randn(2, 8, 30), options=FREEZE)
     assert launches() == {"convolution": 2}
+
+
+def test_common_epilogues_need_no_generated_loop_and_round_as_one(tmp_path):
+    layer, x, skip = nn.Linear(1, 37), torch.randn(13, 1), torch.randn(13, 40)[:, 2:39]
+    x[3], x[4], skip[5, 1] = math.nan, -math.inf, math.inf
+
+    def finished(x, skip):
+        return functional.relu6(skip + (x @ layer.weight.T + layer.bias))
+
+    got = compiled(finished, freeze=True, dump_dir=tmp_path)(x, skip)
+    torch.testing.assert_close(got, finished(x, skip), rtol=0, atol=0, equal_nan=True)
+    assert launches() == {"packed_product": 1}
+    assert any("finishing(" in path.read_text() for path in tmp_path.rglob("*.cpp"))
 
 
 @pytest.mark.parametrize("rows", [5, 70])
@@ -117,7 +141,7 @@ def test_symbolic_sizes_share_the_packed_weights():
         counts.add(len(frozen._shared))
     assert counts == {2}
     assert npu.report().builds == 2
-    assert set(launches()) == {"packed_product", "loops"}
+    assert set(launches()) == {"direct_product", "packed_product", "loops"}
 
 
 def fused_step(model):
@@ -297,7 +321,7 @@ def test_a_package_packs_its_weights_when_it_first_runs(tmp_path):
     npu.export(model, (image,), tmp_path / "model.npu", options=FREEZE)
     torch.compiler.reset()
     torch.testing.assert_close(npu.load(tmp_path / "model.npu")(image), model(image))
-    assert launches()["packed_product"] == 3
+    assert launches()["direct_product"] == 1
 
 
 def test_a_package_compares_none_of_its_mapped_weights(tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ class Statements:
             return "({} ? {} : {})".format(*args)
         if expr.op == "cast":
             return f"{'is_true' if expr.dtype is DType.bool else f'cast<{expr.dtype}>'}({args[0]})"
-        if expr.op in BOUNDS and _is_plain_number(expr.args[1]):
+        if expr.op in BOUNDS and is_plain_number(expr.args[1]):
             bound = f"bound{len(self.hoisted)}"
             self.hoisted.append(f"const f32 {bound} = hidden({args[1]});")
             return f"{BOUNDS[expr.op]}({args[0]}, {bound})"
@@ -122,6 +122,6 @@ class Statements:
         return f"op_{expr.op}({', '.join([*args, 'fault'] if expr.op in CHECKS else args)})"
 
 
-def _is_plain_number(expr: Expr) -> bool:
+def is_plain_number(expr: Expr) -> bool:
     is_float = expr.op == "const" and expr.dtype is DType.f32 and isinstance(expr.value, float)
     return is_float and expr.value == expr.value

@@ -29,6 +29,11 @@ def _packed_product(values: Values, node: Node) -> None:
     _emit_rows(values, node, 2 * node.attrs["depth"])
 
 
+def _direct_product(values: Values, node: Node) -> None:
+    operands = [values.view(source) for source in node.inputs]
+    emit_tiled(values, node, (1, *node.shape), operands, node.attrs, 2 * node.attrs["depth"])
+
+
 def _channelwise(values: Values, node: Node) -> None:
     _emit_rows(values, node, product(node.attrs["window"].kernel) * len(node.inputs))
 
@@ -45,6 +50,7 @@ OWN_OPS: dict[str, Lowering] = {
     "dense": _dense,
     "pack": _pack,
     "packed_product": _packed_product,
+    "direct_product": _direct_product,
     "channelwise": _channelwise,
     **dict.fromkeys(SEQUENCE_OPS, _sequence),
 }

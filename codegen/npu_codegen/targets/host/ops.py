@@ -14,6 +14,7 @@ from npu_codegen.ir.sizes import Shape, product
 
 # As in native/packed.h.
 DEPTH_UNIT, COLUMN_UNIT, MIN_CHANNELS, MAX_WINOGRAD_CHANNELS = 8, 32, 16, 768
+MAX_WINDOW_FLOATS = 128 << 10
 # The bits of a step of depth, and the elements in it.
 FORMATS = {
     "Float32": (32, 1),
@@ -102,6 +103,15 @@ def packed_product(
     if zero:
         result = result - ops.reduce(ops.cast(weights.values, DType.f32), "sum", [0]) * zero
     return result * weights.factors if weights.factors else result
+
+
+def direct_product(x: Node, filters: Node, window: Window, output: Shape) -> Node:
+    """The windows of [batch, height, width, channels], read where they lie, times float32
+    [groups, depth, filters of a group]."""
+    groups, depth, columns = filters.shape
+    type = TensorType(DType.f32, (product((x.shape[0], *output)), groups * columns))
+    attrs = {"groups": groups, "depth": depth, "window": window, "output": output}
+    return Node("direct_product", (x, pack(filters)), type, attrs)
 
 
 def channelwise(x: Node, kind: str, window: Window, output: Shape, *weight: Node) -> Node:

@@ -43,6 +43,17 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     return [*lines, f"packed_winograd(context, image, weights, {squares}, epilogue);"]
 
 
+def direct_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
+    (x, packed), groups = kernel.operands, kernel.attrs["groups"]
+    sizes = f"{size_code(kernel.attrs['depth'])}, {size_code(kernel.nests[0].shape[2] // groups)}"
+    channels = f"{size_code(x.address.strides[3])}, {groups}"
+    return [
+        f"const Weights weights{{kFloat32, {sizes}, {start_of(packed, pointers)}}};",
+        _image(kernel, pointers),
+        f"packed_direct(context, image, {channels}, weights, epilogue);",
+    ]
+
+
 def channelwise_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     weight = "".join(f"{start_of(view, pointers)}, " for view in kernel.operands[1:])
     name = CHANNELWISE.get(kernel.attrs["kind"], "channelwise_product")

@@ -41,6 +41,15 @@ def _packed_product(
     return TensorType(DType.f32, (product((x.shape[0], *output)), node.shape[1]))
 
 
+@schema("direct_product")
+def _direct_product(
+    node: Node, x: Node, packed: Node, *, groups: int, depth: int, window: Window, output: Shape
+) -> TensorType:
+    require(packed.dtype is DType.u8, "its weights are not packed")
+    require_like(x, DType.f32, (*x.shape[:3], groups * depth // product(window.kernel)))
+    return TensorType(DType.f32, (product((x.shape[0], *output)), node.shape[1]))
+
+
 @schema("channelwise")
 def _channelwise(
     node: Node, x: Node, weight: Node | None = None, *, kind: str, window: Window, output: Shape

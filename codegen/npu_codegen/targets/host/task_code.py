@@ -19,6 +19,8 @@ NATIVE_UNITS = {
     r"\battention\(context": ("attention",),
     r"\b(depthwise|window_max|window_sum)\(context": ("window",),
     r"\bpack\w*\(context": ("packed_product",),
+    r"\bpacked_direct\(context": ("packed_direct",),
+    r"\bfinishing\(": ("finish",),
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
     r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),

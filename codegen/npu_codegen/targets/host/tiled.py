@@ -11,21 +11,30 @@ from npu_codegen.targets.host.expressions import (
     size_list,
     start_of,
 )
+from npu_codegen.targets.host.finish import finish_fields
 from npu_codegen.targets.host.nests import SIMD
-from npu_codegen.targets.host.packed import channelwise_call, packed_product_call
+from npu_codegen.targets.host.packed import (
+    channelwise_call,
+    direct_product_call,
+    packed_product_call,
+)
+
+ROW_CALLS = {
+    "packed_product": packed_product_call,
+    "direct_product": direct_product_call,
+    "channelwise": channelwise_call,
+}
 
 
 def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
     (nest,) = kernel.nests
+    call = {"matmul": _matmul, **ROW_CALLS}.get(kernel.op, _window)(kernel, pointers)
+    if kernel.op in ROW_CALLS and (fields := finish_fields(nest, pointers)):
+        finish = f"const Finish finish{{{', '.join(fields)}}};"
+        return [finish, "const Epilogue epilogue = finishing(finish);", *call]
     tiles = {e: ("data[lane]", True) for e in nest.expressions() if e.op == "tile"}
     statements = Statements(pointers, ["n0", "n1", "n2"], 2, tiles)
     statements.store(nest.target, nest.value)
-    calls = {
-        "matmul": _matmul,
-        "packed_product": packed_product_call,
-        "channelwise": channelwise_call,
-    }
-    call = calls.get(kernel.op, _window)(kernel, pointers)
     return [
         "const Frame frame{context, arguments};",
         "const Epilogue epilogue{[](const void* closure, const Tile& tile) {",

@@ -1,7 +1,7 @@
 // Depthwise convolution and pooling of images whose channels are adjacent: a channel in each lane,
 // and a few neighbouring outputs in registers.
+#include "finish.h"
 #include "packed.h"
-#include "simd.h"
 
 namespace npu {
 namespace {
@@ -37,65 +37,94 @@ struct Patch {
   const Image& image;
   const float *corner, *weight;  // at the first tap of the first row that is not padding
   i64 rows, left, channels;
-  float* tile;  // [kPixels][channels]
+  float* tile;           // [kPixels][channels]
+  const Finish* finish;  // if not null, the outputs go to `row` and `column` of the result instead
+  i64 row, column;
+  const float* upcoming;  // the inputs that the next patch will be the first to read
 };
 
-// With kWidth, the window has that width and kStride, and no dilation, so that an input is loaded
-// once for all the outputs that it reaches.
-template <class Reduction, int kWidth, int kStride>
-void reduce_patch(const Patch& patch) {
+NPU_INLINE void hand_over(const Patch& patch, i64 channel, Vec (&totals)[kPixels][1]) {
+  if (patch.finish) return store_finished(*patch.finish, patch.row, patch.column + channel, totals);
+  const i64 stride = patch.channels;
+  float* to = patch.tile + channel;
+  NPU_UNROLL
+  for (int i = 0; i < kPixels; i++, advance(to, stride)) store(to, totals[i][0]);
+}
+
+template <class Reduction>
+void reduce_any(const Patch& patch) {
   const Image& image = patch.image;
   const i64 stride = image.input_strides[1], row_step = image.dilation[0] * image.input_strides[0];
-  const i64 channels = patch.channels, left = patch.left, tap_stride = image.channels;
+  const i64 channels = patch.channels, left = patch.left;
   const u64 width = image.input[1];
   for (i64 next = 0; next < channels; next += kLanes) {
     const i64 channel = lesser(next, channels - kLanes);  // the last vector may overlap
     const float *row = patch.corner + channel, *weight = patch.weight + channel;
-    auto next_weight = [&]() __attribute__((always_inline)) {
-      if (!Reduction::kWeighted) return Vec{};
-      Vec loaded = load(weight);
-      advance(weight, tap_stride);
-      return loaded;
-    };
-    Vec totals[kPixels];
+    Vec totals[kPixels][1];
     NPU_UNROLL
-    for (int i = 0; i < kPixels; i++) totals[i] = Reduction::identity();
-    for (i64 rows = patch.rows; rows > 0; rows--, row += row_step) {
-      if constexpr (kWidth > 0) {
-        Vec weights[kWidth];
+    for (int i = 0; i < kPixels; i++) totals[i][0] = Reduction::identity();
+    for (i64 rows = patch.rows; rows > 0; rows--, row += row_step)
+      for (i64 tap = 0; tap < image.kernel[1]; tap++, weight += image.channels) {
+        const Vec factor = Reduction::kWeighted ? load(weight) : Vec{};
+        i64 x = tap * image.dilation[1];
         NPU_UNROLL
-        for (int tap = 0; tap < kWidth; tap++) weights[tap] = next_weight();
-        const float* from = row;
-        _Pragma("GCC unroll 32") for (int x = 0; x < (kPixels - 1) * kStride + kWidth;
-                                      x++, advance(from, stride)) {
-          if (__builtin_expect(u64(left + x) >= width, 0)) continue;
-          const Vec value = load(from);
-          NPU_UNROLL
-          for (int i = 0; i < kPixels; i++)
-            if (int tap = x - i * kStride; tap >= 0 && tap < kWidth)
-              totals[i] = Reduction::add(totals[i], value, weights[tap]);
-        }
-      } else {
-        for (i64 tap = 0; tap < image.kernel[1]; tap++) {
-          const Vec factor = next_weight();
-          i64 x = tap * image.dilation[1];
-          NPU_UNROLL
-          for (int i = 0; i < kPixels; i++, x += image.stride[1])
-            if (u64(left + x) < width)
-              totals[i] = Reduction::add(totals[i], load(row + x * stride), factor);
-        }
+        for (int i = 0; i < kPixels; i++, x += image.stride[1])
+          if (u64(left + x) < width)
+            totals[i][0] = Reduction::add(totals[i][0], load(row + x * stride), factor);
       }
-    }
-    float* to = patch.tile + channel;
-    NPU_UNROLL
-    for (int i = 0; i < kPixels; i++, advance(to, channels)) store(to, totals[i]);
+    hand_over(patch, channel, totals);
   }
 }
+
+// For a window of kWidth and kStride without dilation. An input is loaded once for all the outputs
+// that it reaches. Only half a window at each end of the patch may be padding.
+template <class Reduction, int kWidth, int kStride>
+void reduce_known(const Patch& patch) {
+  constexpr int kSpan = (kPixels - 1) * kStride + kWidth, kEdge = kWidth / 2;
+  constexpr i64 kFetched = kPixels * kStride * kLanes;
+  const Image& image = patch.image;
+  const i64 stride = image.input_strides[1], row_step = image.dilation[0] * image.input_strides[0];
+  const i64 channels = patch.channels, tap_stride = image.channels;
+  const i64 begin = -patch.left, end = image.input[1] - patch.left;
+  for (i64 next = 0; next < channels; next += kLanes) {
+    const i64 channel = lesser(next, channels - kLanes);
+    const float *row = patch.corner + channel, *weight = patch.weight + channel;
+    Vec totals[kPixels][1];
+    NPU_UNROLL
+    for (int i = 0; i < kPixels; i++) totals[i][0] = Reduction::identity();
+    // The processor would not foresee so many short runs.
+    const float* upcoming = patch.upcoming + next * kPixels * kStride;
+    for (i64 rows = patch.rows; rows > 0; rows--, row += row_step) {
+      if (rows <= kStride) {
+        NPU_UNROLL
+        for (i64 at = 0; at < kFetched; at += kLineFloats) __builtin_prefetch(upcoming + at, 0, 2);
+        upcoming -= row_step;
+      }
+      Vec weights[kWidth] = {};
+      NPU_UNROLL
+      for (int tap = 0; tap < kWidth * Reduction::kWeighted; tap++, advance(weight, tap_stride))
+        weights[tap] = load(weight);
+      const float* from = row;
+      _Pragma("GCC unroll 32") for (int x = 0; x < kSpan; x++, advance(from, stride)) {
+        if (__builtin_expect((x < kEdge && x < begin) || (x >= kSpan - kEdge && x >= end), 0))
+          continue;
+        const Vec value = load(from);
+        NPU_UNROLL
+        for (int i = 0; i < kPixels; i++)
+          if (int tap = x - i * kStride; tap >= 0 && tap < kWidth)
+            totals[i][0] = Reduction::add(totals[i][0], value, weights[tap]);
+      }
+    }
+    hand_over(patch, channel, totals);
+  }
+}
+
+using Reduce = void (*)(const Patch&);
 
 struct Job {
   const Image& image;
   const float* weight;
-  void (*reduce)(const Patch&);
+  Reduce any, known;  // `known` may be null
   Epilogue epilogue;
   char* scratch;
   i64 channel_blocks;
@@ -113,8 +142,9 @@ void compute_row(const void* closure, i64 item, i64 thread) {
   const i64 top = line % image.output[0] * image.stride[0] - image.padding[0];
   const i64 skipped = ceil_div(greater<i64>(-top, 0), image.dilation[0]);
   const i64 reached = ceil_div(greater<i64>(image.input[0] - top, 0), image.dilation[0]);
+  const auto [row_stride, stride] = image.input_strides;
   const float* row = image.data + line / image.output[0] * image.batch_stride + first +
-                     (top + skipped * image.dilation[0]) * image.input_strides[0];
+                     (top + skipped * image.dilation[0]) * row_stride;
   Patch patch = {image,
                  nullptr,
                  job.weight + skipped * image.kernel[1] * image.channels + first,
@@ -122,48 +152,61 @@ void compute_row(const void* closure, i64 item, i64 thread) {
                  0,
                  end - first,
                  reinterpret_cast<float*>(job.scratch + thread * kScratchBytes)};
-  for (i64 x = 0; x < image.output[1]; x += kPixels) {
-    patch.left = x * image.stride[1] - image.padding[1];
-    patch.corner = row + patch.left * image.input_strides[1];
-    job.reduce(patch);
-    job.epilogue.store(job.epilogue.closure,
-                       {patch.tile, patch.channels, 0, line * image.output[1] + x,
-                        lesser<i64>(kPixels, image.output[1] - x), first, patch.channels});
+  const i64 width = image.output[1], edge = image.kernel[1] / 2;
+  const i64 span = (kPixels - 1) * image.stride[1] + image.kernel[1];
+  patch.finish = width >= kPixels ? job.epilogue.finish : nullptr, patch.column = first;
+  patch.upcoming = row + (patch.rows - 1) * image.dilation[0] * row_stride +
+                   first * (kPixels * image.stride[1] - 1);
+  for (i64 next = 0; next < width; next += kPixels) {
+    const i64 x = lesser(next, greater<i64>(width - kPixels, 0));  // the last patch may overlap
+    patch.left = x * image.stride[1] - image.padding[1], patch.row = line * width + x;
+    patch.corner = row + patch.left * stride;
+    patch.upcoming += kPixels * image.stride[1] * stride;
+    if (next + kPixels >= width) patch.upcoming += (image.stride[0] - 1) * row_stride;
+    const bool fits = patch.left >= -edge && patch.left + span <= image.input[1] + edge;
+    (job.known && fits ? job.known : job.any)(patch);
+    if (!patch.finish)
+      job.epilogue.store(
+          job.epilogue.closure,
+          {patch.tile + (next - x) * patch.channels, patch.channels, 0, line * width + next,
+           lesser<i64>(kPixels, width - next), first, patch.channels});
   }
 }
 
-void slide(Context& context, const Image& image, const float* weight, void (*reduce)(const Patch&),
+void slide(Context& context, const Image& image, const float* weight, Reduce any, Reduce known,
            Epilogue epilogue) {
-  const Job job = {image,    weight,          reduce,
-                   epilogue, context.scratch, ceil_div(image.channels, kMaxChannels)};
+  const Job job = {
+      image, weight, any, known, epilogue, context.scratch, ceil_div(image.channels, kMaxChannels)};
   const i64 lines = image.batch * image.output[0], taps = image.kernel[0] * image.kernel[1];
   parallel(context, lines * job.channel_blocks,
            lines * image.output[1] * image.channels * (taps + 8) / (2 * kLanes), compute_row, &job);
 }
 
-bool is_window(const Image& image, i64 width, i64 stride) {
-  return image.kernel[1] == width && image.stride[1] == stride && image.dilation[1] == 1;
+template <class Reduction, int kWidth, int kStride>
+Reduce if_known(const Image& image, Reduce otherwise = nullptr) {
+  const bool is_it =
+      image.kernel[1] == kWidth && image.stride[1] == kStride && image.dilation[1] == 1;
+  return is_it ? reduce_known<Reduction, kWidth, kStride> : otherwise;
 }
 
 }  // namespace
 
 void channelwise_product(Context& context, const Image& image, const float* weight,
                          Epilogue epilogue) {
-  auto* reduce = is_window(image, 3, 1)   ? reduce_patch<WeightedSum, 3, 1>
-                 : is_window(image, 3, 2) ? reduce_patch<WeightedSum, 3, 2>
-                 : is_window(image, 5, 1) ? reduce_patch<WeightedSum, 5, 1>
-                 : is_window(image, 5, 2) ? reduce_patch<WeightedSum, 5, 2>
-                 : is_window(image, 7, 1) ? reduce_patch<WeightedSum, 7, 1>
-                                          : reduce_patch<WeightedSum, 0, 0>;
-  slide(context, image, weight, reduce, epilogue);
+  Reduce known = if_known<WeightedSum, 3, 1>(image);
+  known = if_known<WeightedSum, 3, 2>(image, known);
+  known = if_known<WeightedSum, 5, 1>(image, known);
+  known = if_known<WeightedSum, 5, 2>(image, known);
+  known = if_known<WeightedSum, 7, 1>(image, known);
+  slide(context, image, weight, reduce_any<WeightedSum>, known, epilogue);
 }
 
 void channelwise_max(Context& context, const Image& image, Epilogue epilogue) {
-  slide(context, image, nullptr, reduce_patch<Maximum, 0, 0>, epilogue);
+  slide(context, image, nullptr, reduce_any<Maximum>, if_known<Maximum, 3, 2>(image), epilogue);
 }
 
 void channelwise_sum(Context& context, const Image& image, Epilogue epilogue) {
-  slide(context, image, nullptr, reduce_patch<Sum, 0, 0>, epilogue);
+  slide(context, image, nullptr, reduce_any<Sum>, nullptr, epilogue);
 }
 
 }  // namespace npu

@@ -58,8 +58,15 @@ struct Image {
 void packed_convolution(Context& context, const Image& image, const Weights& weights,
                         Epilogue epilogue);
 
-// The same for a 3x3 window with steps of 1, in squares of `size` (2 or 4) outputs a side.
-// `transformed` has a packed [channels, filters] matrix for each point, in row-major order.
+// The same for float32, reading windows where they lie. `weights` is the first of `groups` packed
+// matrices, each for its share of the channels. One window, with its gaps, spans at most
+// kMaxWindowFloats of a group's input.
+constexpr i64 kMaxWindowFloats = 128 << 10;
+void packed_direct(Context& context, const Image& image, i64 channel_stride, i64 groups,
+                   const Weights& weights, Epilogue epilogue);
+
+// `packed_convolution` for a 3x3 window with steps of 1, in squares of `size` (2 or 4) outputs a
+// side. `transformed` has a packed [channels, filters] matrix for each point, in row-major order.
 constexpr i64 kMaxWinogradChannels = 768;  // and at least kMinChannels
 void packed_winograd(Context& context, const Image& image, const Weights& weights, i64 size,
                      const float* transformed, Epilogue epilogue);

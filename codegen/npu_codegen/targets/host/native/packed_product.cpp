@@ -141,7 +141,11 @@ void compute_block(const void* closure, i64 item, i64 thread) {
                            ? ceil_div(rows.count, job.strip)
                            : count_strips(rows.count, tall_rows(rows.count, product.left_stride));
     product.upcoming_bytes = panel_bytes(job.block_depth, format.step_bits) / strips;
+    product.finish = job.epilogue.finish, product.column = panels.first * kPanel;
+    if (last && product.finish && unit.finishes)
+      product.finished = lesser(panels.count, weights.columns / kPanel - panels.first);
     const auto visit = [&](i64 row, i64 count) {
+      product.row = rows.first + row;
       product.left = left + row * product.left_stride;
       product.upcoming_left = row + count < rows.count ? product.left + count * product.left_stride
                               : last                   ? left - first
@@ -150,7 +154,9 @@ void compute_block(const void* closure, i64 item, i64 thread) {
       product.sums = scratch.sums + (first == 0 && last ? 0 : row * stride);
       unit.multiply(product, count);
       product.upcoming.data += product.upcoming_bytes;
-      if (last) hand_over(job, product.sums, stride, {rows.first + row, count}, panels);
+      if (const i64 done = product.finished; last && done < panels.count)
+        hand_over(job, product.sums + done * kPanel, stride, {product.row, count},
+                  {panels.first + done, panels.count - done});
     };
     for_each_strip(rows.count, product.left_stride, visit, unit.tile_rows());
   }

@@ -32,7 +32,8 @@ struct Format {
 
 // The table's row for float32, which is built once for all formats.
 void multiply_float_strip(const Product& product, i64 rows);
-constexpr Unit kFloatUnits[] = {{multiply_float_strip}};
+constexpr Unit kFloatUnits[] = {
+    {multiply_float_strip, kVectorBlocking, false, nullptr, nullptr, /*finishes=*/true}};
 
 NPU_INLINE i64 panel_bytes(i64 depth, i64 step_bits) {
   return round_up(depth, kDepthUnit) * kPanel * step_bits / 8;

@@ -82,4 +82,11 @@ NPU_INLINE To bit_cast(From value) {
 
 NPU_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
+// Takes the index that changes fastest off an item's number.
+NPU_INLINE i64 take_index(i64& item, i64 count) {
+  i64 index = item % count;
+  item /= count;
+  return index;
+}
+
 }  // namespace npu

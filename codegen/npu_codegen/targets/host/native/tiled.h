@@ -15,12 +15,28 @@ struct Tile {
   i64 batch, row, rows, column, columns;
 };
 
+// The commonest epilogues, as data, so that a kernel can apply them to sums that are in registers.
+// Each part that is there is applied, in this order. The target is none of the operands.
+struct Finish {
+  float* target;
+  i64 stride;
+  const float* bias;    // for each column, or null
+  const float* addend;  // a matrix, or null
+  i64 addend_stride;
+  bool has_low;
+  float low;
+  bool has_high;
+  float high;
+};
+
 // Generated: applies the fused bias, norm, activation and residual, and stores the tile. Tiles
 // cover the result exactly once, and may be handed over by several threads at a time.
 struct Epilogue {
   void (*store)(const void* closure, const Tile& tile);
   const void* closure;
+  const Finish* finish;  // if not null, a kernel may apply this in place of calling `store`
 };
+Epilogue finishing(const Finish& finish);
 
 enum class Element : i32 { f32, f16, bf16 };
 

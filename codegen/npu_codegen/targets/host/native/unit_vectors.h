@@ -60,6 +60,13 @@ __attribute__((noinline)) void multiply_rows(const Product& product) {
     const i64 sums_stride = product.sums_stride;
     const bool accumulate = product.accumulate;
     float* to = product.sums + panel * kPanel;
+    if constexpr (__is_same(Arithmetic, FloatArithmetic)) {
+      if (panel < product.finished) {
+        if (accumulate) add_rows(to, sums_stride, sums);
+        store_finished(*product.finish, product.row, product.column + panel * kPanel, sums);
+        continue;
+      }
+    }
     NPU_UNROLL
     for (int i = 0; i < kRows; i++, advance(to, sums_stride)) {
       NPU_UNROLL

@@ -5,7 +5,7 @@
 // rows of words, and the right one is [panel][depth][kPanel] words. Sums leave as float32.
 #pragma once
 
-#include "simd.h"
+#include "finish.h"
 
 namespace npu {
 
@@ -28,6 +28,9 @@ struct Product {
   Panels upcoming;
   i64 upcoming_bytes;
   const float* upcoming_left;
+  // A unit that `finishes` sends the first `finished` panels to `row` and `column` of the result.
+  const Finish* finish;
+  i64 finished, row, column;
 };
 
 // How a unit likes its work cut up.
@@ -46,6 +49,7 @@ struct Unit {
   bool widens = false;
   bool (*is_granted)() = nullptr;  // by the system, if that has to be asked
   void (*release)() = nullptr;     // for a thread to call after a run of products
+  bool finishes = false;
 
   // Or 0, for a unit whose sums are in vectors.
   i64 tile_rows() const { return blocking.rows > kTallStrip ? blocking.rows : 0; }

@@ -54,11 +54,23 @@ NPU_INLINE float bounded_expm1(float x) {
 // 2^r for |r| <= 1/2.
 constexpr float kExp2[] = {1.0f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269406f};
 
-// 2^x for |x| < 126.
-NPU_INLINE float bounded_exp2(float x) {
-  float rounded = x + kRounder, r = x - (rounded - kRounder);
-  return power_of_two(rounded) *
-         polynomial(r, kExp2[0], kExp2[1], kExp2[2], kExp2[3], kExp2[4], kExp2[5]);
+// For low < 0 < high. Compilers make this two cheap instructions, but they would compare and blend
+// floats. A NaN becomes one of the bounds.
+NPU_INLINE float bounded(float x, float low, float high) {
+  return from_bits(lesser<u32>(lesser(bits_of(x), bits_of(high)), bits_of(low)));
+}
+
+// 1 + 2^(n + r), where `rounded` is n + kRounder. It is 1 at n = -127, and infinity at 128.
+NPU_INLINE float one_plus_exp2(float rounded, float r) {
+  float power = polynomial(r, kExp2[0], kExp2[1], kExp2[2], kExp2[3], kExp2[4], kExp2[5]);
+  return fma(power_of_two(rounded), power, 1);
+}
+
+// x / (1 + 2^exponent)
+NPU_INLINE float gated(float x, float exponent) {
+  exponent = bounded(exponent, -127, 128);
+  float rounded = exponent + kRounder;
+  return x / one_plus_exp2(rounded, exponent - (rounded - kRounder));
 }
 
 }  // namespace math
@@ -74,11 +86,11 @@ NPU_INLINE float exp_f32(float x) {
   return x > 89.0f ? __builtin_inff() : result;
 }
 
-// At these bounds the power of two is 0 and infinity, which give 1 and 0.
 NPU_INLINE float sigmoid_f32(float x) {
   using namespace math;
-  Exponential e = split_exp(x > 88.0f ? -88.0f : x < -89.0f ? 89.0f : -x);
-  return 1 / fma(power_of_two(e.rounded), 1 + e.fraction, 1);
+  float near = bounded(x, -88.7f, 88), rounded = fma(near, -1.44269504f, kRounder);
+  float r = fma(near, -1.925963e-8f, fma(near, -1.44269504f, kRounder - rounded));
+  return from_bits(bits_of(1) | -(x != x)) / one_plus_exp2(rounded, r);
 }
 
 NPU_INLINE float tanh_f32(float x) {
@@ -110,24 +122,17 @@ NPU_INLINE float log_f32(float x) {
   return x < 0 ? __builtin_nanf("") : result;
 }
 
-// x times the normal distribution function, whose tail has a nearly quadratic logarithm.
+// x times the normal distribution function, whose log-odds are close to an odd polynomial.
 NPU_INLINE float gelu_f32(float x) {
   using namespace math;
-  float a = __builtin_fabsf(x);
-  float tail = bounded_exp2(polynomial(a, -1.0f, -1.1511091f, -0.45917135f, -0.052607507f,
-                                       0.007212426f, -0.00023322339f, -0.00015903625f,
-                                       3.8866743e-05f, -4.047402e-06f, 1.6747609e-07f));
-  tail = a < 6 ? tail : 0.0f;
-  return x * (x < 0 ? tail : 1 - tail);
+  return gated(x, x * polynomial(x * x, -2.3022094f, -0.10483512f, 9.404922e-05f, 0.00015957994f,
+                                 -1.1439834e-05f, 3.816313e-07f, -5.0672373e-09f));
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
 NPU_INLINE float gelu_tanh_f32(float x) {
   using namespace math;
-  float exponent = x * fma(x * x, -0.10294324f, -2.3022082f);  // -2u / ln 2
-  float e = bounded_exp2(exponent);
-  e = x > 9 ? 0.0f : e;
-  return x / (x < -9 ? __builtin_inff() : 1 + e);
+  return gated(x, x * fma(x * x, -0.10294324f, -2.3022082f));  // -2u / ln 2
 }
 
 }  // namespace npu

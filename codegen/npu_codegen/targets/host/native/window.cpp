@@ -173,12 +173,6 @@ float reduce_window(const Job& job, const float* channel, const float* weight,
   return total;
 }
 
-NPU_INLINE i64 take_index(i64& item, i64 count) {
-  i64 index = item % count;
-  item /= count;
-  return index;
-}
-
 void compute_item(const void* closure, i64 item, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
   const Window& window = job.window;

@@ -10,11 +10,22 @@ from npu_codegen.analysis.constants import fixed_nodes
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.graph import Graph, Node, rebuild
-from npu_codegen.ir.sizes import Shape, inverse, is_static, product
-from npu_codegen.targets.host.ops import MIN_CHANNELS, channelwise, dense, packed_product
+from npu_codegen.ir.sizes import Shape, inverse, is_static, nominal, product
+from npu_codegen.targets.host.ops import (
+    MAX_WINDOW_FLOATS,
+    MIN_CHANNELS,
+    channelwise,
+    dense,
+    direct_product,
+    packed_product,
+)
 from npu_codegen.targets.host.weights.integers import quantized_operands
 from npu_codegen.targets.host.weights.storage import float_weights
 from npu_codegen.targets.host.weights.winograd import transformed_filters
+
+# With fewer filters in a group, most lanes of a vector would be idle.
+MIN_GROUP_FILTERS = 4
+FEW_FILTERS, MIN_DIRECT_PIXELS = 48, 96
 
 
 def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool) -> Graph:
@@ -67,8 +78,31 @@ def _is_depthwise(node: Node) -> bool:
 
 
 def _has_kernel(node: Node) -> bool:
-    is_plain = node.attrs["groups"] == 1 and node.rank <= 4
-    return is_plain or (_is_depthwise(node) and _has_lanes(node))
+    if (groups := node.attrs["groups"]) == 1:
+        return node.rank <= 4
+    if _is_depthwise(node):
+        return _has_lanes(node)
+    return _can_read_in_place(node) and node.shape[1] // groups >= MIN_GROUP_FILTERS
+
+
+def _can_read_in_place(node: Node) -> bool:
+    filters, window = node.inputs[1], node.attrs["window"]
+    spans = [(k - 1) * step + 1 for k, step in zip(window.kernel, window.dilation, strict=True)]
+    if node.rank > 4 or not is_static((*filters.shape, *spans)):
+        return False
+    return product((filters.shape[1], *spans)) <= MAX_WINDOW_FLOATS
+
+
+def _is_faster_in_place(node: Node, is_pointwise: bool) -> bool:
+    """Than the matmul's kernel, which copies windows, and takes filters in whole panels."""
+    filters, channels = node.inputs[1].shape[:2]
+    if not _can_read_in_place(node) or nominal(node.numel) < MIN_DIRECT_PIXELS * filters:
+        return False
+    if node.inputs[0].op == "cast" and channels >= MIN_CHANNELS:  # halves may have a matrix unit
+        return False
+    if is_pointwise:
+        return filters <= FEW_FILTERS and 0 < filters % 16 <= 8
+    return filters <= FEW_FILTERS or channels < MIN_CHANNELS
 
 
 def _order(rank: int) -> list[int]:
@@ -103,15 +137,25 @@ def _convolution(node: Node, is_fixed: bool, halve: bool, vnni: bool) -> Node:
     if _is_depthwise(node):
         x, window, output = _planar(node)
         return channelwise(x, "product", window, output, dense(_as_matrix(filters)))
+    if (groups := node.attrs["groups"]) != 1:
+        x, window, output = _planar(node)
+        matrices = ops.reshape(
+            _as_matrix(filters), (product(filters.shape[1:]), groups, node.shape[1] // groups)
+        )
+        return direct_product(x, ops.permute(matrices, (1, 0, 2)), window, output)
     quantized = quantized_operands(source, filters, _as_matrix, vnni) if is_fixed else None
     source, weights = quantized or (source, float_weights(_as_matrix(filters), halve and is_fixed))
     x, window, output = _planar(node, source)
     plain = window.kernel == window.stride == (1, 1) and window.padding == (0, 0)
-    if plain and output == x.shape[1:3]:
-        rows = ops.reshape(x, (product(x.shape[:3]), x.shape[3]))
-        return (
-            packed_product(rows, weights) if is_fixed else composites.matmul(rows, weights.values)
+    is_pointwise = plain and output == x.shape[1:3]
+    is_float = weights.format == "Float32"
+    if is_fixed and is_float and (points := transformed_filters(x, weights.values, window, output)):
+        return packed_product(x, weights, window, output, points)
+    if is_float and _is_faster_in_place(node, is_pointwise):
+        return direct_product(
+            x, ops.reshape(weights.values, (1, *weights.values.shape)), window, output
         )
-    transforms = is_fixed and weights.format == "Float32"
-    transformed = transformed_filters(x, weights.values, window, output) if transforms else None
-    return packed_product(x, weights, window, output, transformed)
+    if not is_pointwise:
+        return packed_product(x, weights, window, output)
+    rows = ops.reshape(x, (product(x.shape[:3]), x.shape[3]))
+    return packed_product(rows, weights) if is_fixed else composites.matmul(rows, weights.values)
