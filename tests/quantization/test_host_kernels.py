@@ -1,5 +1,6 @@
 """Which kernels quantized layers take on `host`."""
 
+import copy
 import re
 
 import pytest
@@ -71,6 +72,26 @@ def test_what_is_built_for_vnni_multiplies_whole_bytes_on_any_cpu(rows, monkeypa
     x = torch.randn(rows, 4, 5, 5).sign()
     model = npu.quantize(model, [(x,)], scheme="w8a8")
     assert formats_used(model, x, tmp_path) == {"FullUint8Input"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "rows"),
+    [("w4", torch.bfloat16, 20), ("w8", torch.float16, 20), ("w4", torch.float32, 1)],
+)
+@torch.no_grad()
+def test_rounded_activations_keep_outliers_and_what_is_beside_them(scheme, dtype, rows, tmp_path):
+    layer = nn.Linear(128, 128, bias=False)
+    layer.weight[1:, 5] = 0
+    exact = npu.quantize(nn.Sequential(layer), scheme=scheme)
+    fast = compiled(copy.deepcopy(exact).to(dtype), dump_dir=tmp_path)
+    for outlier in (1, 300, 6e4, torch.inf, torch.nan):
+        x = torch.randn(rows, 128).to(dtype)
+        x[0, 5] = outlier
+        want = exact(x.float()).to(dtype)
+        torch.testing.assert_close(fast(x), want, equal_nan=True, atol=1e-3, rtol=1e-2)
+    assert set(placed()) == {"aicore"}
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
+    assert ("packed_matmul_of_halves(" in code) == (dtype is not torch.float32)
 
 
 def test_without_freezing_the_integers_are_read_in_place(tmp_path):

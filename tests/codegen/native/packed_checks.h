@@ -129,6 +129,38 @@ void check_integer_weights(i64 m, i64 n, i64 groups, i64 group) {
   });
 }
 
+// Rows of bfloat16 of any size, some with outliers whose weights are zero.
+void check_rounded_rows(i64 m, i64 n, i64 groups, i64 group) {
+  const bool nibbles = one_in(2), extreme = one_in(8);
+  const i64 k = groups * group, limit = nibbles ? 8 : 128, outlier = between(0, k - 1);
+  DESCRIBE("halves by integers below %ld, m %ld, n %ld, %ld groups of %ld", long(limit), long(m),
+           long(n), long(groups), long(group));
+  auto sizes = filled<float>(m, [](i64) { return ldexpf(1, one_in(4) ? between(-110, 80) : 0); });
+  auto a = filled<float>(m * k, [&](i64 i) {
+    if (extreme) return -sizes[i / k] * 255 / 256;
+    if (i % k == outlier) return one_in(40) ? NAN : ldexpf(sizes[i / k], between(0, 30));
+    return widen(to_bf16(sizes[i / k] * some_value() * some_value()));
+  });
+  auto values = filled<i8>(k * n, [&](i64 i) {
+    return extreme ? -limit : i / n == outlier ? 0 : between(-limit, limit - 1);
+  });
+  auto scales = filled<float>(groups * n, [&](i64) { return between(-8, 8) / 8.0 / limit; });
+  const Format& format = nibbles ? kInt4 : kInt8;
+  Packed packed(format, nibbles ? 4 : 8, values.data(), 1, k, n);
+  Packed packed_scales(kFloat32, 32, scales.data(), 1, groups, n);
+  Result result(1, m, n);
+  packed_matmul_of_halves(some_context(), a.data(), m, k,
+                          {format, k, n, packed.data, group, packed_scales.floats()},
+                          result.epilogue());
+  for (i64 i = 0; i < m * n; i++) result.values[i] /= sizes[i / n];
+  result.compare(3e-3 + 2e-6 * k, [&](i64, i64 row, i64 column) {
+    double sum = 0;
+    for (i64 i = 0; i < k; i++)
+      sum += double(a[row * k + i]) * values[i * n + column] * scales[i / group * n + column];
+    return sum / sizes[row];
+  });
+}
+
 void check_int16_input(i64 m, i64 n, i64 words) {
   DESCRIBE("int16 input, m %ld, n %ld, %ld words", long(m), long(n), long(words));
   const i64 k = 2 * words;
@@ -172,6 +204,7 @@ void check_packed() {
     check_float_weights(rows(), between(1, 150), between(1, 200));
     check_integer_weights(rows(), between(1, 100), between(1, 5),
                           one_in(3) ? between(1, 40) : 8 * between(1, 5));
+    check_rounded_rows(rows(), between(1, 150), between(1, 3), 32 * between(1, 3));
     check_int16_input(rows(), between(1, 100), between(1, 80));
     check_uint8_input(rows(), between(1, 100), between(1, 40));
   }
@@ -181,6 +214,7 @@ void check_packed() {
     check_integer_weights(m, n, k / 8, 8);
     check_int16_input(m, n, lesser<i64>(k, 2000));
   }
+  check_rounded_rows(620, 70, 5, 32), check_rounded_rows(60, 20, 1, 16 << 10);
   // A single row adds up so deep a product in several runs.
   check_int16_input(1, 150, 4200);
   check_uint8_input(2, 150, 4200);

@@ -31,10 +31,8 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     weights = f"const Weights weights{{{', '.join(fields)}}};"
     if not attrs["window"]:
         sizes = f"{size_code(rows)}, {size_code(_words(x.address.strides[0], per_word))}"
-        return [
-            weights,
-            f"packed_matmul(context, {start_of(x, pointers)}, {sizes}, weights, epilogue);",
-        ]
+        name = "packed_matmul_of_halves" if attrs["from_halves"] else "packed_matmul"
+        return [weights, f"{name}(context, {start_of(x, pointers)}, {sizes}, weights, epilogue);"]
     filler = f"*({start_of(rest[-1], pointers)})" if attrs["filled"] else "0"
     lines = [weights, _image(kernel, pointers, per_word, filler)]
     if not attrs["points"]:

@@ -21,6 +21,7 @@ NATIVE_UNITS = {
     r"\bpack\w*\(context": ("packed_product",),
     r"\bpacked_direct\(context": ("packed_direct",),
     r"\bfinishing\(": ("finish",),
+    r"\bpacked_matmul_of_halves\(context": ("packed_blocks",),
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
     r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),

@@ -45,6 +45,11 @@ struct Weights {
 void packed_matmul(Context& context, const void* left, i64 rows, i64 row_stride,
                    const Weights& weights, Epilogue epilogue);
 
+// The same for `kInt8` or `kInt4`, and floats that came from halves. Where it is faster, they are
+// multiplied as 16-bit integers.
+void packed_matmul_of_halves(Context& context, const float* left, i64 rows, i64 row_stride,
+                             const Weights& weights, Epilogue epilogue);
+
 // A window sliding over [batch, height, width, channels]. `padding` is the leading padding.
 struct Image {
   const float* data;

@@ -1,5 +1,6 @@
 // Weights of fewer than 32 bits, which stay that small in memory and are widened as they are used.
-#include "panels.h"
+#include "integer_weights.h"
+#include "unit_table.h"
 
 namespace npu {
 namespace {
@@ -9,27 +10,6 @@ void expand_halves(const Weights& weights, i64 panel, i64 first, i64 depth, floa
   auto* from = reinterpret_cast<const Half*>(panels_of(weights, panel, first).data);
   for (i64 i = 0; i < depth * kPanel; i += kLanes) store(to + i, load_widened(from + i));
 }
-
-// The scales and zeros of the panels from one on, by their vectors.
-struct Groups {
-  const float *scales, *zeros;
-  i64 stride;
-
-  Groups(const Weights& weights, i64 panel, i64 step = 1) {
-    stride = panel_bytes(ceil_div(weights.depth, weights.group), 32) / sizeof(float);
-    scales = weights.scales + panel * stride;
-    zeros = weights.zeros ? weights.zeros + panel * stride : nullptr;
-    stride *= step;
-  }
-
-  NPU_INLINE i64 offset(i64 group, int vector) const {
-    return vector / kPanelVectors * stride + group * kPanel + vector % kPanelVectors * kLanes;
-  }
-  NPU_INLINE Vec scale(i64 group, int vector) const { return load(scales + offset(group, vector)); }
-  NPU_INLINE Vec zero(i64 group, int vector) const {
-    return zeros ? load(zeros + offset(group, vector)) : Vec{};
-  }
-};
 
 // `stored(k, vector)` gives the integers at depth k, as floats.
 template <class Stored>
@@ -49,24 +29,10 @@ NPU_INLINE void expand_groups(const Weights& weights, i64 panel, i64 first, i64 
   }
 }
 
-NPU_INLINE Vec to_floats(IntVec integers) { return __builtin_convertvector(integers, Vec); }
-
-NPU_INLINE Vec load_bytes(const i8* from) {
-  typedef i8 Bytes __attribute__((vector_size(NPU_LANES), aligned(1)));
-  const Bytes& bytes = *reinterpret_cast<const Bytes*>(from);
-#if NPU_FULL_X86_VECTORS
-  IntVec widened;  // GCC would widen in several steps
-  asm("vpmovsxbd %1, %0" : "=v"(widened) : "m"(bytes));
-  return to_floats(widened);
-#else
-  return to_floats(__builtin_convertvector(bytes, IntVec));
-#endif
-}
-
 void expand_bytes(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
   auto* from = reinterpret_cast<const i8*>(panels_of(weights, panel, 0).data);
   expand_groups(weights, panel, first, depth, to,
-                [&](i64 k, int j) { return load_bytes(from + k * kPanel + j * kLanes); });
+                [&](i64 k, int j) { return to_float(load_bytes(from + k * kPanel + j * kLanes)); });
 }
 
 struct ByteRow {
@@ -77,8 +43,8 @@ struct ByteRow {
     for (i64 first = 0, group = 0; first < weights.depth; first += weights.group, group++) {
       const i64 end = lesser(weights.depth, first + weights.group);
       Vec sums[kCount * kPanelVectors] = {};
-      auto plain = [](const i8* at, int) { return load_bytes(at); };
-      auto centred = [&](const i8* at, int v) { return load_bytes(at) - groups.zero(group, v); };
+      auto plain = [](const i8* at, int) { return to_float(load_bytes(at)); };
+      auto centred = [&](const i8* at, int v) { return plain(at, v) - groups.zero(group, v); };
       if (groups.zeros) {
         add_row_product<i8>(panels, row, first, end, centred, sums);
       } else {
@@ -92,11 +58,6 @@ struct ByteRow {
   }
 };
 
-// A word holds eight steps of depth of one column, lowest first, each with 8 added. Groups and the
-// depth are multiples of eight.
-constexpr int kNibbles = 8, kNibbleBias = 8;
-typedef u32 Words __attribute__((vector_size(4 * NPU_LANES)));
-
 void pack_nibbles(const Unpacked& from, i64 matrix, i64 panel, char* to) {
   const i8* source = static_cast<const i8*>(from.data) + matrix * from.strides[0];
   u32* target = reinterpret_cast<u32*>(to);
@@ -105,7 +66,7 @@ void pack_nibbles(const Unpacked& from, i64 matrix, i64 panel, char* to) {
       u32 word = 0;
       for (int i = 0; i < kNibbles && column < from.sizes[2]; i++)
         word |= u32(source[(k + i) * from.strides[1] + column * from.strides[2]] + kNibbleBias)
-                << 4 * i;
+                << nibble_shift(i);
       *target++ = word;
     }
 }
@@ -114,72 +75,148 @@ void expand_nibbles(const Weights& weights, i64 panel, i64 first, i64 depth, flo
   auto* from = reinterpret_cast<const float*>(panels_of(weights, panel, 0).data);
   expand_groups(weights, panel, first, depth, to, [&](u64 k, int j) {
     Words words = Words(load(from + k / kNibbles * kPanel + j * kLanes));
-    return to_floats(IntVec(words >> int(k % kNibbles * 4) & 15) - kNibbleBias);
+    return to_float(IntVec(words >> nibble_shift(k % kNibbles) & 15) - kNibbleBias);
   });
 }
 
-// Masking a nibble leaves it multiplied by a power of 16, which the row makes up for. It is scaled
-// up by kRowScale, so that nothing underflows. After it come the sums of its groups, for the zeros.
-constexpr float kRowScale = 0x1p12f;
+// A single row is multiplied as integers of 23 bits, which is about as exact as a sum of floats.
+// Each has three signed bytes as its digits, and a word holds one digit of four elements.
+constexpr int kDigits = 3;
+constexpr i32 kRowSpread = 12;
 
-// An infinity would meet both a nibble and the zero, and lose its sign. So a row that has one, or
-// that is near enough to overflow, has to go the usual way.
+struct Digits {
+  float words[kDigits];
+  union {
+    float step;  // in a block's first
+    i32 sum;     // in its second: of its integers
+  };
+};
+
+// Calls `visit(group, first, count)` for each block.
+template <class Visit>
+NPU_INLINE void for_each_block(const Weights& weights, Visit visit) {
+  const i64 depth = weights.depth, size = weights.group;
+  for (i64 k = 0, group = 0; k < depth; group++)
+    for (const i64 end = lesser(k + size, depth); k < end; k = lesser(k + kBlock, end))
+      visit(group, k, lesser(kBlock, end - k));
+}
+
 bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
-  const Quad factors = {0x1p12f, 0x1p8f, 0x1p4f, 1};
-  float* sums = to + weights.depth;
-  Quad check = {};
-  for (i64 k = 0; k < weights.depth;) {
-    Quad sum = {};
-    for (i64 end = lesser(k + weights.group, weights.depth); k < end; k += kNibbles) {
-      const Quad first = load_quad(row + k), second = load_quad(row + k + 4);
-      sum += first + second;
-      check += first * first + second * second;
-      store_quad(to + k, first * factors), store_quad(to + k + 4, second * factors);
+  if (!Exponents(row, weights.depth).allow_integers(kRowSpread)) return false;
+  for_each_block(weights, [&](i64, i64 first, i64 count) {
+    const i32 exponent = largest_exponent(row + first, count);
+    const float inverse = power_of(254 - exponent + 21);
+    IntQuad sum = {};
+    for (i64 k = first; k < first + count; k += 4) {
+      const IntQuad integers =
+          IntQuad(load_quad(row + k) * inverse + kIntegerRounder) - bit_cast<i32>(kIntegerRounder);
+      typedef i8 Bytes __attribute__((vector_size(16)));
+      const Bytes b = Bytes((integers + 0x8080) ^ 0x8080);
+      store_quad(to + k, Quad(Bytes{b[0], b[4], b[8], b[12], b[1], b[5], b[9], b[13], b[2], b[6],
+                                    b[10], b[14], b[3], b[7], b[11], b[15]}));
+      sum += integers;
     }
-    *sums++ = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    Digits* digits = reinterpret_cast<Digits*>(to + first);
+    digits[0].step = power_of(exponent - 21), digits[1].sum = sum[0] + sum[1] + sum[2] + sum[3];
+  });
+  return true;
+}
+
+// Sums of four nibbles times four signed bytes, in each word. `times` gives them as words.
+#if NPU_VNNI || NPU_ARM_DOT
+struct NibbleSums {
+  IntVec sums;
+
+  NPU_INLINE void add(Words nibbles, Vec digits) {
+#if NPU_VNNI
+    x86::dpbusd(sums, Vec(nibbles), digits);
+#else
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(nibbles), "w"(digits));
+#endif
   }
-  return ((check[0] + check[1]) + (check[2] + check[3])) * 0 == 0;
-}
+  NPU_INLINE IntVec times(i16 factor) const { return sums * i32(factor); }
+};
+#else
+// A block's sums of two fit in 16 bits, so they are widened only once.
+struct NibbleSums {
+  Shorts sums;
 
-NPU_INLINE void fetch_step(const float* step) {
+  NPU_INLINE void add(Words nibbles, Vec digits) {
+#if NPU_FULL_X86_VECTORS
+    Shorts pairs;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+        : "+v"(sums), "=&v"(pairs)
+        : "v"(nibbles), "v"(digits));
+#else
+    const Shorts x = Shorts(nibbles), y = Shorts(digits);
+    sums += (x & 15) * (y << 8 >> 8) + (x >> 8) * (y >> 8);
+#endif
+  }
+  NPU_INLINE IntVec times(i16 factor) const {
+    IntVec words = {};
+    PlainShorts::add(words, Vec(sums), Vec(Shorts{} + factor));
+    return words;
+  }
+};
+#endif
+
+// A block of a row times one of a panel, less the nibbles' bias.
+NPU_INLINE void multiply_nibbles(const float* from, const Digits* digits, i64 count,
+                                 IntVec (&products)[kPanelVectors]) {
+  NibbleSums sums[kDigits][kPanelVectors] = {};
+  const i32 bias = kNibbleBias * digits[1].sum;
   NPU_UNROLL
-  for (i64 i = 0; i < kPanel; i += kLineFloats) __builtin_prefetch(step + i);
+  for (i64 k = 0; k < kBlock; k += kNibbles, from += kPanel) {
+    if (k >= count) break;
+    NPU_UNROLL
+    for (int half = 0; half < 2; half++, digits++) {
+      Words nibbles[kPanelVectors];
+      NPU_UNROLL
+      for (int j = 0; j < kPanelVectors; j++)
+        nibbles[j] = Words(load(from + j * kLanes)) >> 4 * half & 0x0f0f0f0f;
+      NPU_UNROLL
+      for (int d = 0; d < kDigits; d++) {
+        const Vec word = broadcast(digits->words + d);
+        NPU_UNROLL
+        for (int j = 0; j < kPanelVectors; j++) sums[d][j].add(nibbles[j], word);
+      }
+    }
+  }
+  NPU_UNROLL
+  for (int j = 0; j < kPanelVectors; j++)
+    products[j] = sums[0][j].times(1) + sums[1][j].times(256) + (sums[2][j].times(256) << 8) - bias;
 }
 
-// A panel at a time: this is bound by its instructions, and not by memory.
-void multiply_nibble_row(const Weights& weights, Spread panels, const float* row, float* to) {
-  constexpr i64 kAhead = 32 * kPanel;
-  const i64 depth = weights.depth, group_depth = weights.group;
-  for (; panels.count > 0; panels.count--, panels.first += panels.step, to += kPanel) {
-    auto* from = reinterpret_cast<const float*>(panels_of(weights, panels).data);
-    const Groups groups(weights, panels.first);
-    Vec totals[kPanelVectors] = {};
-    for (i64 k = 0, group = 0; k < depth; group++) {
-      Vec parts[2][kPanelVectors] = {};
-      fetch_step(groups.scales + group * kPanel + kAhead);
-      for (i64 end = lesser(k + group_depth, depth); k < end; k += kNibbles, from += kPanel) {
-        fetch_step(from + kAhead);
-        NPU_UNROLL
-        for (int i = 0; i < kNibbles; i++) {
-          const int half = i % 2, place = i / 2;
-          const Vec element = splat(row[k + 4 * half + place]);
-          NPU_UNROLL
-          for (int j = 0; j < kPanelVectors; j++) {
-            const Words words = Words(load(from + j * kLanes)) >> 16 * half;
-            parts[half][j] += element * to_floats(IntVec(words & 15u << 4 * place));
-          }
-        }
-      }
+void multiply_nibble_row(const Weights& weights, Spread spread, const float* row, float* to) {
+  constexpr i64 kAhead = 4, kBlockFloats = kBlock / kNibbles * kPanel;
+  const Panels panels = panels_of(weights, spread);
+  const Groups groups(weights, spread.first, spread.step);
+  const i64 next_scales = groups.stride / spread.step;  // the next turn has the next panel
+  for (i64 i = 0; i < spread.count * kPanel; i += kLanes) store(to + i, Vec{});
+  for_each_block(weights, [&](i64 group, i64 first, i64 count) {
+    const Digits* digits = reinterpret_cast<const Digits*>(row + first);
+    for (i64 panel = 0; panel < spread.count; panel++) {
+      auto* from = reinterpret_cast<const float*>(panels.data + panel * panels.stride) +
+                   first / kNibbles * kPanel;
+      const i64 scales = panel * groups.stride + group * kPanel;
+      NPU_UNROLL
+      for (i64 i = 0; i < kBlockFloats; i += kLineFloats)
+        __builtin_prefetch(from + kAhead * kBlockFloats + i);
+      NPU_UNROLL
+      for (i64 i = 0; i < kPanel; i += kLineFloats)
+        __builtin_prefetch(groups.scales + scales + next_scales + i);
+      IntVec products[kPanelVectors];
+      multiply_nibbles(from, digits, count, products);
       NPU_UNROLL
       for (int j = 0; j < kPanelVectors; j++) {
-        const Vec offset = (groups.zero(group, j) + float(kNibbleBias)) * row[depth + group];
-        totals[j] +=
-            ((parts[0][j] + parts[1][j]) * (1 / kRowScale) - offset) * groups.scale(group, j);
+        Vec sum = to_float(products[j]);
+        if (groups.zeros) sum -= load(groups.zeros + scales + j * kLanes) * float(digits[1].sum);
+        float* total = to + panel * kPanel + j * kLanes;
+        store(total,
+              load(total) + sum * digits[0].step * load(groups.scales + scales + j * kLanes));
       }
     }
-    NPU_UNROLL
-    for (int j = 0; j < kPanelVectors; j++) store(to + j * kLanes, totals[j]);
-  }
+  });
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.dtypes import HALVES, DType
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.quantization import integers_of
 from npu_codegen.passes.quantized import is_requantized
@@ -49,7 +49,9 @@ def quantized_operands(
             "Int16Input", values, None, zeros, group, factors
         )
     fits = weight.attrs["low"] >= -8 and weight.attrs["high"] <= 7 and group % DEPTH_UNIT == 0
-    return x, Weights("Int4" if fits else "Int8", values, scales, zeros, group)
+    from_halves = x.op == "cast" and x.inputs[0].dtype in HALVES
+    format = "Int4" if fits else "Int8"
+    return x, Weights(format, values, scales, zeros, group, from_halves=from_halves)
 
 
 def _takes_integers(x: Node) -> bool:
