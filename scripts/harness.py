@@ -103,6 +103,20 @@ def add_runners_argument(parser: argparse.ArgumentParser, known: Sequence[str]) 
     )
 
 
+def add_names_argument(parser: argparse.ArgumentParser, what: str, known: Iterable[str]) -> None:
+    """Any of a script's own cases, by position."""
+    names = list(known)
+
+    def name(text: str) -> str:
+        if (plain := text.strip().lower().replace("-", "_")) not in names:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, not {text!r}")
+        return plain
+
+    parser.add_argument(
+        what, nargs="*", type=name, default=names, help=f"{', '.join(names)} (default: all)"
+    )
+
+
 def model_name(text: str) -> str:
     try:
         return zoo.resolve(text)
