@@ -1,6 +1,7 @@
 """Small everyday inference programs, each checked against eager and timed beside it."""
 
 import argparse
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ class Layers(nn.Module):
 
 
 def perceptron(*widths: int) -> nn.Sequential:
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU())))[:-1]
 
 

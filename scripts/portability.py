@@ -31,7 +31,7 @@ NAMES = (
     "units",
 )
 # These need PyTorch, or check nothing.
-UNCHECKED = ("bridge", "limits", "program")
+UNCHECKED = ("bridge", "draws", "limits", "program")
 UNITS = sorted(path for path in NATIVE.glob("*.cpp") if path.stem not in UNCHECKED)
 
 

@@ -287,7 +287,6 @@ def test_ceil_mode_pooling_edges():
     close(build(f)(x), f(x))
 
 
-@pytest.mark.places("aicpu")
 def test_transposed_convolution_with_dilation_and_groups():
     def f(x, w, bias):
         return (

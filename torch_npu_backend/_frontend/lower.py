@@ -1,5 +1,6 @@
 """From ATen nodes to Graph nodes, by the table of ops."""
 
+import contextlib
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,7 @@ from torch_npu_backend._frontend.nodes import (
 from torch_npu_backend._frontend.ops import custom
 from torch_npu_backend._frontend.ops.library import call_library
 from torch_npu_backend._frontend.ops.table import (
+    CPU_FORMS,
     RULES,
     STANDALONE,
     Call,
@@ -128,15 +130,31 @@ class Lowering:
             return accept(custom.call_custom(call, arguments))
         rule = RULES.get(rule_name(op))
         tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
-        if rule is None or (not rule.moves and any(tensor.is_complex() for tensor in tensors)):
-            return accept(call_library(op, arguments, types, self._orders(node)))
+        is_complex = any(tensor.is_complex() for tensor in tensors)
+
+        def without_rule() -> list[Node]:
+            results = call_library(op, arguments, types, self._orders(node))
+            form = None if is_complex else rewrite_of(node, CPU_FORMS)
+            if form and all(map(self._may_replace, [*filter(None, results)][:1])):
+                with contextlib.suppress(Unsupported, ShapeError):
+                    return accept(self._apply(form, call, arguments))
+            return accept(results)
+
+        if rule is None or (is_complex and not rule.moves):
+            return without_rule()
         try:
             return accept(self._apply(rule, call, arguments))
         except Unsupported as refusal:
             try:
-                return accept(call_library(op, arguments, types, self._orders(node)))
+                return without_rule()
             except Unsupported:
                 raise refusal from None
+
+    def _may_replace(self, result: Node) -> bool:
+        """Only a CPU would take ATen's call. Empty tensors are left to that."""
+        (library,) = result.inputs
+        parts = result, *library.inputs[:1]
+        return not self.refusal(library) and not any(0 in part.shape for part in parts)
 
     def _apply(self, rule: Rule, call: Call, arguments: Any) -> Any:
         if not rule.runtime_scalars and any(map(self._is_scalar, call.traced.all_input_nodes)):

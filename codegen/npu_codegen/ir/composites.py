@@ -8,7 +8,7 @@ from npu_codegen.errors import ShapeError
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.sizes import Shape, Size
+from npu_codegen.ir.sizes import Shape, Size, product
 
 ROW_OPS = frozenset({"softmax", "log_softmax", "layer_norm", "rms_norm"})
 
@@ -51,6 +51,19 @@ def convolution(x: Node, weight: Node, window: Window, groups: int, output: Shap
     return Node("convolution", (x, weight), type, {"window": window, "groups": groups})
 
 
+def window_product(rows: Node, windows: Node, positions: int) -> Node:
+    """[batch, groups * rows, depth] times [batch, groups, ...], as for a convolution's gradient.
+
+    The next `positions` axes of `windows` make up the depth, and the rest the result's columns.
+    They are not merged first, since windows overlap and a copy would be many times their size.
+    """
+    depth, columns = windows.shape[2 : 2 + positions], windows.shape[2 + positions :]
+    if (rows.shape[0], rows.shape[2]) != (windows.shape[0], product(depth)):
+        raise ShapeError(f"can't multiply {rows.type} by {windows.type}")
+    type = TensorType(rows.dtype, (*rows.shape[:2], product(columns)))
+    return Node("window_product", (rows, windows), type, {"positions": positions})
+
+
 def pool(x: Node, kind: str, window: Window, output: Shape) -> Node:
     """The `maximum` or `sum` of each window of [batch, channels, ...], ignoring padding."""
     type = TensorType(x.dtype, x.shape[:2] + output)
@@ -72,6 +85,25 @@ def attention(
         ops.result(node, 0, TensorType(query.dtype, (*rows, value.shape[3]))),
         ops.result(node, 1, TensorType(query.dtype, rows)),
     )
+
+
+def attention_backward(
+    grad: Node,
+    mean: Node,
+    logsumexp: Node,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    scale: float,
+    causal: bool,
+) -> list[Node]:
+    """The gradients of query, key and value. `mean` is the dot product of each row of the output
+    with its `grad`. It and `logsumexp` have a last axis of size 1."""
+    forward = attention(query, key, value, mask, scale, causal)[0].inputs[0]
+    operands = (grad, mean, logsumexp, *forward.inputs)
+    node = Node("attention_backward", operands, SEVERAL, forward.attrs)
+    return [ops.result(node, index, x.type) for index, x in enumerate((query, key, value))]
 
 
 def softmax(x: Node, axis: int, log: bool = False) -> Node:

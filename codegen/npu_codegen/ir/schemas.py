@@ -238,6 +238,12 @@ def convolution(node: Node, x: Node, weight: Node, *, window: Window, groups: in
     return composites.convolution(x, weight, window, groups, node.shape[2:]).type
 
 
+@schema("window_product")
+def _window_product(node: Node, rows: Node, windows: Node, *, positions: int) -> TensorType:
+    require_like(rows, windows.dtype, node.shape[:2] + rows.shape[-1:])
+    return composites.window_product(rows, windows, positions).type
+
+
 @schema("pool")
 def _pool(node: Node, x: Node, *, kind: str, window: Window) -> TensorType:
     require(kind in ("maximum", "sum"), f"there is no pooling by {kind}")
@@ -257,6 +263,17 @@ def _attention(
     if mask:
         require_like(mask, q.dtype, (*q.shape[:3], k.shape[2]))
     return [result.type for result in composites.attention(q, k, v, mask, scale, causal)]
+
+
+@schema("attention_backward")
+def _attention_backward(
+    node: Node, grad: Node, mean: Node, logsumexp: Node, *given: Node, scale: float, causal: bool
+) -> Types:
+    _attention(node, *given, scale=scale, causal=causal)
+    require_like(grad, given[0].dtype, (*given[0].shape[:3], given[2].shape[3]))
+    for column in (mean, logsumexp):
+        require_like(column, grad.dtype, (*grad.shape[:3], 1))
+    return [x.type for x in given[:3]]
 
 
 @schema("softmax", "log_softmax")

@@ -1,14 +1,14 @@
 """From a Graph to kernels. Pointwise ops, views and gathers are inlined into their readers."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from npu_codegen.ir import ops
 from npu_codegen.ir.composites import ROW_OPS, SEVERAL
 from npu_codegen.ir.control import CONTROL
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Node, ancestors, users_of
+from npu_codegen.ir.graph import Graph, Node, TensorType, ancestors, users_of
 from npu_codegen.ir.kernels import Kernel, KernelList, View
 from npu_codegen.ir.loops import (
     Affine,
@@ -24,8 +24,17 @@ from npu_codegen.ir.loops import (
     readdress,
     walk,
 )
-from npu_codegen.ir.sizes import Shape, Size, canonical, dense_strides, may_be_negative, product
+from npu_codegen.ir.sizes import (
+    Shape,
+    Size,
+    canonical,
+    dense_strides,
+    may_be_negative,
+    nominal,
+    product,
+)
 from npu_codegen.passes.control import lower_control
+from npu_codegen.passes.indices import indexed
 from npu_codegen.passes.rows import reduction, row_expression
 from npu_codegen.passes.sharing import shared_nodes
 from npu_codegen.passes.values import Values, memory_order, temporary
@@ -34,6 +43,7 @@ from npu_codegen.passes.values import Values, memory_order, temporary
 MAX_INLINED = 96
 # Arithmetic on counters alone, up to this size, is cheaper to repeat than to load.
 MAX_REPEATED = 5
+MIN_TRANSPOSED_SIDE = 192
 
 # What positions are computed with. These can run in any order.
 LIGHT = ops.POINTWISE | ops.VIEWS | {"input", "constant", "full", "iota", "check_index"}
@@ -131,7 +141,8 @@ def _inline(values: Values, node: Node) -> Expr:
         return Expr(node.op, node.dtype, tuple(values[source] for source in node.inputs))
     source, *indices = node.inputs
     if node.op == "gather":
-        return _indexed(values, values.view(source), indices, attrs["axis"])
+        places = [values[index] for index in indices]
+        return indexed(values.view(source), places, indices[0].shape, attrs["axis"], opaque=True)
     if node.op == "expand":
         return values[source]  # axes of size 1 already have stride 0
     if node.op == "permute":
@@ -154,19 +165,6 @@ def _inline(values: Values, node: Node) -> Expr:
         return reshaped()
 
 
-def _indexed(values: Values, data: View, indices: Sequence[Node], axis: int) -> Expr:
-    """The load of data[:, ..., *indices]."""
-    strides, end = data.address.strides, axis + len(indices)
-    terms = [
-        apply("mul", values[index], const(stride, DType.i64))
-        for index, stride in zip(indices, strides[axis:end], strict=True)
-    ]
-    offset = functools.reduce(lambda a, b: apply("add", a, b), terms)
-    address = Affine(strides[:axis] + (0,) * indices[0].rank + strides[end:], data.address.offset)
-    after = len(strides) - end
-    return load(data.buffer, address, readdress(offset, lambda a: a.surround(axis, after)))
-
-
 def _check(values: Values, node: Node) -> None:
     """A check is a kernel of its own, so that it sees every element and stops what follows."""
     value = values[node.inputs[0]]
@@ -176,8 +174,14 @@ def _check(values: Values, node: Node) -> None:
         value = apply("check_index", value, size)
     else:
         value = apply(node.op, value)
-    target = temporary(node.type)
-    nest = Nest(node.shape, load(target.buffer, target.address), value)
+    # An index that is broadcast is checked once, and its readers see that it is.
+    varies = [part.address.strides for part in walk(value) if part.address]
+    shape = tuple(
+        size if size == 0 or any(strides[axis] != 0 for strides in varies) else 1
+        for axis, size in enumerate(node.shape)
+    )
+    target = temporary(TensorType(node.dtype, shape))
+    nest = Nest(shape, load(target.buffer, target.address), value)
     values.emit(Kernel("loops", [nest]), node, target)
 
 
@@ -189,12 +193,21 @@ def _reduce(values: Values, node: Node) -> None:
 
 def _row_op(values: Values, node: Node) -> None:
     source, *parameters = node.inputs
-    values.view(source)  # it is read in every pass
+    if node.op not in ("softmax", "log_softmax") or not _is_cheap_to_reread(values[source]):
+        values.view(source)  # it is read in every pass
     broadcast = [
         readdress(values[parameter], lambda a: a.surround(node.rank - len(a.strides), 0))
         for parameter in parameters
     ]
     _emit_rows(values, node, row_expression(node, values[source], *broadcast), reduces=False)
+
+
+def _is_cheap_to_reread(expr: Expr) -> bool:
+    """A few plain ops on the caller's own memory, so that no kernel could take them as its own."""
+    parts = list(walk(expr))
+    is_plain = not any(p.op in ops.FLOAT_FUNCTIONS or (p.buffer and p.args) for p in parts)
+    is_given = all(part.buffer.numel == 0 for part in parts if part.buffer)
+    return len(parts) <= MAX_REPEATED and is_plain and is_given
 
 
 def _emit_rows(values: Values, node: Node, value: Expr, reduces: bool) -> None:
@@ -221,7 +234,8 @@ def _scatter(values: Values, node: Node, in_place: bool) -> None:
     base, written, *indices = node.inputs
     target = values.view(base) if in_place else temporary(node.type)
     nests = [] if in_place else values.copy(base, target).nests
-    place = _indexed(values, target, indices, node.attrs["axis"])
+    places = [values[index] for index in indices]
+    place = indexed(target, places, indices[0].shape, node.attrs["axis"], opaque=in_place)
     value = apply("add", place, values[written]) if node.attrs["add"] else values[written]
     values.emit(Kernel("loops", [*nests, Nest(written.shape, place, value)]), node, target)
 
@@ -230,8 +244,9 @@ def _tiled(values: Values, node: Node) -> None:
     first, *rest = node.inputs
     if node.op != "matmul" and product(node.attrs["window"].kernel) != 1:
         # Every tap reads the input again, so one transpose costs less than gathering each time.
-        adjacent = values.view(first).address.strides[-1] in (0, 1)
-        values.view(first, None if adjacent else range(first.rank))
+        with_adjacent_rows(values, first)
+    elif node.op == "matmul" and _rereads_across_rows(values, first, rest[0]):
+        with_adjacent_rows(values, first)
     weight_order = range(node.rank) if node.op == "convolution" else None
     operands = [values.view(first), *(values.view(x, weight_order) for x in rest)]
     attrs = dict(node.attrs)
@@ -242,6 +257,19 @@ def _tiled(values: Values, node: Node) -> None:
         attrs["output"] = node.shape[2:]
         flops = 2 * product(rest[0].shape[1:]) if rest else product(attrs["window"].kernel)
     emit_tiled(values, node, shape, operands, attrs, flops)
+
+
+def with_adjacent_rows(values: Values, node: Node) -> View:
+    """`node` in memory, with the elements of each row side by side."""
+    adjacent = values.view(node).address.strides[-1] in (0, 1)
+    return values.view(node, None if adjacent else range(node.rank))
+
+
+def _rereads_across_rows(values: Values, left: Node, right: Node) -> bool:
+    """Whether neither operand lies along the depth, as in a weight's gradient, and both are so
+    wide that one would be transposed again for each block of the other."""
+    is_wide = min(nominal(left.shape[-2]), nominal(right.shape[-1])) >= MIN_TRANSPOSED_SIDE
+    return is_wide and left.dtype is DType.f32 and values.view(right).address.strides[-2] != 1
 
 
 def emit_tiled(
@@ -277,7 +305,7 @@ def _whole_op(values: Values, node: Node, results: list[Node]) -> None:
     kernel = Kernel(node.op, operands=operands, attrs=node.attrs)
     for result in results:
         # Models merge the heads next, which this layout makes a view.
-        order = [0, 2, 1, 3][: result.rank] if node.op == "attention" else None
+        order = [0, 2, 1, 3][: result.rank] if node.op.startswith("attention") else None
         target = temporary(result.type, order)
         if 0 not in result.shape:
             kernel.results[result.attrs["index"]] = target

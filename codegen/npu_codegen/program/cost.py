@@ -18,6 +18,9 @@ def flops(kernel: Kernel) -> Size:
     if kernel.op == "attention":
         query, key, value = (view.shape for view in kernel.operands[:3])
         total = 2 * product(query[:3]) * key[2] * (query[3] + value[3])
+    elif kernel.op == "attention_backward":
+        query, key, value = (view.shape for view in kernel.operands[3:6])
+        total = 2 * product(query[:3]) * key[2] * (3 * query[3] + 2 * value[3])
     elif "flops_per_element" in kernel.attrs:
         total += product(kernel.nests[0].shape) * kernel.attrs["flops_per_element"]
     return canonical(total)

@@ -35,7 +35,7 @@ from torch_npu_backend._devices.toolchain import (
     why_no_compiler,
 )
 
-FLOAT32_ONLY = ("convolution", "pool", "attention")
+FLOAT32_ONLY = ("convolution", "window_product", "pool", "attention", "attention_backward")
 
 
 class HostDevice(Device):

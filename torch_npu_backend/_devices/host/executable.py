@@ -20,6 +20,7 @@ from torch_npu_backend._base.memory import const_data_ptr
 from torch_npu_backend._devices.contract import Fault
 from torch_npu_backend._devices.driver import BAD_INDEX, DEVICE_ERROR
 from torch_npu_backend._devices.host import arenas
+from torch_npu_backend._devices.host.draws import bind_generator
 from torch_npu_backend._devices.host.driver import TENSOR, Driver, Driverless
 from torch_npu_backend._devices.host.frozen import FrozenWeights
 from torch_npu_backend._devices.host.loading import address_of, torch_library
@@ -41,6 +42,7 @@ class HostExecutable:
         if hasattr(library, "npu_bind_aten"):
             library.npu_bind_aten.restype = None
             library.npu_bind_aten(ctypes.c_void_p(torch_library()._handle))
+            bind_generator(library)
         self._costs = library.npu_costs
         self._workspace_bytes = library.npu_workspace_bytes
         self._workspace_bytes.restype = ctypes.c_int64

@@ -3,6 +3,7 @@
 from torch_npu_backend._frontend.ops import (
     activations,
     arithmetic,
+    attention_layers,
     creation,
     indexing,
     linear,
@@ -13,12 +14,14 @@ from torch_npu_backend._frontend.ops import (
     scalars,
     standalone,
     views,
+    window_gradients,
     windows,
 )
 
 __all__ = [
     "activations",
     "arithmetic",
+    "attention_layers",
     "creation",
     "indexing",
     "linear",
@@ -29,5 +32,6 @@ __all__ = [
     "scalars",
     "standalone",
     "views",
+    "window_gradients",
     "windows",
 ]

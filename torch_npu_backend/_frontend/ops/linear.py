@@ -9,13 +9,14 @@ from npu_codegen.errors import ShapeError, Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import DType, Number, arithmetic_type
 from npu_codegen.ir.graph import Node, TensorType
-from npu_codegen.ir.sizes import is_static
+from npu_codegen.ir.sizes import is_static, product
 from torch_npu_backend._frontend.ops.arithmetic import scaled
 from torch_npu_backend._frontend.ops.library import call_library
 from torch_npu_backend._frontend.ops.numbers import fitting
 from torch_npu_backend._frontend.ops.table import (
     Call,
     lowers,
+    on_cpu,
     promoted,
     require_floats,
     require_same_dtype,
@@ -60,9 +61,9 @@ def add_outer_product(call: Call, bias: Node, a: Node, b: Node, beta: Any, alpha
     return _blend(call, bias, ops.reshape(widened(a), (*a.shape, 1)) * widened(b), beta, alpha)
 
 
-def _blend(call: Call, bias: Node, product: Node, beta: Any, alpha: Any) -> Node:
+def _blend(call: Call, bias: Node, term: Node, beta: Any, alpha: Any) -> Node:
     held = call.dtype if call.op._opname in ("addmv", "addr") else arithmetic_type(call.dtype)
-    result = scaled(product, promoted(fitting(alpha, held), call.dtype))
+    result = scaled(term, promoted(fitting(alpha, held), call.dtype))
     # With beta 0, eager ignores the bias, even a NaN in it.
     if beta == 0:
         return result
@@ -99,3 +100,16 @@ def attention(
     query, key, value = map(widened, (query, key, value))
     mask = ops.cast(mask, query.dtype) if mask else None
     return composites.attention(query, key, value, mask, scale, causal)
+
+
+@on_cpu("_euclidean_dist")
+def distances(call: Call, a: Node, b: Node) -> Node:
+    """`cdist` of many points. Eager too expands the square, and clamps what rounds below zero."""
+    require_same_dtype(a, b)
+    if a.dtype is not DType.f32 or a.shape[:-2] != b.shape[:-2] or 0 in b.shape:
+        raise Unsupported("it is not of float32, or is broadcast")
+    a, b = (ops.reshape(x, (product(x.shape[:-2]), *x.shape[-2:])) for x in (a, b))
+    columns = ops.permute(b, (0, 2, 1))
+    squares = composites.matmul(a, columns) * -2 + ops.reduce(a * a, "sum", [2])
+    squares = squares + ops.reduce(columns * columns, "sum", [1])
+    return ops.reshape(ops.pointwise("sqrt", ops.pointwise("maximum", squares, 0)), call.shape)

@@ -8,7 +8,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import pointwise
-from npu_codegen.ir.sizes import Size, product
+from npu_codegen.ir.sizes import Size, canonical, product
 from torch_npu_backend._frontend.ops.arithmetic import rsqrt
 from torch_npu_backend._frontend.ops.reductions import count_of, mean_over, squared_deviations
 from torch_npu_backend._frontend.ops.table import (
@@ -17,8 +17,10 @@ from torch_npu_backend._frontend.ops.table import (
     axes_of,
     axis_of,
     lowers,
+    on_cpu,
     per_channel,
     require_floats,
+    require_same_dtype,
     widened,
 )
 
@@ -138,3 +140,75 @@ def batch_norm(
     # Outside training, the saved statistics are empty.
     saved = [ops.full((0,), 0, x.dtype) if call.shape_of(i) == (0,) else None for i in (1, 2)]
     return [(x - mean) * scale + bias, *saved]
+
+
+@on_cpu("_native_batch_norm_legit.no_stats")
+def batch_norm_alone(
+    call: Call, x: Node, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> list[Node]:
+    return batch_norm_in_training(call, x, weight, bias, None, None, training, momentum, eps)
+
+
+@on_cpu("_native_batch_norm_legit_functional")
+def batch_norm_in_training(
+    call: Call,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running_mean: Node | None,
+    running_variance: Node | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Node]:
+    require_floats(x)
+    if not training:
+        raise Unsupported("it is not training")
+    x, axes, channels = widened(x), [0, *range(2, x.rank)], x.shape[1:2]
+    weight, bias, running_mean, running_variance = (
+        per_channel(_parameter(given, default, channels, x), x.rank)
+        for given, default in ((weight, 1), (bias, 0), (running_mean, 0), (running_variance, 1))
+    )
+    mean, count = mean_over(x, axes), count_of(x, axes)
+    # Not x - mean: a value that two kernels use is stored, which costs more than subtracting twice.
+    deviation = mean - x
+    squares = ops.reduce(deviation * deviation, "sum", axes)
+    rstd = rsqrt(squares / count + eps)
+    statistics = (
+        mean,
+        rstd,
+        mean * momentum + running_mean * (1 - momentum),
+        squares / canonical(count - 1) * momentum + running_variance * (1 - momentum),
+    )
+    return [(x - mean) * (rstd * weight) + bias, *(ops.reshape(s, channels) for s in statistics)]
+
+
+@on_cpu("native_batch_norm_backward")
+def batch_norm_backward(
+    call: Call,
+    grad: Node,
+    x: Node,
+    weight: Node | None,
+    running_mean: Node | None,
+    running_variance: Node | None,
+    saved_mean: Node | None,
+    saved_rstd: Node | None,
+    training: bool,
+    eps: float,
+) -> list[Node]:
+    require_floats(x)
+    require_same_dtype(grad, x)
+    grad, x, axes = widened(grad), widened(x), [0, *range(2, x.rank)]
+    statistics = (saved_mean, saved_rstd) if training else (running_mean, running_variance)
+    if not all(statistics):
+        raise Unsupported("it has no statistics")
+    weight, mean, spread = (
+        per_channel(_parameter(given, 1, x.shape[1:2], x), x.rank)
+        for given in (weight, *statistics)
+    )
+    rstd, count = spread if training else rsqrt(spread + eps), count_of(x, axes)
+    to_bias = ops.reduce(grad, "sum", axes)
+    to_weight = ops.reduce(grad * (x - mean), "sum", axes) * rstd
+    if training:
+        grad = grad - to_bias / count + (mean - x) * (to_weight * rstd / count)
+    return [grad * (rstd * weight), *(ops.reshape(s, x.shape[1:2]) for s in (to_weight, to_bias))]

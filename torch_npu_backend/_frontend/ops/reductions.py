@@ -1,5 +1,6 @@
 """Reductions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch_npu_backend._frontend.ops.table import (
     axes_of,
     axis_of,
     lowers,
+    on_cpu,
     promoted,
     require_floats,
     widened,
@@ -141,3 +143,15 @@ def vector_norm(call: Call, x: Node, order: Any, dims: Dims) -> Node:
     else:
         norm = pointwise("pow", ops.reduce(pointwise("pow", x, order), "sum", axes), 1 / order)
     return ops.reshape(norm, call.shape)
+
+
+@on_cpu("logsumexp")
+def log_sum_exp(call: Call, x: Node, dims: Dims) -> Node:
+    require_floats(x)
+    if not dims:
+        raise Unsupported("it names no axis")
+    x, axes = widened(x), axes_of(dims, x)
+    largest = ops.reduce(x, "maximum", axes)
+    shift = ops.where(pointwise("eq", pointwise("abs", largest), math.inf), 0, largest)
+    total = ops.reduce(pointwise("exp", x - shift), "sum", axes)
+    return ops.reshape(pointwise("log", total) + shift, call.shape)

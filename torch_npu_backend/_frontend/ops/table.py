@@ -69,6 +69,8 @@ Rewrites = dict[str, tuple[Callable[[fx.Node], bool], Rule]]
 REWRITES: Rewrites = {}
 # The same for a package's programs for the CPU, in place of ATen's kernels.
 STANDALONE: Rewrites = {}
+# For a CPU, where it would call ATen: forms that are faster, but that would not suit an NPU.
+CPU_FORMS: Rewrites = {}
 
 
 def rule_name(op: OpOverload) -> str:
@@ -98,6 +100,7 @@ def rewrites(
 
 
 standalone = functools.partial(rewrites, table=STANDALONE)
+on_cpu = functools.partial(rewrites, table=CPU_FORMS)
 
 
 def rewrite_of(node: fx.Node, table: Rewrites = REWRITES) -> Rule | None:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import sympy
 
 from npu_codegen.ir.kernels import Kernel
+from npu_codegen.targets.host.copies import render_transposition
 from npu_codegen.targets.host.custom import render_custom_call
 from npu_codegen.targets.host.library import render_library_call
 from npu_codegen.targets.host.nests import render_nest
 from npu_codegen.targets.host.packed import render_pack
+from npu_codegen.targets.host.scatters import render_scatter
 from npu_codegen.targets.host.sequences import SEQUENCE_OPS, render_sequence
-from npu_codegen.targets.host.tiled import render_attention, render_tiled
+from npu_codegen.targets.host.tiled import render_attention, render_attention_backward, render_tiled
 
 
 def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
@@ -26,7 +28,11 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         for nest in kernel.nests:
             used = {expr.buffer for expr in nest.expressions()}
             own = [line for line, b in zip(prelude, pointers, strict=False) if b in used]
-            body += render_nest(nest, pointers, own + prelude[len(pointers) :])
+            if transposition := render_transposition(nest, pointers):
+                body += ["{", *own, *transposition, "}"]
+            else:
+                render = render_scatter if nest.scatters else render_nest
+                body += render(nest, pointers, own + prelude[len(pointers) :])
         return indent(prelude[len(pointers) :] + body)
     if kernel.op == "library":
         body = render_library_call(kernel, pointers)
@@ -38,6 +44,8 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         body = render_sequence(kernel, pointers)
     elif kernel.op == "attention":
         body = render_attention(kernel, pointers)
+    elif kernel.op == "attention_backward":
+        body = render_attention_backward(kernel, pointers)
     else:
         body = render_tiled(kernel, pointers, prelude)
     return indent(prelude + body)

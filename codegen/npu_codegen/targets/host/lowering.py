@@ -5,7 +5,7 @@ from npu_codegen.ir.graph import Node
 from npu_codegen.ir.kernels import Kernel
 from npu_codegen.ir.loops import load
 from npu_codegen.ir.sizes import Size, product
-from npu_codegen.passes.lower import Lowering, emit_tiled
+from npu_codegen.passes.lower import Lowering, emit_tiled, with_adjacent_rows
 from npu_codegen.passes.values import Values, temporary
 from npu_codegen.targets.host.sequences import SEQUENCE_OPS
 
@@ -23,6 +23,12 @@ def _pack(values: Values, node: Node) -> None:
 def _sequence(values: Values, node: Node) -> None:
     target, operands = temporary(node.type), [values.view(node.inputs[0], range(node.rank))]
     values.emit(Kernel(node.op, [], operands, {0: target}, node.attrs), node, target)
+
+
+def _window_product(values: Values, node: Node) -> None:
+    rows, windows = node.inputs
+    operands = [with_adjacent_rows(values, rows), values.view(windows)]
+    emit_tiled(values, node, node.shape, operands, node.attrs, 2 * rows.shape[-1])
 
 
 def _packed_product(values: Values, node: Node) -> None:
@@ -49,6 +55,7 @@ def _emit_rows(values: Values, node: Node, flops: Size) -> None:
 OWN_OPS: dict[str, Lowering] = {
     "dense": _dense,
     "pack": _pack,
+    "window_product": _window_product,
     "packed_product": _packed_product,
     "direct_product": _direct_product,
     "channelwise": _channelwise,

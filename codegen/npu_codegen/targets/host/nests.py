@@ -17,6 +17,8 @@ POINTWISE_CHUNK = 2048
 COLUMN_CHUNK = 64
 # Independent partial results along a row, enough to hide the latency of an add.
 ROW_LANES = 32
+# A long row takes more at a time, since each run of them has a cost of its own.
+LONG_ROW, LONG_ROW_LANES = 2048, 256
 COMBINE = {"sum": "add", "prod": "mul", "maximum": "maximum", "minimum": "minimum"}
 
 
@@ -66,12 +68,7 @@ def render_nest(nest: Nest, pointers: Mapping[Buffer, str], prelude: list[str]) 
         ]
     parts = list(nest.expressions())
     checks = any(expr.op in CHECKS for expr in parts)
-    # A scatter's writes may collide, and the last must win.
-    cycles = (
-        "0"
-        if nest.scatters or checks
-        else f"{size_code(product(nest.shape))} * {_cost(parts)} / 16"
-    )
+    cycles = "0" if checks else f"{size_code(product(nest.shape))} * {_cost(parts)} / 16"
     return [
         f"for_units(context, arguments, {units}, {cycles}, "
         "[](Context& context, void* const* arguments, i64 first, i64 end) {",
@@ -121,10 +118,7 @@ def _pointwise(loops: Loops) -> list[str]:
     nest = loops.nest
     statements = loops.statements(nest.outer - 1, {})
     statements.store(nest.target, nest.value)
-    if nest.scatters:
-        # What is added to may change from lane to lane, so no load can be hoisted.
-        statements.body[:0], statements.hoisted = statements.hoisted, []
-    return _lanes(statements, not nest.scatters and nest.value.op not in CHECKS)
+    return _lanes(statements, nest.value.op not in CHECKS)
 
 
 def _accumulator(name: str, reduction: Expr, lanes: int) -> list[str]:
@@ -157,24 +151,43 @@ def _across_rows(loops: Loops) -> list[str]:
     return lines + loops.around(range(0) if nest.reduces else inner, _lanes(statements))
 
 
+def _kept_in_target(nest: Nest, reduction: Expr) -> Expr | None:
+    """A costly function, such as a softmax's exp, that the last reduction computes and the result
+    needs again. The row of the target holds it meanwhile."""
+    parts = list(walk(nest.value))
+    is_last = reduction is [part for part in parts if part.op == "reduce"][-1]
+    if nest.reduces or not is_last or any(part.buffer is nest.target.buffer for part in parts):
+        return None
+    within = set(walk(reduction))
+    needed = (arg for part in parts if part not in within for arg in part.args if arg in within)
+    costly = (arg for arg in needed if arg.op in FLOAT_FUNCTIONS)
+    return next((arg for arg in costly if arg.dtype is nest.target.dtype), None)
+
+
 def _along_row(loops: Loops) -> list[str]:
     """One row at a time, its elements in the lanes."""
     nest, axis = loops.nest, len(loops.nest.shape) - 1
     leading, length = range(nest.outer, axis), loops.size(axis)
     known: dict[Expr, tuple[str, bool]] = {}
     lines = [f"const i64 n{nest.outer - 1} = begin;"]
+    lanes = LONG_ROW_LANES if nominal(nest.shape[axis]) >= LONG_ROW else ROW_LANES
+    is_whole = isinstance(nest.shape[axis], int) and nest.shape[axis] % lanes == 0
+    count = lanes if is_whole else f"lesser<i64>({lanes}, {length} - begin)"
     for index, reduction in enumerate(loops.reductions):
         name, dtype = f"r{index}", reduction.dtype
         statements = _accumulate(loops.statements(axis, known), f"{name}_lanes", reduction)
+        if kept := _kept_in_target(nest, reduction):
+            statements.store(nest.target, kept)
+            known[kept] = statements.code(nest.target), True
         hoisted, statements.hoisted = statements.hoisted, []
         blocks = [
             *hoisted,
-            f"for (i64 begin = 0; begin < {length}; begin += {ROW_LANES}) {{",
-            f"const i64 count = lesser<i64>({ROW_LANES}, {length} - begin);",
+            f"for (i64 begin = 0; begin < {length}; begin += {lanes}) {{",
+            f"const i64 count = {count};",
             *_lanes(statements),
             "}",
         ]
-        lines += _accumulator(f"{name}_lanes", reduction, ROW_LANES)
+        lines += _accumulator(f"{name}_lanes", reduction, lanes)
         lines += loops.around(leading, blocks)
         combine = f"op_{COMBINE[str(reduction.value)]}<{dtype}>"
         lines.append(f"const {dtype} {name} = fold<{dtype}, {combine}>({name}_lanes);")

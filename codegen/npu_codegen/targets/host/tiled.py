@@ -28,7 +28,8 @@ ROW_CALLS = {
 
 def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
     (nest,) = kernel.nests
-    call = {"matmul": _matmul, **ROW_CALLS}.get(kernel.op, _window)(kernel, pointers)
+    calls = {"matmul": _matmul, "window_product": _window_product, **ROW_CALLS}
+    call = calls.get(kernel.op, _window)(kernel, pointers)
     if kernel.op in ROW_CALLS and (fields := finish_fields(nest, pointers)):
         finish = f"const Finish finish{{{', '.join(fields)}}};"
         return [finish, "const Epilogue epilogue = finishing(finish);", *call]
@@ -60,15 +61,36 @@ def _padded(sizes: Shape, filler: Size) -> Shape:
     return (filler, filler, *sizes)[-3:]
 
 
+def _matrix(view: View, pointers: Pointers) -> str:
+    strides = ", ".join(map(size_code, _padded(view.address.strides, 0)))
+    return f"{{{start_of(view, pointers)}, Element::{view.buffer.dtype}, {strides}}}"
+
+
 def _matmul(kernel: Kernel, pointers: Pointers) -> list[str]:
     sizes = ", ".join(map(size_code, (*kernel.nests[0].shape, kernel.operands[0].shape[-1])))
-    matrices = [
-        f"{{{start_of(view, pointers)}, Element::{view.buffer.dtype}, "
-        f"{', '.join(map(size_code, _padded(view.address.strides, 0)))}}}"
-        for view in kernel.operands
-    ]
+    matrices = [_matrix(view, pointers) for view in kernel.operands]
     pairs = ["&kBfloat16Pairs"] * (kernel.operands[0].buffer.dtype is DType.bf16)
     return [f"matmul(context, {{{sizes}, {', '.join(matrices + pairs)}}}, epilogue);"]
+
+
+def _window_product(kernel: Kernel, pointers: Pointers) -> list[str]:
+    rows, windows = kernel.operands
+    shape, strides, end = windows.shape, windows.address.strides, 2 + kernel.attrs["positions"]
+
+    def axes(part: slice) -> str:
+        sizes, steps = (1, 1, 1, *shape[part])[-4:], (0, 0, 0, *strides[part])[-4:]
+        return f"{{{size_list(sizes)}, {size_list(steps)}}}"
+
+    fields = [
+        *map(size_code, shape[:2]),
+        f"{size_code(rows.shape[1])} / {size_code(shape[1])}",
+        _matrix(rows, pointers),
+        start_of(windows, pointers),
+        *map(size_code, strides[:2]),
+        axes(slice(2, end)),
+        axes(slice(end, None)),
+    ]
+    return [f"window_product(context, {{{', '.join(fields)}}}, epilogue);"]
 
 
 def _window(kernel: Kernel, pointers: Pointers) -> list[str]:
@@ -94,21 +116,34 @@ def _window(kernel: Kernel, pointers: Pointers) -> list[str]:
     return [*lines, f"convolution({common}, {size_code(groups)}, epilogue);"]
 
 
-def render_attention(kernel: Kernel, pointers: Pointers) -> list[str]:
-    def heads(view: View | None) -> str:
-        if view is None:
-            return "{}"
-        strides, element = size_list(view.address.strides), f"Element::{view.buffer.dtype}"
-        return f"{{{start_of(view, pointers)}, {strides}, {element}}}"
+def _heads(view: View | None, pointers: Pointers) -> str:
+    if view is None:
+        return "{}"
+    strides, element = size_list(view.address.strides), f"Element::{view.buffer.dtype}"
+    return f"{{{start_of(view, pointers)}, {strides}, {element}}}"
 
-    query, key, value, *mask = kernel.operands
+
+def _attention(kernel: Kernel, views: list[View], results: list[View | None], at: Pointers) -> str:
+    query, key, value, *mask = views
     batch, head_count, queries, depth = query.shape
     sizes = (batch, head_count, key.shape[1], queries, key.shape[2], depth, value.shape[3])
-    tensors = [query, key, value, mask[0] if mask else None, *map(kernel.results.get, (0, 1))]
+    tensors = [query, key, value, mask[0] if mask else None, *results]
     fields = [
         *map(size_code, sizes),
-        *map(heads, tensors),
+        *(_heads(view, at) for view in tensors),
         literal(kernel.attrs["scale"], DType.f32),
         "true" if kernel.attrs["causal"] else "false",
     ]
-    return [f"attention(context, {{{', '.join(fields)}}});"]
+    return f"{{{', '.join(fields)}}}"
+
+
+def render_attention(kernel: Kernel, pointers: Pointers) -> list[str]:
+    results = [kernel.results.get(index) for index in range(2)]
+    return [f"attention(context, {_attention(kernel, kernel.operands, results, pointers)});"]
+
+
+def render_attention_backward(kernel: Kernel, pointers: Pointers) -> list[str]:
+    grad, mean, logsumexp, *views = kernel.operands
+    forward = _attention(kernel, views, [None, logsumexp], pointers)
+    more = (_heads(view, pointers) for view in (grad, mean, *map(kernel.results.get, range(3))))
+    return [f"attention_backward(context, {{{forward}, {', '.join(more)}}});"]

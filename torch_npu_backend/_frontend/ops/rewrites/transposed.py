@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import fx
+
 from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.composites import Window
@@ -16,6 +18,7 @@ from npu_codegen.ir.sizes import Shape, Size, canonical, product
 from torch_npu_backend._frontend.ops.table import (
     Call,
     fixed,
+    on_cpu,
     per_channel,
     require_floats,
     require_same_dtype,
@@ -56,7 +59,12 @@ def _phases(kernel: int, stride: int, dilation: int) -> list[Phases]:
     ]
 
 
-@rewrites("convolution", when=lambda node: bool(node.args[6]))
+def _is_transposed(node: fx.Node) -> bool:
+    return bool(node.args[6])
+
+
+@on_cpu("convolution", when=_is_transposed)
+@rewrites("convolution", when=_is_transposed)
 def transposed_convolution(
     call: Call,
     x: Node,
@@ -82,10 +90,7 @@ def transposed_convolution(
         for at, (axis, start) in enumerate(zip(axes, paddings, strict=True), start=2)
     )
     batch, channels = call.shape[:2]
-    # From [inputs, outputs of a group, ...] to [outputs, inputs of a group, ...].
-    filters = ops.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
-    filters = ops.permute(filters, (0, 2, 1, *range(3, rank + 3)))
-    filters = ops.reshape(filters, (channels, *filters.shape[2:]))
+    filters = turned(weight, groups)
 
     def joined(chosen: list[Phases]) -> Node:
         """[batch, channels, a count of phases for each axis, then a length for each]"""
@@ -101,6 +106,13 @@ def transposed_convolution(
     for at, start in enumerate(paddings, start=2):
         y = ops.slice_axis(y, at, start, call.shape[at])
     return y + per_channel(widened(bias), y.rank) if bias else y
+
+
+def turned(weight: Node, groups: int) -> Node:
+    """From [inputs, outputs of a group, ...] to [outputs, inputs of a group, ...]."""
+    filters = ops.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    filters = ops.permute(filters, (0, 2, 1, *range(3, filters.rank)))
+    return ops.reshape(filters, (product(filters.shape[:2]), *filters.shape[2:]))
 
 
 def _length(inputs: Size, axis: Sequence[Phases], end: Size) -> Size:

@@ -20,4 +20,7 @@ bool call(Context& context, const char* name, const char* overload, u64* stack);
 // Copies a result into `target` unless that is 0, and frees both.
 void take(Context& context, u64 result, u64 target);
 
+// Fills `mask` as `bernoulli` would, or returns false having drawn nothing. It is in draws.cpp.
+bool draw_mask(double probability, i64 count, u8* mask);
+
 }  // namespace npu::aten

@@ -5,6 +5,7 @@
 
 #include "simd.h"
 #include "tiled.h"
+#include "transpose.h"
 #include "units.h"
 
 namespace npu {
@@ -16,9 +17,6 @@ NPU_INLINE Matrix flipped(const Matrix& matrix) {
 
 // Writes [ceil(columns / kPanel)][rows][kPanel], with zeros after the last column.
 void pack_panels(const Matrix& matrix, i64 batch, Range rows, Range columns, float* panels);
-
-// `from` is [rows, columns], and `to` is [columns, rows].
-void transpose(const float* from, i64 from_stride, i64 rows, i64 columns, float* to, i64 to_stride);
 
 // Memory that will be needed next, and that a product fetches while it computes.
 struct Upcoming {

@@ -3,6 +3,7 @@
 
 #include "bridge.h"
 #include "custom.h"
+#include "gradients.h"
 #include "packed.h"
 #include "runtime.h"
 #include "scalar.h"
@@ -23,6 +24,25 @@ using Units = void (*)(Context& context, void* const* arguments, i64 first, i64 
 
 // Runs units [0, count), in order and on this thread when `cycles` is 0.
 void for_units(Context& context, void* const* arguments, i64 count, i64 cycles, Units units);
+
+// Whether the row at `offset` belongs to one of the owners [first, end), out of `owners`. Rows
+// that lie close together mostly have one owner, so that threads seldom share a cache line.
+NPU_INLINE bool owns(i64 offset, i64 first, i64 end, i64 owners) {
+  const i64 owner = u64(u32(offset >> 10) * 0x9e3779b1u) * owners >> 32;
+  return u64(owner - first) < u64(end - first);
+}
+
+// For each point of the `rank` outer axes, from [rows, columns] to [columns, rows].
+struct Transposition {
+  struct Axis {
+    i64 size, from_stride, to_stride;
+  };
+  const f32* from;
+  f32* to;
+  i64 rows, columns, from_stride, to_stride, rank;
+  const Axis* outer;
+};
+void copy_transposed(Context& context, const Transposition& copy);
 
 // Nanoseconds. A task in a loop has its first start, and the sum of its durations.
 struct Timing {

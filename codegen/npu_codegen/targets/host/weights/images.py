@@ -56,12 +56,22 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
             order = _order(old.rank)
             parts = [ops.permute(part, order) for part in copy.inputs]
             copy = ops.permute(ops.concat(parts, order.index(old.attrs["axis"])), inverse(order))
+        elif old.op == "reshape" and old.inputs[0] in images and _only_adds_or_drops_ones(old):
+            pass  # as around a pooling of one axis
         elif not (follows and old.op in ops.POINTWISE | {"slice", "quantize", "dequantize"}):
             return copy
         images.add(old)
         return copy
 
     return rebuild(graph, rewritten)
+
+
+def _only_adds_or_drops_ones(reshape: Node) -> bool:
+    old, new = (
+        (*shape[:2], *(size for size in shape[2:] if size != 1))
+        for shape in (reshape.inputs[0].shape, reshape.shape)
+    )
+    return old == new and reshape.rank > 2
 
 
 def _is_per_channel(expand: Node) -> bool:
