@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import torch_npu_backend as npu
 from support import assert_like_eager, compiled, placed
 
 
@@ -42,11 +43,24 @@ def test_a_broadcast_index_is_still_checked():
         function(torch.randn(4, 5), torch.tensor([0, 1, 4]))
 
 
-def test_transposing_copies():
-    def transpose(x):
-        return x.permute(0, 2, 3, 1).contiguous(), x[:, 1:, ::2].permute(3, 1, 0, 2).contiguous()
+def test_large_copies():
+    def copies(x):
+        views = x.permute(0, 2, 3, 1), x[:, 1:, ::2].permute(3, 1, 0, 2), x[..., 1:], x.mT[..., :3]
+        filled = x[..., :1].expand_as(x), torch.full_like(x, -0.0), x.view(-1, 35, 2).flip(2)
+        return [y.contiguous() for y in (*views, *filled)]
 
-    assert_like_eager(transpose, torch.randn(3, 11, 19, 70), rtol=0, atol=0)
+    assert_like_eager(copies, torch.randn(8, 11, 19, 70), rtol=0, atol=0)
+
+
+def test_images_stay_channels_last_through_transposed_convolution_and_1d_pooling():
+    model = nn.Sequential(
+        nn.Conv1d(4, 16, 3), nn.MaxPool1d(2), nn.ConvTranspose1d(16, 16, 4, 2, 1), nn.AvgPool1d(2)
+    )
+    assert_like_eager(model, torch.randn(2, 4, 21), options={"freeze": True})
+    with torch.no_grad(), npu.profile() as profile:
+        compiled(model, freeze=True)(torch.randn(2, 4, 21))
+    names = [task["name"].rpartition("_")[0] for task in profile.to_dict()["tasks"]]
+    assert names.count("channelwise") == 2
 
 
 def test_rows_and_distances():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import sympy
 
 from npu_codegen.ir.kernels import Kernel
-from npu_codegen.targets.host.copies import render_transposition
+from npu_codegen.targets.host.copies import render_copy
 from npu_codegen.targets.host.custom import render_custom_call
 from npu_codegen.targets.host.library import render_library_call
 from npu_codegen.targets.host.nests import render_nest
@@ -28,8 +28,8 @@ def render_kernel(kernel: Kernel, symbols: Sequence[sympy.Symbol]) -> str:
         for nest in kernel.nests:
             used = {expr.buffer for expr in nest.expressions()}
             own = [line for line, b in zip(prelude, pointers, strict=False) if b in used]
-            if transposition := render_transposition(nest, pointers):
-                body += ["{", *own, *transposition, "}"]
+            if copy := render_copy(nest, pointers):
+                body += ["{", *own, *copy, "}"]
             else:
                 render = render_scatter if nest.scatters else render_nest
                 body += render(nest, pointers, own + prelude[len(pointers) :])

@@ -18,7 +18,7 @@ NATIVE_UNITS = {
     r"\bconvolution\(context": ("convolution", "gemm"),
     r"\bwindow_product\(context": ("window_product", "gemm"),
     r"\battention_backward\(context": ("attention_backward", "gemm"),
-    r"\bcopy_transposed\(context": ("copies",),
+    r"\bcopy_blocks\(context": ("copies",),
     r"\baten::draw_mask\(": ("draws",),
     r"\battention\(context": ("attention",),
     r"\b(depthwise|window_max|window_sum)\(context": ("window",),

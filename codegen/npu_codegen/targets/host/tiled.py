@@ -27,12 +27,23 @@ ROW_CALLS = {
 
 
 def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
-    (nest,) = kernel.nests
     calls = {"matmul": _matmul, "window_product": _window_product, **ROW_CALLS}
     call = calls.get(kernel.op, _window)(kernel, pointers)
+    return [*_epilogue(kernel, pointers, prelude), *call]
+
+
+def _epilogue(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
+    (nest,) = kernel.nests
     if kernel.op in ROW_CALLS and (fields := finish_fields(nest, pointers)):
         finish = f"const Finish finish{{{', '.join(fields)}}};"
-        return [finish, "const Epilogue epilogue = finishing(finish);", *call]
+        return [finish, "const Epilogue epilogue = finishing(finish);"]
+    address, target = nest.target.address, nest.target.buffer
+    assert address and target
+    if nest.value.op == "tile" and target.dtype is DType.f32 and address.strides[2] == 1:
+        start = start_of(View(target, nest.shape, address), pointers)
+        strides = ", ".join(map(size_code, address.strides[:2]))
+        rows = f"const Destination rows{{{start}, {strides}}};"
+        return [rows, "const Epilogue epilogue{store_tile, &rows};"]
     tiles = {e: ("data[lane]", True) for e in nest.expressions() if e.op == "tile"}
     statements = Statements(pointers, ["n0", "n1", "n2"], 2, tiles)
     statements.store(nest.target, nest.value)
@@ -53,7 +64,6 @@ def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list
         "}",
         "}",
         "}, &frame};",
-        *call,
     ]
 
 

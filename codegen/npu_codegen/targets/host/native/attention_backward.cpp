@@ -36,7 +36,8 @@ struct Plane {
 Plane plane_of(const Heads& heads, i64 batch, i64 head) {
   if (!heads.data) return {};
   const i64* strides = heads.strides;
-  return {(float*)heads.data + batch * strides[0] + head * strides[1], strides[2], strides[3]};
+  return {static_cast<float*>(heads.data) + batch * strides[0] + head * strides[1], strides[2],
+          strides[3]};
 }
 
 void pack(Plane plane, i64 rows, i64 columns, float* panels) {

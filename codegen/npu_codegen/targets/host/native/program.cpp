@@ -138,6 +138,17 @@ i32 run(const Program& program, Call& call, void* const* table, const i64* sizes
   return 0;
 }
 
+void store_tile(const void* closure, const Tile& tile) {
+  const Destination& rows = *static_cast<const Destination*>(closure);
+  f32* to = rows.data + tile.batch * rows.batch_stride + tile.row * rows.row_stride + tile.column;
+  const f32* from = tile.data;
+  const i64 count = tile.columns;
+  for (i64 row = 0; row < tile.rows; ++row, from += tile.stride, to += rows.row_stride) {
+#pragma omp simd
+    for (i64 i = 0; i < count; ++i) to[i] = from[i];
+  }
+}
+
 void for_units(Context& context, void* const* arguments, i64 count, i64 cycles, Units units) {
   if (count <= 0) return;
   if (cycles == 0) return units(context, arguments, 0, count);

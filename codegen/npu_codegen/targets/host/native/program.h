@@ -32,17 +32,25 @@ NPU_INLINE bool owns(i64 offset, i64 first, i64 end, i64 owners) {
   return u64(owner - first) < u64(end - first);
 }
 
-// For each point of the `rank` outer axes, from [rows, columns] to [columns, rows].
-struct Transposition {
+// It has two axes or more. The last should be the one that is adjacent in `to`, and the one before
+// it the one that is in `from`, if that is another.
+struct Copy {
   struct Axis {
     i64 size, from_stride, to_stride;
   };
   const f32* from;
   f32* to;
-  i64 rows, columns, from_stride, to_stride, rank;
-  const Axis* outer;
+  i64 rank;
+  const Axis* axes;
 };
-void copy_transposed(Context& context, const Transposition& copy);
+void copy_blocks(Context& context, const Copy& copy);
+
+// An epilogue that only stores. Its closure is a `Destination`.
+struct Destination {
+  f32* data;
+  i64 batch_stride, row_stride;
+};
+void store_tile(const void* closure, const Tile& tile);
 
 // Nanoseconds. A task in a loop has its first start, and the sum of its durations.
 struct Timing {

@@ -56,6 +56,9 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
             order = _order(old.rank)
             parts = [ops.permute(part, order) for part in copy.inputs]
             copy = ops.permute(ops.concat(parts, order.index(old.attrs["axis"])), inverse(order))
+        elif old.op == "reshape" and _spreads_channels(old, images):
+            parts = ops.permute(copy.inputs[0], _order(old.inputs[0].rank))
+            copy = _as_image(parts, old.shape)
         elif old.op == "reshape" and old.inputs[0] in images and _only_adds_or_drops_ones(old):
             pass  # as around a pooling of one axis
         elif not (follows and old.op in ops.POINTWISE | {"slice", "quantize", "dequantize"}):
@@ -64,6 +67,16 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
         return copy
 
     return rebuild(graph, rewritten)
+
+
+def _spreads_channels(merged: Node, images: Collection[Node]) -> bool:
+    """Whether it ends a move of an image's channels into its pixels, as a transposed convolution
+    makes."""
+    (moved,) = merged.inputs
+    if moved.op != "permute" or moved.inputs[0].op != "reshape":
+        return False
+    (image,) = moved.inputs[0].inputs
+    return image in images and image.rank == merged.rank and merged.shape[:2] == moved.shape[:2]
 
 
 def _only_adds_or_drops_ones(reshape: Node) -> bool:
