@@ -129,6 +129,34 @@ def generator() -> Program:
 
 
 @program
+def style() -> Program:
+    def block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, padding_mode="reflect")
+        return [convolution, nn.InstanceNorm2d(outputs, affine=True), nn.ReLU()]
+
+    layers = *block(3, 32), *block(32, 64, 2), *block(64, 64), nn.Upsample(scale_factor=2)
+    return nn.Sequential(*layers, *block(64, 32)), (torch.randn(1, 3, 128, 128),)
+
+
+@program
+def super_resolution() -> Program:
+    body = nn.Conv2d(1, 64, 5, padding=2), nn.Tanh(), nn.Conv2d(64, 32, 3, padding=1), nn.Tanh()
+    head = nn.Conv2d(32, 9, 3, padding=1), nn.PixelShuffle(3)
+    return nn.Sequential(*body, *head), (torch.randn(1, 1, 128, 128),)
+
+
+@program
+def sampling() -> Program:
+    """The tokens that nucleus sampling keeps."""
+
+    def run(logits: Tensor) -> Any:
+        shares, tokens = logits.softmax(-1).sort(descending=True)
+        return shares.cumsum(-1), tokens[:, :5]
+
+    return Layers(run), (4 * torch.randn(2, 50_000),)
+
+
+@program
 def lstm_cell() -> Program:
     def run(cell: Any, x: Tensor) -> Tensor:
         state, outputs = None, []
@@ -156,7 +184,6 @@ def nearest() -> Program:
     def run(queries: Tensor, points: Tensor) -> Any:
         return tuple(torch.cdist(queries, points).topk(10, largest=False))
 
-    # Whole numbers would tie, and close distances could swap: these are neither, with this seed.
     return Layers(run), (torch.randn(128, 64), torch.randn(20_000, 64))
 
 

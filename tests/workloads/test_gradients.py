@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from support import compiled, placed
+from torch_npu_backend._devices.host import draws
 
 
 def results_and_gradients(function, inputs):
@@ -113,6 +114,22 @@ def test_attention():
     assert_as_exact_as_eager(attend, *map(torch.randn, shapes))
 
 
+def test_losses_with_ignored_rows_and_weights():
+    weight = torch.rand(6)
+
+    def losses(x, labels):
+        return [
+            functional.cross_entropy(x, labels),
+            functional.cross_entropy(x, labels, weight.to(x.dtype), reduction="none"),
+            functional.nll_loss(x, labels.abs() % 6, weight.to(x.dtype), ignore_index=2),
+        ]
+
+    labels = torch.tensor([0, -100, 5, 2, 2])
+    assert_as_exact_as_eager(lambda x: losses(x, labels), torch.randn(5, 6))
+    with pytest.raises(IndexError):
+        compiled(functional.nll_loss)(torch.randn(5, 6), labels + 1)
+
+
 def test_weight_gradient_of_a_wide_layer():
     shapes = (90, 197), (203, 197)
     assert_as_exact_as_eager(lambda x, w: [functional.linear(x, w)], *map(torch.randn, shapes))
@@ -130,3 +147,14 @@ def test_dropout_leaves_the_generator_as_eager_does(words_before):
 
     torch.testing.assert_close(run(compiled(drop)), run(drop))
     assert set(placed()) == {"aicpu"}
+
+
+def test_the_generators_layout_is_known_and_aten_draws_where_it_is_not(monkeypatch):
+    found, tried = [], draws._tried
+    monkeypatch.setattr(draws, "_tried", lambda library: found.append(tried(library)))
+    x = torch.ones(41, 77)
+    torch.manual_seed(5)
+    got = compiled(lambda x: functional.dropout(x, 0.1))(x)  # by ATen, as nothing was bound
+    torch.manual_seed(5)
+    torch.testing.assert_close(got, functional.dropout(x, 0.1))
+    assert found and all(found)

@@ -11,18 +11,15 @@ from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.sizes import Size, inverse
 from torch_npu_backend._frontend.nodes import value_of
-from torch_npu_backend._frontend.ops.rewrites import images, sequences, transposed
+from torch_npu_backend._frontend.ops.rewrites import images, sequences
 from torch_npu_backend._frontend.ops.rewrites.ranking import as_rows, taken
 from torch_npu_backend._frontend.ops.table import REWRITES, STANDALONE, Call, standalone, widened
 
 # Those of the NPUs' forms that do about as much work as eager, and need no bound on values.
 SUITED = (
-    images.pixel_shuffle,
     images.pixel_unshuffle,
-    images.pad_with_own_elements,
     images.columns_of_image,
     sequences.squared_error,
-    transposed.transposed_convolution,
 )
 STANDALONE.update({name: entry for name, entry in REWRITES.items() if entry[1].lower in SUITED})
 

@@ -4,8 +4,8 @@ from npu_codegen.formats.cpp import string_literal
 from npu_codegen.ir.composites import Argument
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.kernels import Kernel, View
-from npu_codegen.ir.sizes import product
 from npu_codegen.targets.host.expressions import Pointers, literal, size_code, size_list, start_of
+from npu_codegen.targets.host.shortcuts import render_shortcut
 
 ATEN_DTYPES = {
     **{DType.bool: "bool", DType.u8: "uint8", DType.i8: "int8", DType.i16: "int16"},
@@ -20,7 +20,7 @@ ATEN_DTYPES = {
 
 
 def render_library_call(kernel: Kernel, pointers: Pointers) -> list[str]:
-    lines = _own_draw(kernel, pointers)
+    lines = render_shortcut(kernel, pointers)
 
     def tensor(view: View) -> str:
         name = f"layout{len(lines)}"
@@ -60,23 +60,6 @@ def render_library_call(kernel: Kernel, pointers: Pointers) -> list[str]:
         target = tensor(kernel.results[index]) if index in kernel.results else "0"
         lines.append(f"aten::take(context, stack[{index}], {target});")
     return lines
-
-
-def _own_draw(kernel: Kernel, pointers: Pointers) -> list[str]:
-    """Dropout's mask comes from `native/draws.cpp` where that can reach the generator."""
-    if (kernel.attrs["name"], kernel.attrs["overload"]) != ("aten::bernoulli", "p"):
-        return []
-    (like,), mask, probability = (
-        kernel.operands,
-        kernel.results.get(0),
-        kernel.attrs["arguments"][1],
-    )
-    if not mask or mask.buffer.dtype is not DType.bool or like.address != mask.address:
-        return []
-    if not isinstance(probability.value, float) or not 0 <= probability.value <= 1:
-        return []
-    fields = literal(probability.value, DType.f64), size_code(product(mask.shape))
-    return [f"if (aten::draw_mask({', '.join(fields)}, {start_of(mask, pointers)})) return;"]
 
 
 def _dtype(dtype: DType) -> str:

@@ -19,6 +19,7 @@ from torch_npu_backend._frontend.ops.table import (
     Call,
     axis_of,
     fixed,
+    on_cpu,
     require_floats,
     require_same_dtype,
     rewrites,
@@ -28,8 +29,10 @@ from torch_npu_backend._frontend.ops.views import pad
 
 LONGEST_RESIZED = 4096  # finding its weights takes memory for the square of this
 BILINEAR, ZEROS, BORDER = 0, 0, 1  # settings of grid_sampler
+PADS = [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in "123"]
 
 
+@on_cpu("pixel_shuffle")
 @rewrites("pixel_shuffle")
 def pixel_shuffle(call: Call, x: Node, factor: int) -> Node:
     split = ops.reshape(x, (product(x.shape[:-3]), call.shape[-3], factor, factor, *x.shape[-2:]))
@@ -43,7 +46,8 @@ def pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
     return ops.reshape(ops.permute(split, (0, 2, 4, 1, 3)), call.shape)
 
 
-@rewrites(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in "123"))
+@on_cpu(*PADS)
+@rewrites(*PADS)
 def pad_with_own_elements(call: Call, x: Node, widths: Sequence[Size]) -> Node:
     """Hexagon's own Pad repeats an edge wrongly."""
     for index in range(len(widths) // 2):

@@ -27,7 +27,8 @@ NPU_INLINE bool goes_before(T a, T b) {
   return kDescends ? (b < a) | ((a != a) & (b == b)) : (a < b) | ((b != b) & (a == a));
 }
 
-// Keeps the best `count` so far in a heap with the worst on top, so most elements cost one test.
+// Keeps the best `count` so far in a heap with the worst on top, so most elements cost one lane of
+// a test.
 template <bool kDescends, class T>
 void order_by_heap(const T* x, i64 size, i64 count, i64* heap) {
   const auto is_worse = [=](i64 a, i64 b) {
@@ -42,8 +43,19 @@ void order_by_heap(const T* x, i64 size, i64 count, i64* heap) {
     heap[place] = index;
   };
   for (i64 at = count; at--;) sink(at, at, count);
-  for (i64 at = count; at < size; at++)
-    if (goes_before<kDescends>(x[at], x[heap[0]])) sink(at, 0, count);
+  constexpr i64 kAtOnce = 32;
+  for (i64 at = count; at < size;) {
+    const i64 end = lesser(at + kAtOnce, size);
+    const T worst = x[heap[0]];
+    i32 has_better = end - at < kAtOnce;
+    if (!has_better) {
+#pragma omp simd reduction(| : has_better)
+      for (i64 i = 0; i < kAtOnce; i++) has_better |= goes_before<kDescends>(x[at + i], worst);
+    }
+    for (; has_better && at < end; at++)
+      if (goes_before<kDescends>(x[at], x[heap[0]])) sink(at, 0, count);
+    at = end;
+  }
   for (i64 end = count; --end;) {
     const i64 last = heap[end];
     heap[end] = heap[0];
@@ -89,6 +101,28 @@ void sorted_order(Context& context, const T* x, i64 rows, i64 size, i64 count, i
     merges ? order_by_merging<kDescends>(x + row * size, size, count, room, indices + row * count)
            : order_by_heap<kDescends>(x + row * size, size, count, indices + row * count);
   });
+}
+
+// `topk` of long rows; either result may be null. Returns false if ATen must do it instead, as when
+// equal elements are among the best: only its own kernel knows which it would pick.
+template <bool kDescends, class T>
+bool top_without_ties(Context& context, const T* x, i64 rows, i64 size, i64 count, T* values,
+                      i64* indices) {
+  if (16 * (count + 1) > size || (count + 1) * i64(sizeof(i64)) > kScratchBytes) return false;
+  bool has_ties = false;
+  for_rows(context, rows, size / 2 + 100 * count, [&](i64 row, i64 thread) {
+    if (__atomic_load_n(&has_ties, __ATOMIC_RELAXED)) return;
+    auto* const best = reinterpret_cast<i64*>(context.scratch + thread * kScratchBytes);
+    const T* const from = x + row * size;
+    order_by_heap<kDescends>(from, size, count + 1, best);
+    for (i64 at = 0; at < count; at++) {
+      if (!goes_before<kDescends>(from[best[at]], from[best[at + 1]]))
+        __atomic_store_n(&has_ties, true, __ATOMIC_RELAXED);
+      if (values) values[row * count + at] = from[best[at]];
+      if (indices) indices[row * count + at] = best[at];
+    }
+  });
+  return !has_ties;
 }
 
 }  // namespace npu
