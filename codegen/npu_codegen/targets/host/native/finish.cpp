@@ -9,7 +9,7 @@ NPU_INLINE void store_run(const Finish& finish, const float* from, i64 row, i64 
   Vec sums[1][kVectors];
   NPU_UNROLL
   for (int j = 0; j < kVectors; j++) sums[0][j] = load(from + j * kLanes);
-  store_finished(finish, row, column, sums);
+  store_finished<1, kVectors, 0>(finish, row, column, sums);
 }
 
 void store_element(const Finish& finish, float sum, i64 row, i64 column) {

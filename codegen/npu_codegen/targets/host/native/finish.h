@@ -16,7 +16,9 @@ NPU_INLINE void add_rows(const float* from, i64 stride, Vec (&sums)[kRows][kVect
 }
 
 // `sums` are whole vectors of adjacent columns, from `row` and `column` of the result on.
-template <int kRows, int kVectors>
+// The same columns are fetched for the rows that are kAhead further on: stores wait in order, so
+// each that misses the cache would stall all that follows.
+template <int kRows, int kVectors, int kAhead = kRows>
 NPU_INLINE void store_finished(const Finish& finish, i64 row, i64 column,
                                Vec (&sums)[kRows][kVectors]) {
   const auto each = [&](auto change) __attribute__((always_inline)) {
@@ -28,8 +30,17 @@ NPU_INLINE void store_finished(const Finish& finish, i64 row, i64 column,
   };
   if (const float* bias = finish.bias)
     each([&](Vec& sum, int j) { sum += load(bias + column + j * kLanes); });
-  if (finish.addend)
-    add_rows(finish.addend + row * finish.addend_stride + column, finish.addend_stride, sums);
+  const auto fetch = [](const float* from, i64 stride) __attribute__((always_inline)) {
+    from += kAhead * stride;
+    NPU_UNROLL
+    for (int i = 0; i < (kAhead ? kRows : 0); i++, advance(from, stride))
+      for (int at = 0; at < kVectors * kLanes; at += kLineFloats) __builtin_prefetch(from + at, 0, 2);
+  };
+  if (finish.addend) {
+    const float* from = finish.addend + row * finish.addend_stride + column;
+    add_rows(from, finish.addend_stride, sums);
+    fetch(from, finish.addend_stride);
+  }
   if (finish.has_low) {
     const Vec low = broadcast(&finish.low);
     each([&](Vec& sum, int) { sum = sum < low ? low : sum; });
@@ -40,6 +51,7 @@ NPU_INLINE void store_finished(const Finish& finish, i64 row, i64 column,
   }
   const i64 stride = finish.stride;
   float* to = finish.target + row * stride + column;
+  fetch(to, stride);
   each([&](Vec& sum, int j) {
     store(to + j * kLanes, sum);
     if (j == kVectors - 1) advance(to, stride);

@@ -75,7 +75,7 @@ void multiply_windows(const Strip& strip) {
   }
   float* const kept = strip.sums;
   if (strip.accumulate) add_rows(kept, kBlockFilters, sums);
-  if (strip.finish) return store_finished(*strip.finish, strip.row, strip.column, sums);
+  if (strip.finish) return store_finished<kPixels, kVectors, kRun>(*strip.finish, strip.row, strip.column, sums);
   NPU_UNROLL
   for (int i = 0; i < kPixels; i++) {
     NPU_UNROLL
