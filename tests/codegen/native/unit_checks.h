@@ -81,7 +81,10 @@ void check_packed_types(i64 m, i64 n, i64 words, i64 side) {
   if (one_in(3)) Types::poison(a.at(between(0, rows - 1), one_in(2) ? 0 : channels - 1));
   if (one_in(3)) Types::poison(b.at(one_in(2) ? between(0, k - 1) : k - 1, between(0, n - 1)));
   Packed packed(Types::kFormat, Types::kBits, b.data, 1, k, n, Types::kPerWord);
-  const Weights weights = {Types::kFormat, taps * words, n, packed.data};
+  const bool has_offset = &Types::kFormat == &kOffsetUint8Input;
+  const float offset = !has_offset ? 0 : one_in(2) ? 128 * between(0, 1) : between(0, 128);
+  const Weights weights = {
+      Types::kFormat, taps * words, n, packed.data, 0, nullptr, has_offset ? &offset : nullptr};
   const i64 stride = words + gap;
   const Image image = {reinterpret_cast<float*>(a.data),
                        1,
@@ -105,7 +108,7 @@ void check_packed_types(i64 m, i64 n, i64 words, i64 side) {
       const u64 x = row % width + (side ? tap % side - padding : 0);
       const bool inside = y < u64(height) && x < u64(width);
       for (i64 c = 0; c < channels; c++)
-        sum += (inside ? Types::value(a.at(y * width + x, c)) : image.filler) *
+        sum += ((inside ? Types::value(a.at(y * width + x, c)) : image.filler) - offset) *
                Types::value(b.at(tap * channels + c, column));
     }
     return sum;
@@ -170,6 +173,7 @@ void check_units() {
   REACHED(kTileBytes, kVectorBytes);
   check_types<Integers<u8, 0, 64, kUint8Input>>(20);
   REACHED(kTileBytes, kVectorBytes);
+  check_types<Integers<u8, 0, 128, kOffsetUint8Input>>(60);
   check_types<Integers<i16, -255, 128, kInt16Input>>(20);
   REACHED(kVectorShorts, kVectorShorts);
   for (int i = 0; i < 150; i++)

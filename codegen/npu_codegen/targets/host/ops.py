@@ -25,6 +25,7 @@ FORMATS = {
     "Int16Input": (16, 2),
     "Uint8Input": (32, 4),
     "FullUint8Input": (32, 4),
+    "OffsetUint8Input": (32, 4),
     "Bfloat16Input": (32, 2),
     "Float16Input": (32, 2),
 }
@@ -33,6 +34,7 @@ INPUT_TYPES = {
     "Int16Input": DType.i16,
     "Uint8Input": DType.u8,
     "FullUint8Input": DType.u8,
+    "OffsetUint8Input": DType.u8,
     "Bfloat16Input": DType.bf16,
     "Float16Input": DType.f16,
 }
@@ -44,8 +46,9 @@ class Weights:
 
     Integers stand for (values - zeros) * scales, which have a row for each `group` rows of values.
     The product is then multiplied by `factors`, one for each column. An integer input whose zero is
-    `input_zero` is padded with that, and what it adds to the product is taken off again. With
-    `from_halves`, a float32 input was widened from halves, so the product needs fewer digits.
+    `input_zero` is padded with that, and what it adds to the product is taken off again:
+    `input_offset` of it by the kernel itself. With `from_halves`, a float32 input was widened from
+    halves, so the product needs fewer digits.
     """
 
     format: str
@@ -56,6 +59,7 @@ class Weights:
     factors: Node | None = None
     input_zero: Node | None = None
     from_halves: bool = False
+    input_offset: Node | None = None
 
 
 def dense(x: Node) -> Node:
@@ -85,7 +89,9 @@ def packed_product(
     `transformed` is the same filters for Winograd's method, as [points, channels, filters].
     """
     depth, columns = weights.values.shape
-    parts = {"scales": weights.scales, "zeros": weights.zeros, "transformed": transformed}
+    offset = weights.input_offset
+    zeros = ops.reshape(offset, (1, 1)) if offset else weights.zeros
+    parts = {"scales": weights.scales, "zeros": zeros, "transformed": transformed}
     extras = {name: pack(part) for name, part in parts.items() if part}
     zero = weights.input_zero
     filler = [ops.cast(zero, DType.u8)] if zero and window else []
@@ -104,7 +110,8 @@ def packed_product(
     type = TensorType(DType.f32, (product((x.shape[0], *output)), columns))
     result = Node("packed_product", inputs, type, attrs)
     if zero:
-        result = result - ops.reduce(ops.cast(weights.values, DType.f32), "sum", [0]) * zero
+        rest = zero - offset if offset else zero
+        result = result - ops.reduce(ops.cast(weights.values, DType.f32), "sum", [0]) * rest
     return result * weights.factors if weights.factors else result
 
 

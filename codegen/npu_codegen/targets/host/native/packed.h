@@ -14,6 +14,9 @@ namespace npu {
 struct Format;
 extern const Format kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16Input, kUint8Input,
     kFullUint8Input;
+// As `kFullUint8Input`, but quick without VNNI. Its `zeros` are one number from 0 to 128, which is
+// taken off the input. Elements from there to 127 above it cost the least.
+extern const Format kOffsetUint8Input;
 // For an input of the same half as the weights. A step of their depth is two elements.
 extern const Format kBfloat16Input, kFloat16Input;
 

@@ -135,6 +135,7 @@ void compute_block(const void* closure, i64 item, i64 thread) {
     }
     product.sums_stride = stride;
     product.accumulate = first > 0;
+    product.offset = weights.zeros;
     product.upcoming =
         last ? panels_of(weights, next_panel, 0) : panels_of(weights, panels.first, first + depth);
     const i64 strips = unit.tile_rows()

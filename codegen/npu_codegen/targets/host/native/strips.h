@@ -26,11 +26,13 @@ struct WordArithmetic {
   // The words of the left operand that one of the right meets, each with a part of it.
   static constexpr int kParts = 1;
   static NPU_INLINE Vec right(const float* from, int) { return load(from); }
+  static constexpr bool kFinishes = false;  // as `Unit::finishes`
   // What the sums of a row start at.
   static NPU_INLINE i16 start(const float*, i64) { return 0; }
 };
 
 struct FloatArithmetic : WordArithmetic<Vec> {
+  static constexpr bool kFinishes = true;
   static NPU_INLINE void add(Vec& sum, Vec a, Vec b) { add_product(sum, a, b); }
 };
 

@@ -4,6 +4,7 @@
 
 #include "unit_amx.h"
 #include "unit_arm.h"
+#include "unit_clipped.h"
 #include "unit_vectors.h"
 #include "unit_x86.h"
 
@@ -54,5 +55,8 @@ constexpr Unit kBytes[] = {
     {multiply_strip<Arithmetic>},
 #endif
 };
+
+// The same bytes less an offset, which is what a processor with none of those is given.
+constexpr Unit kOffsetBytes[] = {{clipped::multiply<clipped::SevenBits>, clipped::kBlocking}};
 
 }  // namespace npu::table

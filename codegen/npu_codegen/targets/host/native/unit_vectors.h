@@ -60,7 +60,7 @@ __attribute__((noinline)) void multiply_rows(const Product& product) {
     const i64 sums_stride = product.sums_stride;
     const bool accumulate = product.accumulate;
     float* to = product.sums + panel * kPanel;
-    if constexpr (__is_same(Arithmetic, FloatArithmetic)) {
+    if constexpr (Arithmetic::kFinishes) {
       if (panel < product.finished) {
         if (accumulate) add_rows(to, sums_stride, sums);
         store_finished(*product.finish, product.row, product.column + panel * kPanel, sums);
@@ -90,6 +90,7 @@ void multiply_strip(const Product& product, i64 rows) {
 // Pairs of bfloat16 on the right, widened in registers. That takes no multiplier's time.
 struct WidenedBfloat16 : FloatArithmetic {
   static constexpr int kParts = 2;
+  static constexpr bool kFinishes = false;
 
   static NPU_INLINE Vec right(const float* from, int part) {
     if (part) return Vec(IntVec(load(from)) & ~0xffff);

@@ -31,6 +31,7 @@ struct Product {
   // A unit that `finishes` sends the first `finished` panels to `row` and `column` of the result.
   const Finish* finish;
   i64 finished, row, column;
+  const float* offset;  // for unit_clipped.h
 };
 
 // How a unit likes its work cut up.

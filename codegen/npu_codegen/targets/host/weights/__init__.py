@@ -13,6 +13,7 @@ from npu_codegen.targets.host.weights.halves import keep_halves
 from npu_codegen.targets.host.weights.images import channels_last
 from npu_codegen.targets.host.weights.integers import round_in_floats
 from npu_codegen.targets.host.weights.matmuls import pack_matmuls
+from npu_codegen.targets.host.weights.stems import fill_words
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -28,6 +29,7 @@ def prepare_weights(
     has_quantized_weights = is_quantized(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
+        graph = fill_words(graph) if frozen and has_quantized_weights else graph
         graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
         graph = keep_halves(channels_last(graph, frozen, halve, vnni), bfloat16_unit)
     if not frozen:

@@ -40,11 +40,19 @@ def quantized_operands(
     group = depth // scales.shape[0]
     if group == depth and _takes_integers(x):
         factors = scales * x.inputs[1]
-        if not zeros and x.shape[1] % 4 == 0 and (vnni or _pairs_fit(x, weight)):
-            format = "Uint8Input" if _pairs_fit(x, weight) else "FullUint8Input"
+        if not zeros and x.shape[1] % 4 == 0:
             zero = _zero_point(x) - x.attrs["low"]
             unsigned = ops.cast(ops.cast(_centred(x) + zero, DType.i32), DType.u8)
-            return unsigned, Weights(format, values, factors=factors, input_zero=zero)
+            if _pairs_fit(x, weight) or vnni:
+                format = "Uint8Input" if _pairs_fit(x, weight) else "FullUint8Input"
+                return unsigned, Weights(format, values, factors=factors, input_zero=zero)
+            return unsigned, Weights(
+                "OffsetUint8Input",
+                values,
+                factors=factors,
+                input_zero=zero,
+                input_offset=_window_start(zero),
+            )
         return ops.cast(_centred(x), DType.i16), Weights(
             "Int16Input", values, None, zeros, group, factors
         )
@@ -67,6 +75,14 @@ def _pairs_fit(x: Node, weight: Node) -> bool:
     low, high = weight.attrs["low"], weight.attrs["high"]
     pair = 2 * (x.attrs["high"] - x.attrs["low"])
     return pair * low >= -(2**15) and pair * high < 2**15
+
+
+def _window_start(zero: Node) -> Node:
+    """Of the 128 steps that the kernels are quick for. They are centred on the zero, if that is
+    the same for all rows."""
+    if zero.rank:
+        return ops.full((), 64, DType.f32)
+    return ops.pointwise("minimum", ops.pointwise("maximum", zero - 64, 0), 128)
 
 
 def _zero_point(node: Node) -> Node:
