@@ -132,7 +132,8 @@ def run(*command: object, **settings: Any) -> str:
 def own_cpu_only() -> str:
     """The CMake option that saves building kernels which this CPU wouldn't choose."""
     has = torch.cpu.get_capabilities().get
-    needs = {"avx512vnni": "avx512_vnni", "avx512": "avx512_bw", "avx2": "avx2"}
+    needs = {"amx": "amx_bf16", "avx512bf16": "avx512_bf16", "avx512vnni": "avx512_vnni"}
+    needs |= {"avx512": "avx512_bw", "avxvnni": "avx_vnni", "avx2": "avx2"}
     return f"-DNPU_CPU_BUILDS={next((kind for kind in needs if has(needs[kind])), 'baseline')}"
 
 

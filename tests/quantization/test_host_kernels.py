@@ -42,9 +42,9 @@ def formats_used(model, x, folder, **options):
         ("w8", False, 1, "Int8"),
         ("w4", False, 1, "Int4"),
         ("w4", False, 40, "Int4"),
-        ("w8a8", False, 9, "Int16Input"),
+        ("w8a8", False, 9, "OffsetUint8Input"),
         ("w8a8", True, 9, "Uint8Input"),
-        ("w8a8", False, 1, "Int16Input"),
+        ("w8a8", False, 1, "OffsetUint8Input"),
         ("w8a8", True, 1, "Uint8Input"),
     ],
 )
@@ -53,14 +53,16 @@ def test_matmuls_keep_their_integers(scheme, reduce_range, rows, format, tmp_pat
     assert formats_used(model, torch.randn(rows, 64), tmp_path) == {format}
 
 
-@pytest.mark.parametrize(("reduce_range", "format"), [(False, "Int16Input"), (True, "Uint8Input")])
+@pytest.mark.parametrize(
+    ("reduce_range", "format"), [(False, "OffsetUint8Input"), (True, "Uint8Input")]
+)
 def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
     layers = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 20, 3, 2, 2)
     calibration = examples(2, 3, 12, 12)
     model = npu.quantize(
         nn.Sequential(*layers), calibration, scheme="w8a8", reduce_range=reduce_range
     )
-    assert formats_used(model, calibration[0][0], tmp_path) == {"Int8", format}
+    assert formats_used(model, calibration[0][0], tmp_path) == {format}
 
 
 @pytest.mark.parametrize("rows", [1, 9])
@@ -92,6 +94,14 @@ def test_rounded_activations_keep_outliers_and_what_is_beside_them(scheme, dtype
     assert set(placed()) == {"aicore"}
     code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
     assert ("packed_matmul_of_halves(" in code) == (dtype is not torch.float32)
+
+
+@pytest.mark.parametrize(("depth", "format"), [(64, "OffsetUint8Input"), (62, "Int16Input")])
+def test_the_largest_products_are_exact_without_vnni(depth, format, tmp_path):
+    model = nn.Linear(depth, 24)
+    model.weight.data.sign_()
+    x = torch.randn(9, depth).sign() + 0.25  # all far from the zero, on both sides of it
+    assert formats_used(npu.quantize(model, [(x,)], scheme="w8a8"), x, tmp_path) == {format}
 
 
 def test_without_freezing_the_integers_are_read_in_place(tmp_path):

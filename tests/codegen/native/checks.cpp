@@ -288,6 +288,9 @@ Context& some_context() {
 }
 
 int main(int, char** arguments) {
+#ifdef ONLY_UNITS  // which needs few of the sources
+  return check_units(), 0;
+#else
   const struct {
     const char* name;
     void (*run)();
@@ -298,4 +301,5 @@ int main(int, char** arguments) {
   for (auto [name, run] : checks)
     if (strcmp(name, arguments[1]) == 0) return run(), 0;
   return 2;
+#endif
 }

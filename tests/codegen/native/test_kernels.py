@@ -3,6 +3,8 @@
 import ctypes
 import math
 import os
+import platform
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 from npu_codegen.targets.host.task_code import NATIVE
-from portability import CHECKS, NAMES, UNITS
+from portability import CHECKS, MODEL, NAMES, UNITS
 from torch_npu_backend._devices.host.flags import GENERATED_FLAGS, NATIVE_FLAGS
 
 COMPILE = [os.environ.get("CXX", "g++"), f"-I{NATIVE}"]
@@ -27,11 +29,12 @@ FUNCTIONS = {
 }
 
 
-# Both 8 and 16 lanes are checked, whichever this CPU has.
+# Both 8 and 16 lanes are checked, whichever this CPU has. The other width has x86's matrix units,
+# as a software model.
 OTHER_WIDTH = "-mno-avx512f" if torch.cpu.get_capabilities().get("avx512_f") else "-DNPU_LANES=16"
 
 
-@pytest.fixture(scope="module", params=[[], [OTHER_WIDTH]], ids=["native", "other-width"])
+@pytest.fixture(scope="module", params=[[], [OTHER_WIDTH, *MODEL]], ids=["native", "other-width"])
 def checks(request, tmp_path_factory):
     program = tmp_path_factory.mktemp("native") / "checks"
     flags = [*NATIVE_FLAGS, *request.param, "-pthread"]
@@ -71,6 +74,29 @@ def assert_identical(actual, expected):
 def test_kernel_matches_naive_reference(checks, kernel):
     result = subprocess.run([checks, kernel], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_products_go_on_where_the_system_denies_the_tiles(checks):
+    denied = os.environ | {"DENY_TILES": "1"}
+    result = subprocess.run([checks, "units"], capture_output=True, text=True, env=denied)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86-64")
+@pytest.mark.parametrize(("cpu", "count"), [("sapphirerapids", 12), ("alderlake", 2)])
+def test_instructions_are_encoded_as_the_compilers_intrinsics_are(cpu, count, tmp_path):
+    command = [*COMPILE, "-std=c++17", "-O2", f"-march={cpu}"]
+    if subprocess.run([*command, "-E", "-x", "c++", os.devnull], capture_output=True).returncode:
+        pytest.skip(f"the compiler doesn't know {cpu}")
+    source, built = Path(__file__).with_name("x86_encodings.cpp"), tmp_path / "encodings.o"
+    subprocess.run([*command, "-c", source, "-o", built], check=True)
+    listing = subprocess.check_output(["objdump", "-d", "--no-addresses", built], text=True)
+    code = dict(re.findall(r"<(\w+)>:\n(.*?)\tret", listing, re.DOTALL))
+    names = [name.removeprefix("ours_") for name in code if name.startswith("ours_")]
+    assert len(names) == count
+    for name in names:
+        assert name in code[f"ours_{name}"]
+        assert code[f"ours_{name}"] == code[f"theirs_{name}"]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

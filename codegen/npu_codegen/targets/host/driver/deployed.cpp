@@ -13,6 +13,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 // Each build of the kernels has a function that fills in the programs' entry points.
@@ -31,21 +33,38 @@ namespace {
 // What each build needs of the CPU. device.cmake has the matching options.
 struct Features {
   bool baseline = true, avx2 = false, avx512 = false, avx512vnni = false;
+  bool avxvnni = false, avx512bf16 = false, amx = false, dot = false, i8mm = false;
 };
 
 Features features_of_this_cpu() {
   Features has;
+  [[maybe_unused]] const auto all = [](unsigned long bits, unsigned long wanted) {
+    return (bits & wanted) == wanted;
+  };
 #if defined(__x86_64__)
-  const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  // Older compilers have no names for these.
+  constexpr unsigned kAmxBf16 = 1 << 22, kAmxTile = 1 << 24, kAmxInt8 = 1 << 25;
+  constexpr unsigned kAvxVnni = 1 << 4, kAvx512Bf16 = 1 << 5;
   unsigned a, b, c, d, saved;
   if (!__get_cpuid(1, &a, &b, &c, &d) || !all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) ||
       !__get_cpuid_count(7, 0, &a, &b, &c, &d))
     return has;
+  const bool has_tiles = all(d, kAmxBf16 | kAmxTile | kAmxInt8), has_more = a >= 1;
   asm("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that the system keeps
   has.avx2 = all(saved, 0x06) && all(b, bit_AVX2 | bit_BMI | bit_BMI2);
   has.avx512 = has.avx2 && all(saved, 0xe0) &&
                all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL | bit_AVX512CD);
   has.avx512vnni = has.avx512 && all(c, bit_AVX512VNNI);
+  if (!has_more || !__get_cpuid_count(7, 1, &a, &b, &c, &d)) return has;
+  has.avxvnni = has.avx2 && all(a, kAvxVnni);
+  has.avx512bf16 = has.avx512vnni && all(a, kAvx512Bf16);
+  has.amx = has.avx512bf16 && has_tiles && all(saved, 0x60000);
+#elif defined(__aarch64__) && defined(__linux__)
+  // Compilers take Armv8.2's atomics, CRC and rounding multiplies for granted too.
+  constexpr unsigned long kArmv82 = 1 << 7 | 1 << 8 | 1 << 12, kDot = 1 << 20;
+  constexpr unsigned long kI8mm = 1 << 13, kBf16 = 1 << 14;
+  has.dot = all(getauxval(AT_HWCAP), kArmv82 | kDot);
+  has.i8mm = has.dot && all(getauxval(AT_HWCAP2), kI8mm | kBf16);
 #endif
   return has;
 }

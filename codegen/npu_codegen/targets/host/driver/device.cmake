@@ -1,10 +1,12 @@
 # The kernels are built once for each kind of CPU, and the library chooses when a model is opened.
 # The lines above have set the sources and the options.
 set(NPU_CPU_BUILDS "" CACHE STRING
-  "On x86-64, a list from avx512vnni, avx512, avx2 and baseline. Empty for all that are of use")
+  "Kinds of CPU to build for, such as avx512, avx2 and baseline. Empty for all that are of use")
 
+include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" NPU_IS_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" NPU_IS_ARM64)
 
 # deployed.cpp checks the CPU for the same instructions.
 set(options_baseline "")
@@ -12,16 +14,47 @@ set(options_avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
 set(options_avx512 ${options_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512cd
   -mprefer-vector-width=512)
 set(options_avx512vnni ${options_avx512} -mavx512vnni)
+set(options_avx512bf16 ${options_avx512vnni} -mavx512bf16)
+set(options_amx ${options_avx512bf16} -mamx-tile -mamx-int8 -mamx-bf16)
+set(options_avxvnni ${options_avx2} -mavxvnni)
+set(options_dot -march=armv8.2-a+dotprod)
+set(options_i8mm -march=armv8.2-a+dotprod+i8mm+bf16)
 
-set(known avx512vnni avx512 avx2 baseline)  # the best first
-set(builds ${known})
-if(NOT NPU_IS_X86_64)
-  set(builds baseline)
-elseif(NPU_CPU_BUILDS)
-  string(TOLOWER "${NPU_CPU_BUILDS}" builds)
-  string(REGEX MATCHALL "[^;, ]+" builds "${builds}")
-elseif(NOT "host/kernels/packed_integer.cpp" IN_LIST native_sources)
-  list(REMOVE_ITEM builds avx512vnni)
+# A build for a matrix unit is of use only with one of these sources.
+set(use_of_avx512vnni "packed_(integer|offset|narrow)")
+set(use_of_avxvnni ${use_of_avx512vnni})
+set(use_of_dot ${use_of_avx512vnni})
+set(use_of_avx512bf16 "packed_halves|gemm_pairs")
+set(use_of_amx "packed_integer|${use_of_avx512bf16}")
+set(use_of_i8mm ${use_of_amx})
+
+# The best first.
+set(known baseline)
+if(NPU_IS_X86_64)
+  set(known amx avx512bf16 avx512vnni avx512 avxvnni avx2 baseline)
+elseif(NPU_IS_ARM64 AND CMAKE_SYSTEM_NAME MATCHES "Linux|Android")
+  set(known i8mm dot baseline)
+endif()
+string(TOLOWER "${NPU_CPU_BUILDS}" builds)
+string(REGEX MATCHALL "[^;, ]+" builds "${builds}")
+if(NOT NPU_IS_X86_64)  # one setting may serve the builds for several processors
+  list(FILTER builds EXCLUDE REGEX "^(avx|amx)")
+endif()
+if(NOT builds)
+  foreach(build IN LISTS known)
+    set(is_of_use ON)
+    if(DEFINED use_of_${build})
+      set(is_of_use OFF)
+      if(native_sources MATCHES "${use_of_${build}}")
+        list(JOIN options_${build} " " options)
+        check_cxx_compiler_flag("${options}" NPU_CAN_BUILD_${build})
+        set(is_of_use ${NPU_CAN_BUILD_${build}})
+      endif()
+    endif()
+    if(is_of_use)
+      list(APPEND builds ${build})
+    endif()
+  endforeach()
 endif()
 foreach(build IN LISTS builds)
   if(NOT build IN_LIST known)

@@ -32,14 +32,17 @@ constexpr Unit kBfloat16s[] = {
 using Int16s = VnniShorts;
 using Bytes = VnniBytes;
 using SmallBytes = VnniBytes;
+using SevenBits = VnniBytes;
 #elif NPU_ARM_DOT
 using Int16s = PlainShorts;
 using Bytes = arm::DotBytes;
 using SmallBytes = arm::DotBytes;
+using SevenBits = arm::DotBytes;
 #else
 using Int16s = PlainShorts;
 using Bytes = PlainBytes;
 using SmallBytes = PlainSmallBytes;
+using SevenBits = clipped::SevenBits;
 #endif
 
 constexpr Unit kInt16s[] = {{multiply_strip<Int16s>}};
@@ -56,7 +59,8 @@ constexpr Unit kBytes[] = {
 #endif
 };
 
-// The same bytes less an offset, which is what a processor with none of those is given.
-constexpr Unit kOffsetBytes[] = {{clipped::multiply<clipped::SevenBits>, clipped::kBlocking}};
+// The same bytes less an offset, as a model has them that was compiled for a processor with no
+// unit for bytes.
+constexpr Unit kOffsetBytes[] = {{clipped::multiply<SevenBits>, clipped::kBlocking}};
 
 }  // namespace npu::table

@@ -74,10 +74,14 @@ NPU_INLINE void tdpbusd() {
   asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSum), "i"(kLeft), "i"(kRight));
 }
 
-// Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA), for all of the process's threads.
+// Linux gives the tiles only to a process that has asked, and then to all of its threads.
+constexpr i64 kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
 inline bool request_tiles() {
-  i64 result = 158;
-  asm volatile("syscall" : "+a"(result) : "D"(i64{0x1023}), "S"(i64{18}) : "rcx", "r11", "memory");
+  i64 result = kArchPrctl;
+  asm volatile("syscall"
+               : "+a"(result)
+               : "D"(kRequestPermission), "S"(kTileData)
+               : "rcx", "r11", "memory");
   return result == 0;
 }
 #endif
