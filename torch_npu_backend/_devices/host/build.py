@@ -20,6 +20,7 @@ from torch_npu_backend._devices.host.flags import (
     LINK_FLAGS,
     NATIVE_FLAGS,
 )
+from torch_npu_backend._devices.host.manifest import is_generated
 from torch_npu_backend._devices.toolchain import CORES, Compiler, folder_of
 
 # The hand-written units are the same for every program, so they are built once per machine.
@@ -35,7 +36,7 @@ def build_library(
 
         def compile_unit(name: str) -> Path:
             target = Path(name).with_suffix(".o")
-            if name.startswith("unit"):
+            if is_generated(name):
                 compiler.run([*GENERATED_FLAGS, "-c", name], folder)
                 return target
             key = cache_key(

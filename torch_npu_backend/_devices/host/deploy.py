@@ -14,7 +14,13 @@ from npu_codegen.targets.host import deployed
 from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._devices.contract import Deployment
 from torch_npu_backend._devices.host.flags import PORTABLE_FLAGS
-from torch_npu_backend._devices.host.manifest import SOURCES, files_in, place_of, preparation_of
+from torch_npu_backend._devices.host.manifest import (
+    SOURCES,
+    files_in,
+    is_generated,
+    place_of,
+    preparation_of,
+)
 
 DLPACK = "ATen/dlpack.h"
 TORCH_HEADER = re.compile(rb'^\s*#\s*include\s*[<"]((?:ATen|c10|torch)/[^>"]+)', re.MULTILINE)
@@ -61,7 +67,7 @@ class _Parts:
         for file, text in files_in(program, SOURCES).items():
             if not re.fullmatch(r"\w+\.(h|cpp)", file, re.ASCII):
                 raise Unsupported(f"{file!r} is not the name of a source file")
-            if file.startswith("unit"):
+            if is_generated(file):
                 units.append(text.decode())
             elif file not in deployed.DRIVER_SOURCES:  # a project has this release's
                 self.files[f"kernels/{file}"] = text

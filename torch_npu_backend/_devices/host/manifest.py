@@ -1,5 +1,6 @@
 """Where the parts of a `host` artifact are."""
 
+import re
 from typing import Any
 
 from torch_npu_backend._base.artifact import Artifact
@@ -28,3 +29,8 @@ def place_of(manifest: dict[str, Any], task: int) -> str:
     return (
         "{op} at {source}".format(**manifest["origins"][numbers[-1]]) if numbers else f"task {task}"
     )
+
+
+def is_generated(source: str) -> bool:
+    """By its file's name. The others are hand-written."""
+    return bool(re.fullmatch(r"unit\d+\.cpp", source))
