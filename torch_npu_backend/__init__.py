@@ -5,6 +5,7 @@ import typing as _typing
 
 from torch_npu_backend._api.discovery import devices
 from torch_npu_backend._api.load import load
+from torch_npu_backend._base import carrying as _carrying  # noqa: F401, it registers itself
 from torch_npu_backend._base.errors import (
     CompileError,
     DeviceError,

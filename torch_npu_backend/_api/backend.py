@@ -1,19 +1,24 @@
 """What `torch.compile(backend="npu")` calls."""
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from torch_npu_backend._api import precompile
+from torch_npu_backend._base import torch_private
+from torch_npu_backend._base.errors import OptionError
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.resetting import reset
 from torch_npu_backend._base.uncompiled import follow
-from torch_npu_backend._compile.pipeline import compile_graph, on_first_call
-from torch_npu_backend._frontend.capture import AtenGraph, capture
-from torch_npu_backend._frontend.naming import Site, call_site, copy_of, name_as_in, name_modules
-from torch_npu_backend._run.runner import Compiled
+from torch_npu_backend._compile.first_call import Compilation, from_trace
+from torch_npu_backend._frontend.capture import aot_settings, capture
+from torch_npu_backend._frontend.stored.traces import Lookup, Trace
+from torch_npu_backend._frontend.stored.values import Unstorable
+
+log = logging.getLogger(__name__)
 
 
 class Backend:
@@ -28,43 +33,45 @@ class Backend:
         mode: str | None = None,
     ) -> Callable[..., Any]:
         follow()
-        forward: list[fx.GraphModule] = []
-
-        def compile_later(graph: AtenGraph) -> Compiled:
-            return on_first_call(lambda: _compile(graph, read_options(options, mode), forward))
-
-        return capture(module, example_inputs, compile_later)
+        settings, precompiles = {"options": options, "mode": mode}, precompile.is_wanted(module)
+        with aot_settings():
+            lookup = Lookup(module, example_inputs, _options_for_traces(options))
+        trace: Trace | Unstorable | None
+        if trace := lookup.find():
+            function = from_trace(trace, module, settings)
+        else:
+            compilation = Compilation(settings)
+            try:
+                captured = capture(module, example_inputs, compilation.later)
+            except torch_private.RestartForFloats:
+                lookup.keep_restart()
+                raise
+            function = captured.function
+            try:
+                if lookup.key or precompiles:
+                    trace = compilation.trace = lookup.keep(captured)
+            except Unstorable as reason:
+                log.info("a graph is traced in each process, since %s", reason)
+                trace = reason
+        return (
+            precompile.offered(module, function, trace, settings)
+            if precompiles and trace
+            else function
+        )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         reset()
 
 
-def _compile(graph: AtenGraph, options: Options, forward: list[fx.GraphModule]) -> Compiled:
-    """`forward` passes the names from a forward graph to its backward one, which has no stack."""
-    if graph.role == "backward":
-        name_as_in(graph.module, forward[0])
-        return compile_graph(graph, options)
-
-    def compile_at(site: Site, module: fx.GraphModule) -> Compiled:
-        name_modules(module, site, options.cpu_modules)
-        forward[:] = [module]
-        return compile_graph(replace(graph, module=module), options)
-
-    if not options.cpu_modules:
-        return compile_at(call_site(), graph.module)
-    # Layers that share this graph may differ in whether they are listed.
-    by_site: dict[Hashable, Compiled] = {}
-    lock = threading.Lock()
-
-    def run(arguments: list[Any]) -> Any:
-        site = call_site()
-        with lock:
-            if (key := site.key) not in by_site:
-                by_site[key] = compile_at(site, copy_of(graph.module))
-        return by_site[key](arguments)
-
-    return run
+def _options_for_traces(given: Mapping[str, Any] | None) -> Options:
+    """Only the cache's matter here, and `Options()` has no cache."""
+    try:
+        options = read_options(given)
+    except OptionError:  # the first call raises it, where Dynamo doesn't wrap it
+        return Options()
+    # A stored trace has no stack traces for a dump to show.
+    return Options() if options.dump_dir or torch.compiler.config.force_disable_caches else options
 
 
 backend = Backend()

@@ -34,7 +34,7 @@ def call_once(
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         follow()
-        return capture(module, examples, lambda graph: functools.partial(run, graph))
+        return capture(module, examples, lambda graph: functools.partial(run, graph)).function
 
     compile_: Any = torch.compile
     with torch.no_grad(), set_apart() as left:

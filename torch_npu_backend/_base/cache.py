@@ -43,6 +43,9 @@ ABANDONED_SECONDS = 3600
 POOLED = "pooled"  # in an entry's manifest and among its files, for the weights that are in packs
 LEAST_POOLED_BYTES = 2**17
 
+# Entries from `torch.compiler.load_cache_artifacts`. Each moves into the first cache that lacks it.
+carried: dict[str, bytes] = {}
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -52,6 +55,13 @@ class Cache:
     def get(self, key: str) -> Artifact | None:
         if self.root is None:
             return None
+        data, artifact = carried.pop(key, None), self._read(key)
+        if data and not artifact:
+            with contextlib.suppress(Damaged):
+                self.put(key, artifact := unpack(data, key))
+        return artifact
+
+    def _read(self, key: str) -> Artifact | None:
         try:
             path = self._folder() / f"{key}.npu"
             artifact, packs = _with_weights(unpack(path.read_bytes(), key), path.parent)

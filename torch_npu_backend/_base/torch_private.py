@@ -49,12 +49,50 @@ PLACES = {
     "compilation_metrics": "torch._dynamo.utils:get_compilation_metrics",
     "graph_break_reasons": "torch._dynamo.utils:graph_break_reasons",
     "guard_failures": "torch._dynamo.utils:guard_failures",
+    # Stored traces
+    "GlobalState": "torch._C:_dynamo.guards.GlobalStateGuard",
+    "function_modes": "torch._C:_len_torch_function_stack",
+    "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
+    "functorch_transform": "torch._C:_functorch.peek_interpreter_stack",
+    "forward_ad": "torch.autograd.forward_ad",  # for its _current_level
+    "library_kernels": "torch.library:_impls",
+    "fills_empty_tensors": "torch._C:_get_deterministic_fill_uninitialized_memory",
+    "nnpack_enabled": "torch._C:_get_nnpack_enabled",
+    "attention_priorities": "torch._C:_get_sdp_priority_order",
+    "shapes_config": "torch.fx.experimental._config",
+    "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
+    "RestartForFloats": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",
+    "sympy_functions": "torch.utils._sympy.functions",
+    "int_oo": "torch.utils._sympy.numbers:int_oo",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "DisableAutocast": "torch._C:_DisableAutocast",
+    "mark_dynamic": "torch._functorch._aot_autograd.runtime_wrappers:"
+    "mark_dynamo_propagated_dynamic_indices",
+    # Precompiling
+    "SerializableCallable": "torch._dynamo.aot_compile_types:SerializableCallable",
+    "BackendCacheArtifact": "torch._dynamo.precompile_context:BackendCacheArtifact",
+    "PrecompileContext": "torch._dynamo.precompile_context:PrecompileContext",
+    "CacheArtifact": "torch.compiler._cache:CacheArtifact",
+    "CacheArtifactFactory": "torch.compiler._cache:CacheArtifactFactory",
+    "CacheArtifactManager": "torch.compiler._cache:CacheArtifactManager",
     # Exporting
     "composite_ops": "torch._export.utils:_collect_all_valid_cia_ops",
     "composite_decomposition": "torch._export.utils:_get_decomp_for_cia",
     "combine_args": "torch.export.dynamic_shapes:_combine_args",
     "map_dynamic_shapes": "torch.export.dynamic_shapes:_tree_map_with_path",
 }
+
+# What Dynamo's graph may call if its trace is to be cached: functions that compute from their
+# arguments and the settings in the key, and take no callable.
+PLAIN_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "_operator", "math", "builtins"),
+    *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
+)
+PLAIN_FUNCTIONS = (
+    *("torch._C._log_api_usage_once", "torch._C._set_grad_enabled"),
+    *("torch.amp.autocast_mode._enter_autocast", "torch.amp.autocast_mode._exit_autocast"),
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import sympy
 import torch
 from torch import fx
 
@@ -52,6 +53,10 @@ class Part:
     built: Built | None = None  # for all its sizes. None if that waits for a call
     in_place: frozenset[int] = frozenset()  # the inputs that are not to be frozen after all
 
+    @functools.cached_property
+    def symbols(self) -> list[sympy.Symbol]:
+        return region_symbols(self.region, self.placement)
+
     def build(self, fixed: Symbols, example: Symbols) -> Built:
         """A program in which the symbols in `fixed` are plain numbers."""
         programs, device = self.programs, self.programs.device
@@ -82,7 +87,7 @@ class Part:
 
 def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:
     """Builds those that can't wait for a call, and returns the ops that prevent that."""
-    static = [p for p in parts if p.programs.bucket or not region_symbols(p.region, p.placement)]
+    static = [p for p in parts if p.programs.bucket or not p.symbols]
     jobs = [functools.partial(_build_for_all_sizes, part) for part in static]
     if len(jobs) > 1:
         with progress("building regions", len(jobs)) as bar:

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import fx
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
+from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import GraphRecord, records
 from torch_npu_backend._base.resetting import add_record
 from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
+from torch_npu_backend._compile.building import Part
 from torch_npu_backend._compile.dividing import Division, Job, divide
 from torch_npu_backend._compile.fixing import Call, divide_bucket
 from torch_npu_backend._compile.page import render_page
 from torch_npu_backend._compile.planning import make_plan
 from torch_npu_backend._compile.region import RegionRunner
+from torch_npu_backend._compile.remembering import Memory, Outline, StoredGraph
 from torch_npu_backend._compile.specialize import Specializer
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import Device
@@ -35,7 +39,25 @@ NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use
 
 def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Compiled:
     """Unless `tried`, an NPU's programs are used as they are, so that their faults show."""
+    return _compile_on(choose_device(options), graph, options, tried)
+
+
+def compile_stored(stored: StoredGraph, options: Options) -> Compiled:
+    """The default device's plans are cached too. An NPU's depend on the weights and the trial."""
     device = choose_device(options)
+    info, start = device.info(), time.perf_counter()
+    if info.name != DEFAULT or not info.available or options.dump_dir:
+        return _compile_on(device, stored.read(), options, tried=True)
+    job = Job(device, options, GraphRecord(info.name, info.mode), Dump(None), True)
+    memory = Memory(job, stored)
+    if recalled := memory.recall():
+        return _runnable(job, *recalled, start)
+    graph = stored.read()
+    mark_weights(graph.module, graph.weights)
+    return _compile(job, lambda: divide(job, graph.module), memory)
+
+
+def _compile_on(device: Device, graph: AtenGraph, options: Options, tried: bool) -> Compiled:
     info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
     module, record = graph.module, GraphRecord(info.name, info.mode)
     dump.write("aten.txt", lambda: module.print_readable(False, include_stride=True))
@@ -80,26 +102,33 @@ def divide_to_estimate(graph: AtenGraph, arguments: list[Any], device: Device) -
     return divide_bucket(job, module, sources, frozen, buckets, Bucket(sizes, {}), call)
 
 
-def _compile(job: Job, make_division: Callable[[], Division]) -> Compiled:
+def _compile(
+    job: Job, make_division: Callable[[], Division], memory: Memory | None = None
+) -> Compiled:
     start = time.perf_counter()
     division = make_division()
-    placement, parts = division.placement, list(division.parts.values())
+    outline = Outline.of(division, make_plan(division, job.guarded_inputs))
+    parts = memory.keep(division, outline) if memory else list(division.parts.values())
+    compiled = _runnable(job, outline, parts, start)
+    job.dump.write("page.html", functools.partial(render_page, division.placement, job.record))
+    return compiled
 
+
+def _runnable(job: Job, outline: Outline, parts: list[Part], start: float) -> Compiled:
     def launcher_of(launch: Launch) -> Launcher:
         assert launch.program is not None
         return RegionRunner(parts[launch.program], launch).launcher()
 
-    compiled = plan_function(make_plan(division, job.guarded_inputs), {}, launcher_of)
+    compiled = plan_function(outline.plan, {}, launcher_of)
 
     record = job.record
     # Each count is the largest of any bucket, so that no op on the CPU goes unseen.
-    record.regions = max(record.regions, division.regions)
-    record.ops |= placement.counts()
-    record.placed |= placement.by_module()
+    record.regions = max(record.regions, outline.regions)
+    record.ops |= Counter(outline.ops)
+    record.placed |= outline.by_module()
     if record not in records:
         add_record(record)
-    record.add_fallbacks(division.fallbacks)
-    job.dump.write("page.html", functools.partial(render_page, placement, record))
+    record.add_fallbacks(outline.fallbacks)
     record.compile_seconds += time.perf_counter() - start
     return compiled
 

@@ -12,6 +12,7 @@ from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.ir.printer import format_graph
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
+from torch_npu_backend._base.carrying import offer
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError, DeviceError, NpuError
 from torch_npu_backend._base.float_status import note_overflow
@@ -51,6 +52,7 @@ class OpsMustMove(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    key: str
     device: str
     artifact: Artifact  # without its files once it is loaded, since they may hold the weights
     executable: Executable | None  # None in an export, which may be for a chip that is elsewhere
@@ -120,9 +122,27 @@ class Programs:
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
                 kept = artifact if self.exports else Artifact(artifact.manifest, {})
                 source = graph if self.exports else None
-                program = Program(self.device.info().name, kept, executable, sizes, source)
+                program = Program(key, self.device.info().name, kept, executable, sizes, source)
                 self._shared[key] = program
-        manifest = program.artifact.manifest
+        return self._reported(program, origin, sizes)
+
+    def recall(self, key: str, origins: list[Origin], sizes: list[int]) -> Program | None:
+        """What `obtain` gave for this key in an earlier process, if the cache still has it."""
+        with self._locks[key]:
+            if key in self._shared:
+                return self._reported(self._shared[key].serving(origins), "shared", sizes)
+            if not (artifact := self.options.cache.get(key)):
+                return None
+            making.name_origins(artifact, origins)
+            executable, kept = (
+                self._load(artifact, key, False, None),
+                Artifact(artifact.manifest, {}),
+            )
+            self._shared[key] = Program(key, self.device.info().name, kept, executable, sizes)
+            return self._reported(self._shared[key], "cache", sizes)
+
+    def _reported(self, program: Program, origin: str, sizes: list[int]) -> Program:
+        key, manifest = program.key, program.artifact.manifest
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
         self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
         self.record.careful += making.why_careful(manifest)
@@ -156,6 +176,8 @@ class Programs:
     ) -> Executable | None:
         """A new artifact is cached while it loads, since with weights in it both take seconds."""
         save = functools.partial(self.options.cache.put, key, artifact)
+        if not self.exports:
+            offer(self.options.cache, key)
         if "rejected" in artifact.manifest:
             if is_new:
                 save()

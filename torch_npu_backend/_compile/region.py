@@ -20,8 +20,9 @@ from torch_npu_backend._compile.rescaling import STEPS
 from torch_npu_backend._devices.contract import Declined, Executable, Fault, ReadInPlace
 from torch_npu_backend._frontend.nodes import NAME, is_random, mutates, origin_of
 from torch_npu_backend._frontend.overflow import NO_OVERFLOW
-from torch_npu_backend._frontend.placement import Place
-from torch_npu_backend._frontend.regions import region_symbols, run_eagerly
+from torch_npu_backend._frontend.partition import Region
+from torch_npu_backend._frontend.placement import Place, Placement
+from torch_npu_backend._frontend.regions import run_eagerly
 from torch_npu_backend._run.launch import MAX_BINDINGS, bind
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Launcher
@@ -52,8 +53,7 @@ class NotingOverflow:
 class RegionRunner:
     def __init__(self, part: Part, launch: Launch) -> None:
         self._part, self._launch = part, launch
-        self._region, self._placement, self._programs = part.region, part.placement, part.programs
-        self._symbols = region_symbols(part.region, part.placement)
+        self._programs, self._symbols = part.programs, part.symbols
         self._lock = threading.Lock()
         self._runners: dict[tuple[int, ...], Runner] = {}
         # By the symbols that a program fixes; least recently chosen first.
@@ -61,6 +61,15 @@ class RegionRunner:
         self._improvements = 0
         self._unchanged: dict[sympy.Symbol, int] | None = None
         self._symbolic = part.programs.options.shapes != "strict"
+
+    # On a warm start, asking for either reads the ATen graph.
+    @property
+    def _region(self) -> Region:
+        return self._part.region
+
+    @property
+    def _placement(self) -> Placement:
+        return self._part.placement
 
     def launcher(self) -> Launcher:
         runners, part = self._runners, self._part

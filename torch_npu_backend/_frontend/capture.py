@@ -17,7 +17,7 @@ from torch_npu_backend._frontend.nodes import NAME, is_item, is_tagged_random
 from torch_npu_backend._frontend.ops import foreach
 from torch_npu_backend._frontend.overlap import guard_overlap
 from torch_npu_backend._frontend.quantized import pt2e
-from torch_npu_backend._frontend.shortcut import needs_no_wrappers, shortcut
+from torch_npu_backend._frontend.shortcut import Wrapping, shortcut, wrapping_of
 
 # Dynamo calls the input `fc.weight` L_self_modules_fc_parameters_weight_.
 _NAME_JOINTS = re.compile(r"^[LG]_(self_)?|_?(modules|parameters|buffers)_|_$")
@@ -31,6 +31,16 @@ class AtenGraph:
     is_all_dynamic: bool = False  # as with dynamic=True, where a symbol's size may never change
 
 
+@dataclass(frozen=True)
+class Captured:
+    function: Callable[..., Any]  # takes the place of Dynamo's graph
+    # What a stored trace needs besides.
+    graph: AtenGraph  # the inference or the forward one
+    wrapping: Wrapping | None
+    written: Sequence[int]
+    draws: int
+
+
 @dataclass
 class _Tracing:
     """Takes AOTAutograd's graphs, and notes what it found out about the function."""
@@ -41,7 +51,9 @@ class _Tracing:
     plain_mode: bool
     written: Sequence[int] = ()  # the positions of the inputs that the graph writes to
     merged: bool = False  # whether inputs that overlap have become views of one
-    bare: Callable[[list[Any]], Any] | None = None  # the graph, if it can be called as it is
+    graph: AtenGraph | None = None
+    wrapping: Wrapping | None = None
+    short: Callable[..., Any] | None = None  # the graph with that around it
 
     def compile(self, role: str, module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
         context = torch_private.TracingContext.try_get()
@@ -52,7 +64,9 @@ class _Tracing:
             for parameter, name in zip(parameters, self.names, strict=True):
                 parameter.meta[NAME] = _NAME_JOINTS.sub(".", name).strip(".")
         is_all_dynamic = not torch_private.dynamo_config.assume_static_by_default
-        compiled: Any = self.compile_graph(AtenGraph(module, role, weights, is_all_dynamic))
+        graph = AtenGraph(module, role, weights, is_all_dynamic)
+        self.graph = self.graph or graph
+        compiled: Any = self.compile_graph(graph)
         compiled._boxed_call = True
         if metadata is None:
             return compiled
@@ -60,9 +74,9 @@ class _Tracing:
             # Inputs that already overlap are merged, and then positions no longer match.
             self.merged = len(metadata.input_info) != len(self.inputs)
             self.written = range(len(self.inputs)) if self.merged else written
-        plain = role == "inference" and self.plain_mode
-        if plain and needs_no_wrappers(module, metadata, self.inputs):
-            self.bare = compiled
+        if role == "inference":
+            self.wrapping = wrapping_of(module, metadata, self.inputs, self.plain_mode)
+            self.short = self.wrapping.around(compiled) if self.wrapping else None
         return compiled
 
 
@@ -74,11 +88,22 @@ def tracing_rules() -> Iterator[dict[Any, Callable[..., Any]]]:
         yield foreach.decompositions() | pt2e.decompositions()
 
 
+def aot_settings() -> Any:
+    """We never overwrite saved tensors, and donating them would forbid retain_graph=True. The
+    others are set by `aot_compile`, for a cache that suits only Inductor."""
+    caching = ("force", "strict", "bundled")
+    return torch_private.aot_config.patch(
+        donated_buffer=False,
+        bypass_autograd_cache_key=False,
+        **{f"{word}_autograd_cache": False for word in caching},
+    )
+
+
 def capture(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     compile_graph: Callable[[AtenGraph], Callable[[list[Any]], Any]],
-) -> Callable[..., Any]:
+) -> Captured:
     """`compile_graph` returns a function of one list of arguments, which it may empty."""
 
     # The wrappers turn these off for the ops that PyTorch runs. Dynamo guards both.
@@ -87,8 +112,7 @@ def capture(
     tracing = _Tracing(example_inputs, names, compile_graph, plain_mode)
     equate_attention_sizes(module)
     draws = return_unused_draws(module)
-    # We never overwrite saved tensors, and donating them would forbid retain_graph=True.
-    with torch_private.aot_config.patch(donated_buffer=False), tracing_rules() as decompositions:
+    with aot_settings(), tracing_rules() as decompositions:
         traced = torch_private.aot_autograd(
             decompositions=decompositions,
             inference_compiler=partial(tracing.compile, "inference"),
@@ -97,11 +121,14 @@ def capture(
             partition_fn=_split_joint_graph,
             keep_inference_input_mutations=True,
         )(module, example_inputs)
+    if tracing.short:
+        traced = shortcut(traced, tracing.short)
     if tracing.written:
         traced = guard_overlap(traced, module, example_inputs, tracing.written, tracing.merged)
-    elif tracing.bare:
-        traced = shortcut(traced, tracing.bare)
-    return without_last(draws, traced)
+    assert tracing.graph
+    return Captured(
+        without_last(draws, traced), tracing.graph, tracing.wrapping, tracing.written, draws
+    )
 
 
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

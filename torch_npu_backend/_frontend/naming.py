@@ -8,9 +8,9 @@ import contextlib
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -21,9 +21,10 @@ from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.patterns import matching, modules_matching
 from torch_npu_backend._frontend.modules import unwrapped
-from torch_npu_backend._frontend.nodes import IS_LISTED, MODULE, module_stack, plain_path
+from torch_npu_backend._frontend.nodes import IS_LISTED, MODULE, Stack, module_stack, plain_path
 
 PURPOSE = "for cpu_modules"
+BY_NAME = "="  # starts a key that is a module's name, and not its id
 _START = re.compile(r"[LG]\['(\w+)'\]")
 _names: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakKeyDictionary[nn.Module, str]]" = (
     weakref.WeakKeyDictionary()
@@ -49,11 +50,11 @@ def call_site() -> Site:
     callers: list[nn.Module] = []  # the innermost first
     compiled: list[nn.Module] = []
     variables: dict[str, nn.Module] | None = None
-    for frame in _frames():
+    for frame in frames():
         code = frame.f_code
         if code is nn.Module._call_impl.__code__:
             callers.append(frame.f_locals["self"])
-        elif variables is None and code in torch_private.original_codes:
+        elif variables is None and _is_from_dynamo(code):
             variables = {k: v for k, v in frame.f_locals.items() if isinstance(v, nn.Module)}
         elif code.co_name == "compile_wrapper" and frame.f_globals is vars(
             torch_private.eval_frame
@@ -66,7 +67,13 @@ def call_site() -> Site:
     return Site(model, bool(compiled), owner, variables or {})
 
 
-def _frames() -> Iterator[FrameType]:
+def _is_from_dynamo(code: CodeType) -> bool:
+    """Dynamo has no record of code that was precompiled."""
+    calls_graph = (name.startswith("__compiled_fn") for name in code.co_names)
+    return code in torch_private.original_codes or any(calls_graph)
+
+
+def frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
         yield frame
@@ -96,10 +103,33 @@ def _name_in(model: nn.Module | None, module: nn.Module | None) -> str | None:
 
 def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) -> None:
     """Notes each op's module, and whether `cpu_modules` lists it."""
-    modules = (
-        dict(site.model.named_modules(remove_duplicate=False)) if site.model is not None else {}
-    )
-    by_id = {str(id(module)): name for name, module in reversed(modules.items())}
+    apply_names(graph, names_of(set(map(module_stack, _all_nodes(graph))), site, cpu_modules))
+
+
+def apply_names(graph: fx.GraphModule, names: Mapping[Stack, tuple[str, bool]]) -> None:
+    for node in _all_nodes(graph):
+        node.meta[MODULE], node.meta[IS_LISTED] = names[module_stack(node)]
+
+
+def lasting_keys(keys: Sequence[str], site: Site) -> list[str]:
+    """Dynamo's keys, for a process in which it doesn't run."""
+    by_id = _modules_at(site)[1]
+    names = (by_id.get(key.partition("@")[0]) for key in keys)
+    return ["" if name is None else BY_NAME + name for name in names]
+
+
+def _modules_at(site: Site) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """The modules by their names, and their names by their ids."""
+    named = () if site.model is None else site.model.named_modules(remove_duplicate=False)
+    modules = dict(named)
+    return modules, {str(id(module)): name for name, module in reversed(modules.items())}
+
+
+def names_of(
+    stacks: Collection[Stack], site: Site, cpu_modules: Sequence[str]
+) -> dict[Stack, tuple[str, bool]]:
+    """For the ops that have each stack: their module, and whether `cpu_modules` lists it."""
+    modules, by_id = _modules_at(site)
 
     def name_of(key: str, path: str) -> str | None:
         """None for a module that is no part of the model, whose ops count as its caller's."""
@@ -109,18 +139,20 @@ def name_modules(graph: fx.GraphModule, site: Site, cpu_modules: Sequence[str]) 
             name = f"{prefix}.{plain_path(path[start.end() :]).lstrip('.')}".strip(".")
             if name in modules:
                 return name
+        if key.startswith(BY_NAME):
+            return key.removeprefix(BY_NAME)
         is_foreign = _START.search(path) and (site.is_whole or "__" in path)  # as in __closure__
         # A path through a list or a slice is no name. Dynamo's key is then the module's id.
         return by_id.get(key.partition("@")[0], None if is_foreign else plain_path(path))
 
-    nodes = _all_nodes(graph)
-    entries = {entry for node in nodes for entry in module_stack(node)}
+    entries = {entry for stack in stacks for entry in stack}
     names = {entry: name for entry in entries if (name := name_of(*entry)) is not None}
     listed = _listed(site, modules, {site.owner, *names.values()}, cpu_modules)
-    for node in nodes:
-        stack = [site.owner, *(names[entry] for entry in module_stack(node) if entry in names)]
-        node.meta[MODULE] = stack[-1]
-        node.meta[IS_LISTED] = not listed.isdisjoint(stack)
+    found = {}
+    for stack in stacks:
+        named = [site.owner, *(names[entry] for entry in stack if entry in names)]
+        found[stack] = named[-1], not listed.isdisjoint(named)
+    return found
 
 
 @contextlib.contextmanager
@@ -150,9 +182,9 @@ def refusing_listed_in_control_flow(model: nn.Module, patterns: Sequence[str]) -
 
 
 def name_as_in(backward: fx.GraphModule, forward: fx.GraphModule) -> None:
-    named = {tuple(module_stack(node)): node.meta for node in _all_nodes(forward)}
+    named = {module_stack(node): node.meta for node in _all_nodes(forward)}
     for node in _all_nodes(backward):
-        meta = named.get(tuple(module_stack(node)), {})
+        meta = named.get(module_stack(node), {})
         node.meta.update({key: meta[key] for key in (MODULE, IS_LISTED) if key in meta})
 
 

@@ -1,5 +1,6 @@
 """Questions about the nodes of an ATen graph."""
 
+import functools
 import operator
 import re
 from pathlib import PurePath
@@ -32,6 +33,12 @@ ROLE, NAME = "npu_role", "npu_name"  # in the meta of an input: its Role, and th
 IS_STATE = "npu_state"  # in that of an op which keeps state exact, off a float16 device
 BY_ROWS = "npu_rows"  # in that of each op of an update that changes only some rows of an input
 MODULE, IS_LISTED = "npu_module", "npu_listed"  # an op's module, and whether cpu_modules has that
+# In a stored trace, these hold the answers that would be read from PyTorch's own meta.
+SOURCE, CALLED, STACK = "npu_source", "npu_called", "npu_stack"
+
+Stack = tuple[
+    tuple[str, str], ...
+]  # the tracer's key and path for each module, the outermost first
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
@@ -45,7 +52,7 @@ _INDICES = ("index", "indices", "repeats", "target")  # as the schemas name them
 _MODULE_NOISE = re.compile(r"^[LG]\['(self|fn)'\]\.?|^[LG]\['|'\]|_modules\['")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CALLED = re.compile(r"(?:<[\w -]*?(?:function|method) |aten\.)?(\w+)(?: |>|\.default$|$)")
-_TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
+TORCH_FOLDER = str(PurePath(torch.__file__).parent / "_")[:-1]
 _QUANTIZED_LAYERS = str(PurePath(__file__).parents[1] / "_api" / "quantization" / "layers.py")
 
 
@@ -131,25 +138,35 @@ def op_name(node: fx.Node) -> str:
 
 def called_as(node: fx.Node) -> str:
     """The op that the user called, which tracing may have replaced: aten.linear for aten.addmm."""
+    if CALLED in node.meta:
+        return str(node.meta[CALLED])
     sources = node.meta.get("from_node")
     called = _CALLED.match(sources[0].target) if sources else None
     return f"aten.{called[1]}.default" if called else op_name(node)
 
 
 def origin_of(node: fx.Node) -> Origin:
-    """The op, and the innermost line outside PyTorch itself that led to it."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [f for f in frames if not f[0].startswith((_TORCH_FOLDER, _QUANTIZED_LAYERS))] or frames
-    source = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
     if (module := node.meta.get(MODULE)) is None:
         module = next((plain_path(path) for _, path in reversed(module_stack(node))), "")
-    return Origin(op_name(node), source, node.name, module)
+    return Origin(op_name(node), source_of(node), node.name, module)
 
 
-def module_stack(node: fx.Node) -> list[tuple[str, str]]:
-    """The tracer's key and path for each module that was being called, the outermost first."""
+def source_of(node: fx.Node) -> str:
+    """The innermost line outside PyTorch itself that led to the op."""
+    return node.meta.get(SOURCE) or _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=512)  # all layers of a model have the same few
+def _innermost_line(stack_trace: str) -> str:
+    frames = _FRAME.findall(stack_trace)
+    own = [f for f in frames if not f[0].startswith((TORCH_FOLDER, _QUANTIZED_LAYERS))] or frames
+    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "unknown"
+
+
+def module_stack(node: fx.Node) -> Stack:
+    """The modules that were being called."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    return [(key, path) for key, (path, _) in stack.items()]
+    return node.meta.get(STACK) or tuple((key, path) for key, (path, _) in stack.items())
 
 
 def plain_path(path: str) -> str:
