@@ -2,6 +2,10 @@
 
 Inductor (with freezing), aot_eager and npu_cold start with empty caches. npu_warm starts with the
 cache that npu_cold left. Loading the model is not timed.
+
+With --chat, time the first three turns of a chat with SmolLM2 instead: with a backend that does
+nothing (dynamo), with an empty cache, with a warm one, and while saving and then using PyTorch's
+precompile.
 """
 
 import statistics
@@ -11,6 +15,7 @@ from collections.abc import Sequence
 
 import torch
 
+import chat_startup
 import harness
 import torch_npu_backend as npu
 import zoo
@@ -77,8 +82,19 @@ def main() -> None:
         default=1,
         help="processes per figure, of which the median is taken (default: %(default)s)",
     )
+    parser.add_argument(
+        "--chat", nargs="?", const="static", choices=("static", "dynamic"), help="the KV cache"
+    )
+    parser.add_argument("--layers", type=harness.positive_int, help="keep so many, with --chat")
     arguments = parser.parse_args()
     options = harness.backend_options(arguments, own_cache=True)
+    if arguments.chat:
+        starts = chat_startup.measure(arguments.layers, arguments.chat, options)
+        if arguments.json:
+            return harness.print_json(options=options, layers=arguments.layers, starts=starts)
+        return harness.print_table(starts, chat_startup.COLUMNS)
+    if arguments.layers:
+        parser.error("--layers goes with --chat")
     rows = [
         measure(name, arguments.runners, options, arguments.repeats, arguments.tolerance)
         for name in arguments.models
