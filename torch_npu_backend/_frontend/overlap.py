@@ -11,6 +11,7 @@ import torch
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.memory import addresses_of, may_overlap
 from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._base.watcher import picker
 
 NEW_OVERLAP = "PyTorch runs the calls that change how a written input overlaps another"
 
@@ -28,17 +29,18 @@ def guard_overlap(
         i for i, x in enumerate(examples) if type(x) in plain and x.layout == torch.strided
     ]
     targets = set(written).intersection(positions)
-    places = [place for place, position in enumerate(positions) if position in targets]
+    pick_targets = picker(sorted(targets))
+    pick_others = picker([position for position in positions if position not in targets])
 
     def sharing(arguments: Sequence[Any]) -> set[tuple[Any, ...]]:
         """How each written input lies against the others in its memory."""
-        storages = list(map(torch_private.storage_address, map(arguments.__getitem__, positions)))
-        own = set(map(storages.__getitem__, places))
-        if sum(map(own.__contains__, storages)) == len(own):
+        address = torch_private.storage_address
+        own = set(map(address, pick_targets(arguments)))
+        if len(own) == len(targets) and own.isdisjoint(map(address, pick_others(arguments))):
             return set()
         groups: dict[int, list[int]] = {}
-        for position, storage in zip(positions, storages, strict=True):
-            groups.setdefault(storage, []).append(position)
+        for position in positions:
+            groups.setdefault(address(arguments[position]), []).append(position)
         describe = _place_in_base if merged else _overlap
         return {
             (target, other, relation)
