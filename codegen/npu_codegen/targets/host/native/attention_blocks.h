@@ -9,6 +9,8 @@ namespace npu {
 namespace {
 
 constexpr i64 kBlockKeys = 192, kMaxDepth = 1024;
+// A cache comes from memory, and the processor's own prefetcher stops at the end of each page.
+constexpr i64 kAheadBytes = 8192;
 constexpr float kInfinity = __builtin_inff();
 
 // One head of one sequence.
@@ -130,6 +132,7 @@ bool is_tame(const Head& head, Range rows, i64 columns) {
   u32 rest = 0;
   for (; rows.count > 0; rows.count--, row += head.row_stride * bytes) {
     for (i64 at = 0; at < whole * bytes; at += 2 * sizeof(Vec)) {
+      __builtin_prefetch(row + at + kAheadBytes, 0, 2);
       IntVec words[2];
       __builtin_memcpy(words, row + at, sizeof(Vec));
       __builtin_memcpy(words + 1, row + at + sizeof(Vec), sizeof(Vec));

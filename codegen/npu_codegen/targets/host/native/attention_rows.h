@@ -36,14 +36,32 @@ Floats readable(const Head& head, Range rows, Range columns, float* spare) {
   return copy_of(head, rows, columns, spare);
 }
 
+// Memory that is fetched a line at a time, while a block is multiplied.
+struct Upcoming {
+  const char *line, *end;
+
+  // The next block of a head whose rows are adjacent, as those of a cache are.
+  Upcoming(const Head& head, Range keys, i64 columns) {
+    const i64 stride = head.row_stride * head.bytes();
+    line = reinterpret_cast<const char*>(head.data) + end_of(keys) * stride;
+    end = head.row_stride == columns ? line + kKeys * stride : line;
+  }
+
+  NPU_INLINE void fetch() {
+    if (line < end) __builtin_prefetch(line, 0, 2), line += kLineBytes;
+  }
+};
+
 template <int kRows>
-void add_scores(Floats queries, Floats keys, i64 count, i64 depth, float (*scores)[kKeys]) {
+void add_scores(Floats queries, Floats keys, i64 count, i64 depth, float (*scores)[kKeys],
+                Upcoming upcoming) {
   for (i64 first = 0; first < count; first += 4) {
     const float* key[4];  // a short run repeats its last
     NPU_UNROLL
     for (int j = 0; j < 4; j++) key[j] = keys.data + lesser(first + j, count - 1) * keys.pitch;
     Vec sums[kRows][4] = {};
     for (i64 k = 0; k < depth; k += kLanes) {
+      upcoming.fetch();
       Vec query[kRows];
       NPU_UNROLL
       for (int i = 0; i < kRows; i++) query[i] = load(queries.data + i * queries.pitch + k);
@@ -63,12 +81,14 @@ void add_scores(Floats queries, Floats keys, i64 count, i64 depth, float (*score
 }
 
 template <int kRows>
-void add_values(const float (*weights)[kKeys], Floats values, i64 count, float* output, i64 pitch) {
+void add_values(const float (*weights)[kKeys], Floats values, i64 count, float* output, i64 pitch,
+                Upcoming upcoming) {
   constexpr int kVectors = kRunFloats / kLanes;
   for (i64 column = 0; column < pitch; column += kRunFloats) {
     Vec sums[kRows][kVectors] = {};
     const float* value = values.data + column;
     for (i64 key = 0; key < count; key++, advance(value, values.pitch)) {
+      upcoming.fetch();
       Vec weight[kRows];
       NPU_UNROLL
       for (int i = 0; i < kRows; i++) weight[i] = broadcast(weights[i] + key);
@@ -169,7 +189,7 @@ struct Group {
         for_strips([&](i64 row, i64 rows) {
           auto* add = rows == 3 ? add_scores<3> : rows == 2 ? add_scores<2> : add_scores<1>;
           add({packed.data + row * packed.pitch, packed.pitch}, block, keys.count, depth.count,
-              scratch.scores + row);
+              scratch.scores + row, {key, keys, problem.depth});
         });
       }
       for (i64 row = 0; row < count; row++) {
@@ -185,7 +205,8 @@ struct Group {
       const Floats block = readable(value, keys, columns, scratch.block);
       for_strips([&](i64 row, i64 rows) {
         auto* add = rows == 3 ? add_values<3> : rows == 2 ? add_values<2> : add_values<1>;
-        add(scratch.scores + row, block, keys.count, partial.output + row * pitch, pitch);
+        add(scratch.scores + row, block, keys.count, partial.output + row * pitch, pitch,
+            {value, keys, problem.value_depth});
       });
     }
   }
