@@ -12,6 +12,9 @@ constexpr int kNibbles = 8, kNibbleBias = 8;
 constexpr int nibble_shift(int step) { return step % 4 * 8 + step / 4 * 4; }
 typedef u32 Words __attribute__((vector_size(4 * NPU_LANES)));
 
+// Stored as `kInt4` is. It rounds a single row to the digits that halves need.
+extern const Format kInt4ByHalves;
+
 // The scales and zeros of the panels from one on, by their vectors.
 struct Groups {
   const float *scales, *zeros;

@@ -127,6 +127,17 @@ void expand_nibbles(const float* from, i64 depth, float* to) {
   }
 }
 
+// Without VNNI, adding to zero would cost an instruction.
+NPU_INLINE void add_pairs(IntVec& sum, Vec a, Vec b, bool is_first) {
+#if NPU_FULL_X86_VECTORS && !NPU_VNNI
+  if (is_first) {
+    asm("vpmaddwd %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  table::Int16s::add(sum, a, b);
+}
+
 // Lines to fetch, one of each for every block that is multiplied.
 struct Upcoming {
   const char *weights, *weights_end, *scales, *scales_end;
@@ -153,7 +164,7 @@ __attribute__((noinline)) void multiply_blocks(Strip strip, const float* panel, 
       for (int i = 0; i < kRows; i++) {
         const Vec word = broadcast(block->words[i] + k);
         NPU_UNROLL
-        for (int j = 0; j < kPanelVectors; j++) table::Int16s::add(sums[i][j], word, vectors[j]);
+        for (int j = 0; j < kPanelVectors; j++) add_pairs(sums[i][j], word, vectors[j], k == 0);
       }
     }
     Vec scale[kPanelVectors];
@@ -236,8 +247,12 @@ void compute_item(const void* closure, i64 item, i64 thread) {
 void packed_matmul_of_halves(Context& context, const float* left, i64 rows, i64 row_stride,
                              const Weights& weights, Epilogue epilogue) {
   if (!kIntegersPay || rows <= 2 || weights.zeros || weights.group % kBlock ||
-      weights.depth > kMaxDepth)
-    return packed_matmul(context, left, rows, row_stride, weights, epilogue);
+      weights.depth > kMaxDepth) {
+    const auto& [format, depth, columns, data, group, scales, zeros] = weights;
+    const Format& own = &format == &kInt4 ? kInt4ByHalves : format;
+    return packed_matmul(context, left, rows, row_stride,
+                         {own, depth, columns, data, group, scales, zeros}, epilogue);
+  }
   Job job = {weights, epilogue, context.scratch, left, rows, row_stride};
   job.panels = ceil_div(weights.columns, kPanel);
   job.column_blocks = ceil_div(job.panels, kItemPanels);

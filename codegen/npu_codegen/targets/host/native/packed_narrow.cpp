@@ -80,15 +80,19 @@ void expand_nibbles(const Weights& weights, i64 panel, i64 first, i64 depth, flo
 }
 
 // A single row is multiplied as integers of 23 bits, which is about as exact as a sum of floats.
-// Each has three signed bytes as its digits, and a word holds one digit of four elements.
+// Each has three signed bytes as its digits, and a word holds one digit of four elements. Halves
+// need no lowest digit, except in a block that has an outlier.
 constexpr int kDigits = 3;
-constexpr i32 kRowSpread = 12;
+constexpr i32 kRowSpread = 12, kSpreadOfTwoDigits = 6;
 
 struct Digits {
   float words[kDigits];
   union {
-    float step;  // in a block's first
-    i32 sum;     // in its second: of its integers
+    struct {
+      bf16 step;
+      bool has_lowest;
+    };  // in a block's first
+    i32 sum;  // in its second: of its integers
   };
 };
 
@@ -101,15 +105,20 @@ NPU_INLINE void for_each_block(const Weights& weights, Visit visit) {
       visit(group, k, lesser(kBlock, end - k));
 }
 
+template <bool kHalves>
 bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
-  if (!Exponents(row, weights.depth).allow_integers(kRowSpread)) return false;
+  const Exponents exponents(row, weights.depth);
+  if (!exponents.allow_integers(kRowSpread)) return false;
   for_each_block(weights, [&](i64, i64 first, i64 count) {
     const i32 exponent = largest_exponent(row + first, count);
-    const float inverse = power_of(254 - exponent + 21);
+    const bool has_lowest =
+        !kHalves || count < kBlock || exponent - exponents.typical > kSpreadOfTwoDigits;
+    const i32 dropped = has_lowest ? 0 : 8;
+    const float inverse = power_of(254 - exponent + 21 - dropped);
     IntQuad sum = {};
     for (i64 k = first; k < first + count; k += 4) {
-      const IntQuad integers =
-          IntQuad(load_quad(row + k) * inverse + kIntegerRounder) - bit_cast<i32>(kIntegerRounder);
+      const IntQuad rounded = IntQuad(load_quad(row + k) * inverse + kIntegerRounder);
+      const IntQuad integers = (rounded - bit_cast<i32>(kIntegerRounder)) << dropped;
       typedef i8 Bytes __attribute__((vector_size(16)));
       const Bytes b = Bytes((integers + 0x8080) ^ 0x8080);
       store_quad(to + k, Quad(Bytes{b[0], b[4], b[8], b[12], b[1], b[5], b[9], b[13], b[2], b[6],
@@ -117,7 +126,8 @@ bool prepare_nibble_row(const Weights& weights, const float* row, float* to) {
       sum += integers;
     }
     Digits* digits = reinterpret_cast<Digits*>(to + first);
-    digits[0].step = power_of(exponent - 21), digits[1].sum = sum[0] + sum[1] + sum[2] + sum[3];
+    digits[0].step = to_bf16(power_of(exponent - 21)), digits[0].has_lowest = has_lowest;
+    digits[1].sum = sum[0] + sum[1] + sum[2] + sum[3];
   });
   return true;
 }
@@ -161,6 +171,7 @@ struct NibbleSums {
 #endif
 
 // A block of a row times one of a panel, less the nibbles' bias.
+template <int kLowest>
 NPU_INLINE void multiply_nibbles(const float* from, const Digits* digits, i64 count,
                                  IntVec (&products)[kPanelVectors]) {
   NibbleSums sums[kDigits][kPanelVectors] = {};
@@ -175,7 +186,7 @@ NPU_INLINE void multiply_nibbles(const float* from, const Digits* digits, i64 co
       for (int j = 0; j < kPanelVectors; j++)
         nibbles[j] = Words(load(from + j * kLanes)) >> 4 * half & 0x0f0f0f0f;
       NPU_UNROLL
-      for (int d = 0; d < kDigits; d++) {
+      for (int d = kLowest; d < kDigits; d++) {
         const Vec word = broadcast(digits->words + d);
         NPU_UNROLL
         for (int j = 0; j < kPanelVectors; j++) sums[d][j].add(nibbles[j], word);
@@ -183,8 +194,10 @@ NPU_INLINE void multiply_nibbles(const float* from, const Digits* digits, i64 co
     }
   }
   NPU_UNROLL
-  for (int j = 0; j < kPanelVectors; j++)
-    products[j] = sums[0][j].times(1) + sums[1][j].times(256) + (sums[2][j].times(256) << 8) - bias;
+  for (int j = 0; j < kPanelVectors; j++) {
+    products[j] = sums[1][j].times(256) + (sums[2][j].times(256) << 8) - bias;
+    if (kLowest == 0) products[j] += sums[0][j].times(1);
+  }
 }
 
 void multiply_nibble_row(const Weights& weights, Spread spread, const float* row, float* to) {
@@ -195,6 +208,7 @@ void multiply_nibble_row(const Weights& weights, Spread spread, const float* row
   for (i64 i = 0; i < spread.count * kPanel; i += kLanes) store(to + i, Vec{});
   for_each_block(weights, [&](i64 group, i64 first, i64 count) {
     const Digits* digits = reinterpret_cast<const Digits*>(row + first);
+    const float step = widen(digits->step);
     for (i64 panel = 0; panel < spread.count; panel++) {
       auto* from = reinterpret_cast<const float*>(panels.data + panel * panels.stride) +
                    first / kNibbles * kPanel;
@@ -206,14 +220,17 @@ void multiply_nibble_row(const Weights& weights, Spread spread, const float* row
       for (i64 i = 0; i < kPanel; i += kLineFloats)
         __builtin_prefetch(groups.scales + scales + next_scales + i);
       IntVec products[kPanelVectors];
-      multiply_nibbles(from, digits, count, products);
+      if (digits->has_lowest) {
+        multiply_nibbles<0>(from, digits, count, products);
+      } else {
+        multiply_nibbles<1>(from, digits, kBlock, products);
+      }
       NPU_UNROLL
       for (int j = 0; j < kPanelVectors; j++) {
         Vec sum = to_float(products[j]);
         if (groups.zeros) sum -= load(groups.zeros + scales + j * kLanes) * float(digits[1].sum);
         float* total = to + panel * kPanel + j * kLanes;
-        store(total,
-              load(total) + sum * digits[0].step * load(groups.scales + scales + j * kLanes));
+        store(total, load(total) + sum * step * load(groups.scales + scales + j * kLanes));
       }
     }
   });
@@ -226,7 +243,14 @@ const Format kFloat16 = {
 const Format kBfloat16 = {
     16, 1, pack_elements<bf16>, kFloatUnits, expand_halves<bf16>, multiply_row<FloatRow<bf16>>};
 const Format kInt8 = {8, 1, pack_elements<i8>, kFloatUnits, expand_bytes, multiply_row<ByteRow>};
-const Format kInt4 = {
-    4, 1, pack_nibbles, kFloatUnits, expand_nibbles, multiply_nibble_row, prepare_nibble_row};
+const Format kInt4 = {4,
+                      1,
+                      pack_nibbles,
+                      kFloatUnits,
+                      expand_nibbles,
+                      multiply_nibble_row,
+                      prepare_nibble_row<false>};
+const Format kInt4ByHalves = {
+    4, 1, pack_nibbles, kFloatUnits, expand_nibbles, multiply_nibble_row, prepare_nibble_row<true>};
 
 }  // namespace npu
