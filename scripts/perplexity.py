@@ -21,6 +21,7 @@ from harness import Row
 from quantization import compiled
 
 WINDOW = 512  # tokens of context
+SCHEMES = ("w8", "w4", "w4-calibrated")
 COLUMNS = {
     "scheme": ("scheme", ""),
     "text": ("text", ""),
@@ -56,7 +57,7 @@ def state_bytes(model: nn.Module) -> int:
 def perplexity(model: Any, text: Tensor) -> float:
     losses = []
     for window in text:
-        logits = model(input_ids=window[None], use_cache=False).logits[0]
+        logits = model(input_ids=window[None], use_cache=False).logits[0].float()
         losses.append(nn.functional.cross_entropy(logits[:-1], window[1:]).item())
     return math.exp(sum(losses) / len(losses))
 
@@ -69,20 +70,24 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
     seen = windows(tokenizer, "calibration", samples.paragraphs("calibration"), arguments.examples)
     calibration = [{"input_ids": window[None], "use_cache": False} for window in seen]
     floats = zoo.pretrained("AutoModelForCausalLM", arguments.model)
+    dtype = getattr(torch, arguments.dtype)
     settings = {"group_size": arguments.group_size, "exempt": arguments.exempt}
     recipes: dict[str, tuple[str, list[Any]] | None] = {
         "fp32": None,
         "w8": ("w8", []),
         "w4": ("w4", []),
-        "w4, calibrated": ("w4", calibration),
+        "w4-calibrated": ("w4", calibration),
     }
     rows: list[Row] = []
     exact: dict[str, float] = {}
     for label, recipe in recipes.items():
+        if recipe and label not in arguments.schemes:
+            continue
         harness.progress(label)
         torch.compiler.reset()
         start = time.process_time()
         model = npu.quantize(floats, recipe[1], scheme=recipe[0], **settings) if recipe else floats
+        model = model.to(dtype) if recipe else model
         shared = {
             "seconds": time.process_time() - start,
             "megabytes": state_bytes(model) / 1e6,
@@ -102,6 +107,13 @@ def main() -> None:
     parser, count = harness.argument_parser(__doc__, models=False), harness.positive_int
     parser.add_argument("files", nargs="*", type=Path, metavar="FILE", help="plain English text")
     parser.add_argument("--model", default=zoo.SMOLLM2)
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="of the quantized models' activations",
+    )
     parser.add_argument("--exempt", nargs="+", default=[], help="layers to leave in floats")
     parser.add_argument("--group-size", type=count, default=32, help="for w4")
     parser.add_argument("--windows", type=count, default=6, help=f"of {WINDOW} tokens, per text")
