@@ -47,6 +47,7 @@ PRODUCTS = (
     "packed_halves",
     "packed_integer",
     "packed_offset",
+    "packed_integer_winograd",
 )
 MODEL = ("-include", str(CHECKS.with_name("x86_model.h")))
 

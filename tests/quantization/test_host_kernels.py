@@ -62,16 +62,16 @@ def test_convolutions_pad_with_the_zero_point(reduce_range, format, tmp_path):
     model = npu.quantize(
         nn.Sequential(*layers), calibration, scheme="w8a8", reduce_range=reduce_range
     )
-    assert formats_used(model, calibration[0][0], tmp_path) == {format}
+    assert formats_used(model, calibration[0][0], tmp_path) == {"Float32", format}
 
 
 @pytest.mark.parametrize("rows", [1, 9])
 def test_what_is_built_for_vnni_multiplies_whole_bytes_on_any_cpu(rows, monkeypatch, tmp_path):
     monkeypatch.setattr(generate, "has_vnni", lambda: True)
-    model = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.Flatten(), nn.Linear(8 * 5 * 5, 24))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Flatten(), nn.Linear(8 * 5 * 5, 24))
     for layer in model[::2]:  # the largest products, which would saturate in pairs
         layer.weight.data.sign_()
-    x = torch.randn(rows, 4, 5, 5).sign()
+    x = torch.randn(rows, 3, 5, 5).sign()
     model = npu.quantize(model, [(x,)], scheme="w8a8")
     assert formats_used(model, x, tmp_path) == {"FullUint8Input"}
 
@@ -102,6 +102,11 @@ def test_the_largest_products_are_exact_without_vnni(depth, format, tmp_path):
     model.weight.data.sign_()
     x = torch.randn(9, depth).sign() + 0.25  # all far from the zero, on both sides of it
     assert formats_used(npu.quantize(model, [(x,)], scheme="w8a8"), x, tmp_path) == {format}
+
+
+def test_winograds_method_keeps_the_integers(tmp_path):
+    model, x = nn.Conv2d(36, 40, 3, padding=1), torch.randn(2, 36, 9, 7)
+    assert formats_used(npu.quantize(model, [(x,)], scheme="w8a8"), x, tmp_path) == {"Int16Points"}
 
 
 def test_without_freezing_the_integers_are_read_in_place(tmp_path):

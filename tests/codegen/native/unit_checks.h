@@ -130,6 +130,55 @@ void check_types(int count) {
   check_packed_types<Types>(40, 20, 130, 3);
 }
 
+void check_integer_winograd(i64 batch, i64 height, i64 width, i64 channels, i64 filters) {
+  using Bytes = Integers<u8, 0, 128, kInt16Points>;
+  DESCRIBE("Winograd, %ld x %ld, %ld to %ld", long(height), long(width), long(channels),
+           long(filters));
+  const i64 padding = between(0, 2), words = channels / 4;
+  const i64 down = height + 2 * padding - 2, across = width + 2 * padding - 2;
+  Rows<u8> a(batch * height * width, channels, 0, Bytes::left);
+  Rows<i8> b(9 * channels, filters, 0, Bytes::right);
+  const int line[4][3] = {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};  // as in weights/bytes.py
+  const auto points = filled<i16>(16 * channels * filters, [&](i64 i) {
+    int sum = 0;
+    for (i64 tap = 0, point = i / filters / channels; tap < 9; tap++)
+      sum += line[point / 4][tap / 3] * line[point % 4][tap % 3] *
+             b.at(tap * channels + i / filters % channels, i % filters);
+    return sum;
+  });
+  Packed packed(kInt16Points, 32, points.data(), 16, channels, filters, 2);
+  const float offset = one_in(2) ? 0 : between(0, 128);
+  const Image image = {reinterpret_cast<float*>(a.data),
+                       batch,
+                       words,
+                       height * width * words,
+                       {height, width},
+                       {width * words, words},
+                       {down, across},
+                       {3, 3},
+                       {1, 1},
+                       {padding, padding},
+                       {1, 1},
+                       Bytes::filler()};
+  Result result(1, batch * down * across, filters);
+  packed_integer_winograd(
+      stale_context(), image,
+      {kInt16Points, 9 * words, filters, packed.data, 0, nullptr, offset ? &offset : nullptr},
+      result.epilogue());
+  result.compare(0, [&](i64, i64 row, i64 filter) {
+    double sum = 0;
+    for (i64 tap = 0; tap < 9; tap++) {
+      const u64 y = row / across % down + tap / 3 - padding, x = row % across + tap % 3 - padding;
+      const bool inside = y < u64(height) && x < u64(width);
+      for (i64 c = 0; c < channels; c++)
+        sum += ((inside ? a.at((row / across / down * height + y) * width + x, c) : image.filler) -
+                offset) *
+               b.at(tap * channels + c, filter);
+    }
+    return sum;
+  });
+}
+
 // Operands that are not packed ahead, in any layout.
 void check_pairs(i64 batch, i64 m, i64 n, i64 k, Order a_order, Order b_order) {
   DESCRIBE("pairs, batch %ld, m %ld, n %ld, k %ld", long(batch), long(m), long(n), long(k));
@@ -175,6 +224,10 @@ void check_units() {
   REACHED(kTileBytes, kVectorBytes);
   check_types<Integers<u8, 0, 128, kOffsetUint8Input>>(60);
   check_types<Integers<i16, -255, 128, kInt16Input>>(20);
+  for (int i = 0; i < 12; i++)
+    check_integer_winograd(between(1, 2), between(3, 9), between(3, 20), 4 * between(8, 13),
+                           some_edge(70));
+  check_integer_winograd(1, 3, 130, 32, 3);
   REACHED(kVectorShorts, kVectorShorts);
   for (int i = 0; i < 150; i++)
     check_pairs(between(1, 2), some_edge(70), some_edge(70), one_in(30) ? 0 : some_edge(100),

@@ -26,15 +26,17 @@ FORMATS = {
     "Uint8Input": (32, 4),
     "FullUint8Input": (32, 4),
     "OffsetUint8Input": (32, 4),
+    "Int16Points": (32, 2),
     "Bfloat16Input": (32, 2),
     "Float16Input": (32, 2),
 }
-# The formats whose input is not float32. A step of depth fills four bytes of it.
+# The formats whose input is not float32. It is read four bytes at a time.
 INPUT_TYPES = {
     "Int16Input": DType.i16,
     "Uint8Input": DType.u8,
     "FullUint8Input": DType.u8,
     "OffsetUint8Input": DType.u8,
+    "Int16Points": DType.u8,
     "Bfloat16Input": DType.bf16,
     "Float16Input": DType.f16,
 }

@@ -2,10 +2,10 @@
 
 import math
 
+from npu_codegen.ir.dtypes import item_bytes
 from npu_codegen.ir.kernels import Kernel, View
 from npu_codegen.ir.sizes import Size, canonical
 from npu_codegen.targets.host.expressions import Pointers, size_code, size_list, start_of
-from npu_codegen.targets.host.ops import FORMATS
 
 CHANNELWISE = {"maximum": "channelwise_max", "sum": "channelwise_sum"}
 
@@ -19,7 +19,7 @@ def render_pack(kernel: Kernel, pointers: Pointers) -> list[str]:
 def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     attrs, (x, packed, *rest) = kernel.attrs, kernel.operands
     extras = {name: _floats(v, pointers) for name, v in zip(attrs["extras"], rest, strict=False)}
-    _, per_word = FORMATS[attrs["format"]]
+    per_word = 4 // item_bytes(x.buffer.dtype)
     _, rows, columns = kernel.nests[0].shape
     fields = [
         f"k{attrs['format']}",
@@ -35,6 +35,8 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
         return [weights, f"{name}(context, {start_of(x, pointers)}, {sizes}, weights, epilogue);"]
     filler = f"*({start_of(rest[-1], pointers)})" if attrs["filled"] else "0"
     lines = [weights, _image(kernel, pointers, per_word, filler)]
+    if attrs["format"] == "Int16Points":
+        return [*lines, "packed_integer_winograd(context, image, weights, epilogue);"]
     if not attrs["points"]:
         return [*lines, "packed_convolution(context, image, weights, epilogue);"]
     squares = f"{math.isqrt(attrs['points']) - 2}, {extras['transformed']}"

@@ -29,6 +29,7 @@ NATIVE_UNITS = {
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
     r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),
+    r"\bkInt16Points\b": ("packed_integer_winograd",),
     r"\bkOffsetUint8Input\b": ("packed_offset",),
     r"\bk(Bfloat16|Float16)Input\b": ("packed_halves",),
     r"\bchannelwise_\w+\(context": ("channelwise",),

@@ -25,7 +25,7 @@ set(use_of_avx512vnni "packed_(integer|offset|narrow)")
 set(use_of_avxvnni ${use_of_avx512vnni})
 set(use_of_dot ${use_of_avx512vnni})
 set(use_of_avx512bf16 "packed_halves|gemm_pairs")
-set(use_of_amx "packed_integer|${use_of_avx512bf16}")
+set(use_of_amx "packed_integer[.]|${use_of_avx512bf16}")
 set(use_of_i8mm ${use_of_amx})
 
 # The best first.

@@ -79,6 +79,12 @@ constexpr i64 kMaxWinogradChannels = 768;  // and at least kMinChannels
 void packed_winograd(Context& context, const Image& image, const Weights& weights, i64 size,
                      const float* transformed, Epilogue epilogue);
 
+// The same for an image of uint8, in squares of 2. The weights are the 16 points, of
+// `kInt16Points`, with `zeros` as for `kOffsetUint8Input` or null. It needs twice kMinChannels.
+extern const Format kInt16Points;
+void packed_integer_winograd(Context& context, const Image& image, const Weights& weights,
+                             Epilogue epilogue);
+
 // These three need kMinChannels. `weight` is [*kernel, channels]. Padding is skipped.
 constexpr i64 kMinChannels = 16;
 void channelwise_product(Context& context, const Image& image, const float* weight,

@@ -7,13 +7,13 @@ from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.host import schemas  # noqa: F401 (it registers the packed ops)
+from npu_codegen.targets.host.weights.bytes import fill_words, transform_bytes
 from npu_codegen.targets.host.weights.fixed import Split, hoist
 from npu_codegen.targets.host.weights.folding import fold_padding
 from npu_codegen.targets.host.weights.halves import keep_halves
 from npu_codegen.targets.host.weights.images import channels_last
 from npu_codegen.targets.host.weights.integers import round_in_floats
 from npu_codegen.targets.host.weights.matmuls import pack_matmuls
-from npu_codegen.targets.host.weights.stems import fill_words
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -29,9 +29,10 @@ def prepare_weights(
     has_quantized_weights = is_quantized(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
-        graph = fill_words(graph) if frozen and has_quantized_weights else graph
+        graph = fill_words(graph, vnni) if frozen and has_quantized_weights else graph
         graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
         graph = keep_halves(channels_last(graph, frozen, halve, vnni), bfloat16_unit)
+        graph = transform_bytes(graph) if has_quantized_weights and not vnni else graph
     if not frozen:
         return Split(graph)
     graph = pack_matmuls(graph, fixed_nodes(graph, frozen), halve, vnni)
