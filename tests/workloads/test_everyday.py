@@ -73,12 +73,18 @@ def test_rows_and_distances():
     assert_like_eager(run, x, torch.randn(70, 9))
 
 
-def test_topk_gives_eagers_indices_with_ties_and_without():
+def test_topk_and_sort_give_eagers_indices_with_ties_and_without():
     def best(x):
-        return *x.topk(5), x.topk(3, largest=False).indices, x[1].topk(1).values
+        tops = *x.topk(5), x.topk(3, largest=False).indices, x[1].topk(1).values
+        return (
+            *tops,
+            *x.sort(descending=True, stable=True),
+            x.sort().indices,
+            x[:, 2:].sort().values,
+        )
 
     function, x = compiled(best), torch.randn(3, 777)
-    x[1, 776] = math.nan
+    x[1, 776], x[2, :3] = math.nan, torch.tensor([-math.nan, math.inf, -math.inf])
     for given in (x, x.round(), x.where(x < 2, math.nan)):
         torch.testing.assert_close(function(given), best(given), rtol=0, atol=0, equal_nan=True)
     assert set(placed()) == {"aicpu"}

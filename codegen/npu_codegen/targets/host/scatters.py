@@ -9,8 +9,8 @@ from npu_codegen.ir.sizes import nominal, product
 from npu_codegen.passes.layout import arrange
 from npu_codegen.targets.host.expressions import Pointers, Statements, size_code
 
-# Shorter rows don't repay every thread's looking at every index.
-MIN_SHARED_ROW = 16
+# Less doesn't repay every owner's looking at every index.
+MIN_SHARED_ROW, ELEMENTS_PER_OWNER = 16, 1 << 14
 
 
 def render_scatter(nest: Nest, pointers: Pointers, prelude: list[str]) -> list[str]:
@@ -24,8 +24,11 @@ def render_scatter(nest: Nest, pointers: Pointers, prelude: list[str]) -> list[s
     offset = statements.value(nest.target.args[0])
     has_rows = free[last] and not statements.body and nominal(nest.shape[last]) >= MIN_SHARED_ROW
     owns_rows = has_rows and not leading
+    elements = size_code(product(nest.shape))
+    owners = f"lesser<i64>(context.threads, 1 + {elements} / {ELEMENTS_PER_OWNER})"
     if owns_rows:
-        statements.hoisted.append(f"if (!owns({offset}, first, end, context.threads)) continue;")
+        statements.hoisted.append(f"if (!owns({offset}, first, end, owners)) continue;")
+        prelude = [*prelude, f"const i64 owners = {owners};"]
     statements.store(nest.target, nest.value)
     if not free[last]:  # what is added to may change from step to step, so no load is hoisted
         statements.body[:0], statements.hoisted = statements.hoisted, []
@@ -37,9 +40,9 @@ def render_scatter(nest: Nest, pointers: Pointers, prelude: list[str]) -> list[s
     for axis in reversed(range(leading)):
         position += [f"const i64 n{axis} = rest % {sizes[axis]};", f"rest /= {sizes[axis]};"]
     # An owner takes all its units in one pass.
-    units = "context.threads" if owns_rows else size_code(product(nest.shape[:leading]))
+    units = owners if owns_rows else size_code(product(nest.shape[:leading]))
     return [
-        f"for_units(context, arguments, {units}, {size_code(product(nest.shape))}, "
+        f"for_units(context, arguments, {units}, {elements}, "
         "[](Context& context, void* const* arguments, i64 first, i64 end) {",
         *prelude,
         f"for (i64 unit = first; unit < {'first + 1' if owns_rows else 'end'}; ++unit) {{",

@@ -125,4 +125,39 @@ bool top_without_ties(Context& context, const T* x, i64 rows, i64 size, i64 coun
   return !has_ties;
 }
 
+// A stable `sort` of long rows, by three digits of their bits; either result may be null. Returns
+// false if ATen must do it instead.
+template <bool kDescends>
+bool sort_by_digits(Context& context, const float* x, i64 rows, i64 size, float* values,
+                    i64* indices) {
+  constexpr i64 kBits = 11, kDigits = 1 << kBits, kMinSize = 256;
+  if (size < kMinSize || 2 * size * i64(sizeof(Ranked<u32>)) > kScratchBytes) return false;
+  for_rows(context, rows, 20 * size, [=, &context](i64 row, i64 thread) {
+    auto* from = reinterpret_cast<Ranked<u32>*>(context.scratch + thread * kScratchBytes);
+    auto* to = from + size;
+    const float* const own = x + row * size;
+    u32 places[3][kDigits] = {};
+    for (i64 at = 0; at < size; at++) {
+      const u32 bits = bit_cast<u32>(own[at] + 0.0f);  // -0.0 equals 0.0
+      const u32 rising = own[at] != own[at] ? ~0u : bits ^ (u32(i32(bits) >> 31) | 1u << 31);
+      const u32 key = kDescends ? ~rising : rising;
+      from[at] = {key, i32(at)};
+      for (int pass = 0; pass < 3; pass++) places[pass][(key >> pass * kBits) % kDigits]++;
+    }
+    for (int pass = 0; pass < 3; pass++) {
+      u32 start = 0;
+      for (u32& place : places[pass]) start += place, place = start - place;
+      for (i64 at = 0; at < size; at++)
+        to[places[pass][(from[at].value >> pass * kBits) % kDigits]++] = from[at];
+      Ranked<u32>* const sorted = to;
+      to = from, from = sorted;
+    }
+    for (i64 at = 0; at < size; at++) {
+      if (values) values[row * size + at] = own[from[at].index];
+      if (indices) indices[row * size + at] = from[at].index;
+    }
+  });
+  return true;
+}
+
 }  // namespace npu
