@@ -43,6 +43,11 @@ def test_a_broadcast_index_is_still_checked():
         function(torch.randn(4, 5), torch.tensor([0, 1, 4]))
 
 
+def test_booleans_are_not_reflected():
+    with pytest.raises(NotImplementedError, match="Bool"):
+        compiled(lambda x: nn.functional.pad(x, (0, 1), "reflect"))(torch.ones(1, 3).bool())
+
+
 def test_large_copies():
     def copies(x):
         views = x.permute(0, 2, 3, 1), x[:, 1:, ::2].permute(3, 1, 0, 2), x[..., 1:], x.mT[..., :3]

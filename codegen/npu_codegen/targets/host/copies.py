@@ -7,7 +7,7 @@ from npu_codegen.ir.sizes import nominal, product
 from npu_codegen.passes.layout import arrange
 from npu_codegen.targets.host.expressions import Pointers, literal, size_code, size_list
 
-MIN_ELEMENTS = 1 << 14
+MIN_ELEMENTS = 1 << 12
 # From this length on, a generated loop is better at a strided row, since it knows the stride.
 LONG_ROW = 16
 

@@ -173,6 +173,11 @@ def _along_row(loops: Loops) -> list[str]:
     lanes = LONG_ROW_LANES if nominal(nest.shape[axis]) >= LONG_ROW else ROW_LANES
     is_whole = isinstance(nest.shape[axis], int) and nest.shape[axis] % lanes == 0
     count = lanes if is_whole else f"lesser<i64>({lanes}, {length} - begin)"
+    fold = (
+        "fold"
+        if is_whole and nominal(product(nest.shape[nest.outer :])) < LONG_ROW
+        else "fold_apart"
+    )
     for index, reduction in enumerate(loops.reductions):
         name, dtype = f"r{index}", reduction.dtype
         statements = _accumulate(loops.statements(axis, known), f"{name}_lanes", reduction)
@@ -190,7 +195,7 @@ def _along_row(loops: Loops) -> list[str]:
         lines += _accumulator(f"{name}_lanes", reduction, lanes)
         lines += loops.around(leading, blocks)
         combine = f"op_{COMBINE[str(reduction.value)]}<{dtype}>"
-        lines.append(f"const {dtype} {name} = fold<{dtype}, {combine}>({name}_lanes);")
+        lines.append(f"const {dtype} {name} = {fold}<{dtype}, {combine}>({name}_lanes);")
         known[reduction] = name, False
     statements = loops.statements(None if nest.reduces else axis, known)
     statements.store(nest.target, nest.value)

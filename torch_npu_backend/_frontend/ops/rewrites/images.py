@@ -46,7 +46,7 @@ def pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
     return ops.reshape(ops.permute(split, (0, 2, 4, 1, 3)), call.shape)
 
 
-@on_cpu(*PADS)
+@on_cpu(*PADS, when=lambda node: node.meta["val"].dtype is not torch.bool)  # eager refuses those
 @rewrites(*PADS)
 def pad_with_own_elements(call: Call, x: Node, widths: Sequence[Size]) -> Node:
     """Hexagon's own Pad repeats an edge wrongly."""

@@ -179,4 +179,10 @@ inline T fold(T (&lanes)[kCount]) {
   return lanes[0];
 }
 
+// For lanes that gain nothing from staying in registers. It is compiled once, not in each kernel.
+template <class T, T (*combine)(T, T), int kCount>
+__attribute__((noinline)) T fold_apart(T (&lanes)[kCount]) {
+  return fold<T, combine>(lanes);
+}
+
 }  // namespace npu
