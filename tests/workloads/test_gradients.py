@@ -36,6 +36,7 @@ def test_convolutions():
         (functional.conv2d, (2, 3, 50, 47), (9, 3, 5, 5), {"stride": 2, "padding": 2}),
         (functional.conv2d, (3, 32, 13, 14), (32, 32, 3, 3), {"padding": 1}),
         (functional.conv2d, (2, 10, 8, 7), (16, 5, 1, 1), {"stride": 2, "groups": 2}),
+        (functional.conv2d, (2, 3, 8, 7), (3, 1, 3, 2), {"padding": 1, "groups": 3}),
         (functional.conv1d, (2, 9, 17), (4, 9, 3), {"dilation": 2, "padding": 5}),
         (functional.conv3d, (2, 2, 4, 5, 6), (3, 2, 2, 3, 1), {"padding": (1, 0, 0)}),
         (functional.conv_transpose2d, (2, 5, 4, 3), (5, 6, 4, 2), {"stride": 2, "padding": 1}),
@@ -49,6 +50,15 @@ def test_convolutions():
 
     inputs = [torch.randn(shape) for _, *shapes, _ in cases for shape in shapes]
     assert_as_exact_as_eager(convolve, torch.randn(9), *inputs)
+
+
+def test_an_image_block_with_its_channels_last():
+    def block(x, wide, narrow):
+        y = functional.max_pool2d(functional.conv2d(x, wide, padding=1), 3, 2, 1)
+        return [functional.conv2d(y, narrow)]
+
+    x = torch.randn(2, 32, 24, 24).to(memory_format=torch.channels_last)
+    assert_as_exact_as_eager(block, x, torch.randn(32, 32, 3, 3), torch.randn(20, 32, 1, 1))
 
 
 def test_an_image_block_whose_sizes_change():

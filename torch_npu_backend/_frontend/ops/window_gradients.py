@@ -1,9 +1,8 @@
 """What a CPU does for the backward passes of convolution and pooling."""
 
-import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from npu_codegen.errors import Unsupported
@@ -12,7 +11,8 @@ from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
 from npu_codegen.ir.ops import pointwise
-from npu_codegen.ir.sizes import Shape, Size, canonical, nominal, product
+from npu_codegen.ir.sizes import Shape, Size, canonical, inverse, nominal, product
+from torch_npu_backend._frontend.nodes import tensors_of
 from torch_npu_backend._frontend.ops.arithmetic import is_nan
 from torch_npu_backend._frontend.ops.indexing import checked
 from torch_npu_backend._frontend.ops.rewrites.transposed import transposed_convolution, turned
@@ -49,8 +49,6 @@ def convolution_backward(
 ) -> list[Node | None]:
     require_floats(x)
     require_same_dtype(grad, x, weight)
-    if groups > 1 and nominal(weight.shape[0]) < MIN_GROUP_FILTERS * groups:
-        raise Unsupported("its groups are narrow")
     grad, x, weight = map(widened, (grad, x, weight))
     window = window_of(x.rank - 2, weight.shape[2:], stride, padding, dilation)
     if transposed:
@@ -80,6 +78,8 @@ def _weight_gradient(grad: Node, x: Node, window: Window, groups: int) -> Node:
     """Each filter's gradient at every position, times the window of `x` that it saw there."""
     (batch, filters, *output), rank = grad.shape, x.rank - 2
     (channels,) = fixed(x.shape[1])
+    if groups > 1 and nominal(filters) < MIN_GROUP_FILTERS * groups:
+        return _depthwise_gradient(grad, x, window, groups)
     # The padded copy has its channels adjacent, which is what makes its windows quick to pack.
     pixels = _padded(ops.permute(x, (0, *range(2, x.rank), 1)), window, tuple(output), 0)
     windows = _windows(pixels, window, tuple(output))
@@ -97,6 +97,18 @@ def _weight_gradient(grad: Node, x: Node, window: Window, groups: int) -> Node:
         total = composites.window_product(rows, ops.reshape(windows, (1, *windows.shape)), rank + 1)
     total = ops.reshape(total, (filters, *window.kernel, channels // groups))
     return ops.permute(total, (0, rank + 1, *range(1, rank + 1)))
+
+
+def _depthwise_gradient(grad: Node, x: Node, window: Window, groups: int) -> Node:
+    (batch, filters, *output), rank = grad.shape, x.rank - 2
+    if x.shape[1] != groups or filters != groups:
+        raise Unsupported("its groups are narrow, and it is not depthwise")
+    planes = ops.reshape(x, (product(x.shape[:2]), *x.shape[2:]))
+    windows = _windows(_padded(planes, window, tuple(output), 0), window, tuple(output))
+    windows = ops.reshape(windows, (batch, groups, *windows.shape[1:]))
+    terms = ops.reshape(grad, (*grad.shape, *[1] * rank)) * windows
+    total = ops.reduce(terms, "sum", [0, *range(2, 2 + rank)])
+    return ops.reshape(total, (groups, 1, *window.kernel))
 
 
 def _spans(window: Window) -> list[int]:
@@ -129,57 +141,71 @@ def _padded_size(size: Size, padding: int, count: Size, stride: int, span: int) 
     return canonical(size + 2 * padding + stride - 1)
 
 
+def _planes_of(call: Call, x: Node) -> tuple[Callable[[Node], Node], Callable[[Node], Node]]:
+    """Views of a pooling's tensors as [planes, *positions, channels], and back to its result's
+    shape. Channels that don't come last in `x`'s memory count among the planes."""
+    rank = spatial_rank(call)
+    is_last = x.rank == rank + 2 and call.sizes.strides(tensors_of(call.traced)[0])[1] == 1
+    order = [0, *range(2, x.rank), 1]
+
+    def there(y: Node) -> Node:
+        planes = product(y.shape[:-rank])
+        return ops.permute(y, order) if is_last else ops.reshape(y, (planes, *y.shape[-rank:], 1))
+
+    def back(y: Node) -> Node:
+        return ops.permute(y, inverse(order)) if is_last else ops.reshape(y, call.shape)
+
+    return there, back
+
+
 @on_cpu("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool_and_indices(
     call: Call, x: Node, kernel: Values, stride: Values, padding: Values, dilation: Values
 ) -> list[Node]:
     """As in eager, the index is that of a window's last NaN, or else of its first maximum."""
     rank = spatial_rank(call)
-    window = window_of(rank, kernel, stride, padding, dilation)
+    window, sizes = window_of(rank, kernel, stride, padding, dilation), fixed(*x.shape[-rank:])
     taps = list(itertools.product(*map(range, fixed(*window.kernel))))
-    if len(taps) > MAX_UNROLLED_TAPS or set(window.dilation) != {1}:
-        raise Unsupported("its window is large or dilated")
-    largest = pool(call, x, "maximum", window)
-    sizes, output = x.shape[-rank:], call.shape[-rank:]
-    planes = (product(x.shape[:-rank]), *output)
-    x = ops.reshape(widened(x), (planes[0], *sizes))
+    if len(taps) > MAX_UNROLLED_TAPS or set(window.dilation) != {1} or product(sizes) >= 2**30:
+        raise Unsupported("its window is large or dilated, or its planes are huge")
+    largest, output = pool(call, x, "maximum", window), call.shape[-rank:]
+    there, back = _planes_of(call, x)
+    x, best = there(widened(x)), there(largest)
     padded = _padded(x, window, output, -math.inf)
     windows = _windows(x if padded.shape == x.shape else padded, window, output)
-    best = ops.reshape(largest, planes)
 
     def flat(indices: Sequence[Any]) -> Any:
         return sum(index * product(sizes[axis + 1 :]) for axis, index in enumerate(indices))
 
     def seen_by(tap: Sequence[int]) -> Node:
         picked = windows
-        for axis, index in enumerate(tap, start=1 + rank):
+        for axis, index in enumerate(tap, start=best.rank):
             picked = ops.slice_axis(picked, axis, index, 1)
-        return ops.reshape(picked, planes)
+        return ops.reshape(picked, best.shape)
 
-    if product(fixed(*sizes)) >= 2**30:
-        raise Unsupported("its planes are too large")
-    found = ops.full(planes, 0, DType.i32)
+    found = ops.full(best.shape, 0, DType.i32)
     for tap in reversed(taps):
         found = ops.where(pointwise("eq", seen_by(tap), best), flat(tap), found)
     for tap in taps:
         found = ops.where(is_nan(seen_by(tap)), flat(tap), found)
     corners = [
-        ops.cast(ops.positions(output, axis), DType.i32) * window.stride[axis] - before
+        ops.cast(ops.positions((*output, 1), axis), DType.i32) * window.stride[axis] - before
         for axis, before in enumerate(window.padding)
     ]
     # Where all is -inf, the padding would be found first.
-    inside = flat(list(map(functools.partial(pointwise, "maximum", 0), corners)))
+    inside = flat([pointwise("maximum", corner, 0) for corner in corners])
     index = ops.where(pointwise("eq", best, -math.inf), inside, flat(corners) + found)
-    return [largest, ops.reshape(index, call.shape)]
+    return [largest, back(index)]
 
 
 @on_cpu("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
 def max_pool_backward(call: Call, grad: Node, x: Node, *settings: Any) -> Node:
     require_floats(x)
     require_same_dtype(grad, x)
-    rank, grad = spatial_rank(call), widened(grad)
-    planes, size = product(x.shape[:-rank]), product(x.shape[-rank:])
-    shape = (planes, product(grad.shape[-rank:]))
-    places = [ops.positions(shape, 0), checked(ops.reshape(settings[-1], shape), size)]
-    zeros = ops.full((planes, size), 0, grad.dtype)
-    return ops.reshape(ops.scatter(zeros, places, 0, ops.reshape(grad, shape), add=True), x.shape)
+    there, back = _planes_of(call, x)
+    x, grad, index = there(x), there(widened(grad)), there(settings[-1])
+    size = product(x.shape[1:-1])
+    places = [ops.positions(grad.shape, 0), checked(index, size)]
+    places.append(ops.positions(grad.shape, grad.rank - 1))
+    zeros = ops.full((x.shape[0], size, x.shape[-1]), 0, grad.dtype)
+    return back(ops.reshape(ops.scatter(zeros, places, 0, grad, add=True), x.shape))

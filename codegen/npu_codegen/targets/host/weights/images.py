@@ -26,6 +26,8 @@ from npu_codegen.targets.host.weights.winograd import transformed_filters
 # With fewer filters in a group, most lanes of a vector would be idle.
 MIN_GROUP_FILTERS = 4
 FEW_FILTERS, MIN_DIRECT_PIXELS = 48, 96
+# The pixels that repay packing a layer's filters in each call, and transforming them too.
+MANY_PIXELS, MIN_TRANSFORMING_PIXELS = 128, 1024
 
 
 def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool) -> Graph:
@@ -33,10 +35,15 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
     learned = fixed_nodes(graph, [at for at, x in enumerate(graph.inputs) if x.role == "weight"])
     found = [node for node in graph.nodes if node.op == "convolution" and node not in fixed]
     # One convolution in the other layout would cost two transposes, so it is all or none.
-    if not all(_has_kernel(node) and node.inputs[1] in learned for node in found):
+    if not all(map(_has_kernel, found)):
         return graph
-    # Weights that are packed in each call repay it only where there are depthwise layers.
-    if not any(node.inputs[1] in fixed or _is_depthwise(node) for node in found):
+    # Weights that are packed in each call repay it only where there are depthwise layers, or many
+    # pixels that already have this layout, as in training with `torch.channels_last`.
+    pays = any(node.inputs[1] in fixed or _is_depthwise(node) for node in found)
+    is_given = (
+        any(map(_arrives_last, graph.inputs)) and min(map(_pixels, found), default=0) >= MANY_PIXELS
+    )
+    if not (is_given or (pays and all(node.inputs[1] in learned for node in found))):
         return graph
     images: set[Node] = set()
 
@@ -67,6 +74,15 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
         return copy
 
     return rebuild(graph, rewritten)
+
+
+def _arrives_last(x: Node) -> bool:
+    is_image = x.rank == 4 and x.role != "weight" and 1 not in x.shape[1:]
+    return is_image and x.attrs["strides"][1] == 1
+
+
+def _pixels(node: Node) -> int:
+    return nominal(product((node.shape[0], *node.shape[2:])))
 
 
 def _spreads_channels(merged: Node, images: Collection[Node]) -> bool:
@@ -172,7 +188,8 @@ def _convolution(node: Node, is_fixed: bool, halve: bool, vnni: bool) -> Node:
     plain = window.kernel == window.stride == (1, 1) and window.padding == (0, 0)
     is_pointwise = plain and output == x.shape[1:3]
     is_float = weights.format == "Float32"
-    if is_fixed and is_float and (points := transformed_filters(x, weights.values, window, output)):
+    may_transform = is_float and (is_fixed or _pixels(node) >= MIN_TRANSFORMING_PIXELS)
+    if may_transform and (points := transformed_filters(x, weights.values, window, output)):
         return packed_product(x, weights, window, output, points)
     if is_float and _is_faster_in_place(node, is_pointwise):
         return direct_product(
