@@ -110,5 +110,10 @@ def borrow(tensor: torch.Tensor) -> torch.Tensor:
     view, empty = (torch.empty(0, dtype=tensor.dtype, device=storage.device) for _ in range(2))
     view.set_(lent, tensor.storage_offset(), tensor.shape, tensor.stride())
     # Whoever still has the view when the memory is freed, such as a traceback, finds it empty.
-    weakref.finalize(storage, setattr, view, "data", empty).atexit = False
+    weakref.finalize(storage, _replace_data, view, empty).atexit = False
     return view
+
+
+def _replace_data(view: torch.Tensor, data: torch.Tensor) -> None:
+    with torch_private.no_dispatch_modes():  # the collector may run while a model is being traced
+        view.data = data

@@ -21,6 +21,7 @@ PLACES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "all_op_names": "torch._C:_dispatch_get_all_op_names",
     # Tensors and their memory
+    "no_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "empty_strided": "torch._C:_dynamo.guards._empty_strided_cpu",  # without the dispatcher
     "storage_address": "torch._C:_data_address",  # without making a storage object
     "storage_use_count": "torch._C:_storage_Use_Count",
