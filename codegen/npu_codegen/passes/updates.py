@@ -76,6 +76,26 @@ def writes_of(update: Update) -> list[Write]:
     return [] if is_whole and not _in_input(update.value) else writes
 
 
+def rounding_state(graph: Graph) -> dict[Node, str]:
+    """The updates by rows that would still take a wide tensor's old rows through float16. This is
+    for the Graph before it is legalized."""
+    found = {}
+    for update in graph.updates:
+        if update.target.dtype in (DType.f32, DType.bf16):
+            for values in [write.values for write in writes_of(update)] or [update.value]:
+                if scatter := _scatter_into(update.target, values):
+                    found[scatter] = "the NPU would round the rows of the state that it keeps"
+    return found
+
+
+def _scatter_into(target: Node, node: Node) -> Node | None:
+    """A scatter through which `node` holds elements of `target`."""
+    scatter = None
+    while node.op in ops.VIEWS or node.op == "scatter":
+        scatter, node = scatter or (node if node.op == "scatter" else None), node.inputs[0]
+    return scatter if node is target else None
+
+
 def is_row_major(tensor: Node) -> bool:
     """For an input."""
     dense = Affine.of(tensor.shape, dense_strides(tensor.shape))

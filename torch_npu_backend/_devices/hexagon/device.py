@@ -81,7 +81,8 @@ class HexagonDevice(Device):
         return float16_refusal(node) or super().refusal(node)
 
     def graph_refusals(self, graph: Graph) -> dict[Node, str]:
-        from npu_codegen.targets.hexagon.graph_refusals import graph_refusals, rounding_state
+        from npu_codegen.passes.updates import rounding_state
+        from npu_codegen.targets.hexagon.graph_refusals import graph_refusals
         from npu_codegen.targets.hexagon.legalize import prepare
 
         return rounding_state(graph) or graph_refusals(prepare(graph).graph, self._form.watched)

@@ -61,6 +61,8 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "log2": lambda x: pointwise("log", x) * (1 / math.log(2)),
     "log10": lambda x: pointwise("log", x) * (1 / math.log(10)),
     "log1p": _log1p,
+    "expm1": lambda x: pointwise("tanh", x * 0.5) * (pointwise("exp", x) + 1),  # exact near 0 too
+    "abs": lambda x: pointwise("maximum", x, pointwise("neg", x)),
     "sigmoid": lambda x: 1 / (pointwise("exp", x * -1) + 1),
     "gelu": lambda x: x * 0.5 * (pointwise("erf", x * math.sqrt(0.5)) + 1),
     "gelu_tanh": _gelu_tanh,

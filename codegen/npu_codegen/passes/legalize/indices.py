@@ -29,6 +29,17 @@ def scatter_as_rows(scatter: Node) -> tuple[Node, Node, Node]:
     return ops.reshape(table, (before * size, after)), ops.reshape(index, (index.numel,)), values
 
 
+def scatter_as_gather(scatter: Node) -> Node:
+    """Each place takes the last of the values that are meant for it, or else keeps its own."""
+    table, index = merge_indices(scatter)
+    (before, size, after), count = table.shape, index.numel
+    places, turns = ops.positions((size, count), 0), ops.positions((size, count), 1)
+    sources = where(pointwise("eq", places, index), turns + size, places)
+    latest = ops.reshape(ops.reduce(sources, "maximum", [1]), (size,))
+    both = ops.concat([table, ops.reshape(scatter.inputs[1], (before, count, after))], 1)
+    return ops.reshape(ops.gather(both, [latest], 1), scatter.shape)
+
+
 def check_constant_index(node: Node) -> Node | None:
     """A constant index that is in range needs no check when the model runs."""
     if node.op != "check_index" or not is_constant(index := node.inputs[0]):

@@ -6,16 +6,15 @@ from npu_codegen.analysis.constants import compact, find_constants, value_of
 from npu_codegen.analysis.intervals import constant_bounds
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.ir.ops import VIEWS
-from npu_codegen.passes.updates import writes_of
+from npu_codegen.passes.legalize.integers import LARGEST_INT, overflowing
 from npu_codegen.targets.hexagon import integer_layers
 from npu_codegen.targets.hexagon.half import (
+    HALF_INTEGERS,
     LARGEST_DIVISOR,
     LARGEST_HALF,
     SMALLEST_HALF,
     SMALLEST_NORMAL,
 )
-from npu_codegen.targets.hexagon.integers import LARGEST_INT, overflowing
 
 
 def graph_refusals(graph: Graph, watched: bool) -> dict[Node, str]:
@@ -26,27 +25,7 @@ def graph_refusals(graph: Graph, watched: bool) -> dict[Node, str]:
         for source in (source for source in node.inputs if source in constants):
             if reason := _why_not_held(source, node, watched):
                 found[node] = reason
-    return found or dict.fromkeys(overflowing(graph), "its integers may overflow")
-
-
-def rounding_state(graph: Graph) -> dict[Node, str]:
-    """The updates by rows that would still take a wide tensor's old rows through float16. This is
-    for the Graph before it is prepared."""
-    found = {}
-    for update in graph.updates:
-        if update.target.dtype in (DType.f32, DType.bf16):
-            for values in [write.values for write in writes_of(update)] or [update.value]:
-                if scatter := _scatter_into(update.target, values):
-                    found[scatter] = "the NPU would round the rows of the state that it keeps"
-    return found
-
-
-def _scatter_into(target: Node, node: Node) -> Node | None:
-    """A scatter through which `node` holds elements of `target`."""
-    scatter = None
-    while node.op in VIEWS or node.op == "scatter":
-        scatter, node = scatter or (node if node.op == "scatter" else None), node.inputs[0]
-    return scatter if node is target else None
+    return found or dict.fromkeys(overflowing(graph, HALF_INTEGERS), "its integers may overflow")
 
 
 def _why_not_held(constant: Node, user: Node, watched: bool) -> str | None:

@@ -2,6 +2,7 @@
 
 LARGEST_HALF = 65504
 LARGEST_WHOLE = 2048  # up to here it holds every integer
+HALF_INTEGERS = LARGEST_WHOLE, LARGEST_HALF
 SMALLEST_NORMAL = 2.0**-14
 SMALLEST_HALF = 2.0**-24
 LOWEST_EXPONENT = -20  # its exponential is zero

@@ -18,16 +18,16 @@ from npu_codegen.passes.legalize.indices import (
     merge_indices,
     scatter_as_rows,
 )
+from npu_codegen.passes.legalize.integers import integer_limits, trust_input_indices
 from npu_codegen.passes.precision import compute_in
 from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas` registers this target's ops)
 from npu_codegen.targets.hexagon.caches import read_before_writing
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
 from npu_codegen.targets.hexagon.formulas import add_faint_bias_apart, find_clamp, use_formula
-from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF
+from npu_codegen.targets.hexagon.half import HALF_INTEGERS, LARGEST_DIVISOR, LARGEST_HALF
 from npu_codegen.targets.hexagon.heads import BY_POSITION, split_heads
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
-from npu_codegen.targets.hexagon.integers import integer_limits, trust_input_indices
 from npu_codegen.targets.hexagon.masks import (
     ABOVE_HIDDEN,
     LEVELS,
@@ -73,7 +73,10 @@ def prepare(graph: Graph, form: Form = PLAIN) -> Masked:
 def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
     masked, watched = prepare(graph, form), form.watched
     underflow = underflow_demands(masked.graph) if watched else Underflow()
-    integers, compared = integer_limits(masked.graph), compared_with_zero(masked.graph)
+    integers, compared = (
+        integer_limits(masked.graph, HALF_INTEGERS),
+        compared_with_zero(masked.graph),
+    )
     demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
     graph, checks, measures = measure(masked.graph, demands)
     graph, indexed = trust_input_indices(take_gelus(graph) if GELU in form.shortcuts else graph)

@@ -1,5 +1,4 @@
-"""Keeps integers exact. The NPU holds them in int32, adds them up in float32, and may be asked to
-turn them into float16."""
+"""Keeps integers exact on an NPU that holds them in int32, and may add them up in float32."""
 
 import math
 from collections.abc import Container, Iterator, Mapping
@@ -10,19 +9,22 @@ from npu_codegen.ir import dtypes, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, ancestors, rebuild, users_of
 from npu_codegen.ir.ops import VIEWS
-from npu_codegen.targets.hexagon.half import LARGEST_HALF, LARGEST_WHOLE
+from npu_codegen.ir.opset import NARROW_INTEGERS
 
 LARGEST_INT = 2**31 - 1
 LARGEST_SUM = 2**24
 SCALE_FREE = frozenset({"mul", "div", "matmul", "convolution", "sqrt", "log"})
+# Of the floats that integers are turned into: up to where they hold every one, and their largest.
+Floats = tuple[float, float]
+ANY_FLOATS = (math.inf, math.inf)
 
 
-def overflowing(graph: Graph) -> list[Node]:
+def overflowing(graph: Graph, floats: Floats = ANY_FLOATS) -> list[Node]:
     """The nodes that may overflow even if the integer inputs hold only zeros and ones."""
-    return list(_overflows(graph, find_constants(graph), dict.fromkeys(graph.inputs, 1)))
+    return list(_overflows(graph, find_constants(graph), dict.fromkeys(graph.inputs, 1), floats))
 
 
-def integer_limits(graph: Graph) -> dict[Node, int]:
+def integer_limits(graph: Graph, floats: Floats = ANY_FLOATS) -> dict[Node, int]:
     """Integer inputs get the largest power of two that no arithmetic on them can overflow."""
     constants = find_constants(graph)
     limits = {
@@ -31,7 +33,7 @@ def integer_limits(graph: Graph) -> dict[Node, int]:
         if node.dtype not in FLOATS
     }
     others = {node for node in graph.nodes if not _is_integer(node) or node.op == "check_index"}
-    while node := next(_overflows(graph, constants, limits), None):
+    while node := next(_overflows(graph, constants, limits, floats), None):
         sources = [source for source in ancestors(node.inputs, others) if limits.get(source, 0) > 1]
         if not sources:
             break  # `overflowing` reports it
@@ -68,11 +70,11 @@ def trust_input_indices(graph: Graph) -> tuple[Graph, dict[int, int]]:
 
 
 def _overflows(
-    graph: Graph, constants: Container[Node], limits: Mapping[Node, int]
+    graph: Graph, constants: Container[Node], limits: Mapping[Node, int], floats: Floats
 ) -> Iterator[Node]:
     """The nodes that may overflow when the integer inputs stay within `limits`."""
     bounds: dict[Node, float] = {}
-    users = users_of(graph)
+    users, (whole, largest) = users_of(graph), floats
 
     def needs_every_digit(node: Node) -> bool:
         """A factor's rounding is like any float's. Positions that are subtracted must be exact."""
@@ -85,14 +87,14 @@ def _overflows(
 
     def bound(node: Node) -> float:
         if not _is_integer(node):
-            return 1 if node.dtype is DType.bool else LARGEST_WHOLE
+            return 1 if node.dtype is DType.bool else whole
         return constant_bounds(node).largest if node in constants else bounds[node]
 
     for node in (node for node in graph.nodes if node not in constants):
         if not _is_integer(node):
             if node.op == "cast" and _is_integer(node.inputs[0]):
                 exact = needs_every_digit(node) or not users[node]
-                if bound(node.inputs[0]) > (LARGEST_WHOLE if exact else LARGEST_HALF):
+                if bound(node.inputs[0]) > (whole if exact else largest):
                     yield node
             continue
         match node.op:
@@ -102,6 +104,8 @@ def _overflows(
                 bounds[node] = node.attrs["size"]
             case "top_k":
                 bounds[node] = node.inputs[0].shape[-1]
+            case "cast" if node.dtype in NARROW_INTEGERS:
+                bounds[node] = min(bound(node.inputs[0]), max(map(abs, dtypes.limits(node.dtype))))
             case "gather":
                 bounds[node] = bound(node.inputs[0])
             case "add" | "sub":
