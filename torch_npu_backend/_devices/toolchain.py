@@ -150,6 +150,23 @@ def folder_of(files: Mapping[str, bytes]) -> Iterator[Path]:
         raise CompileError(f"can't run the C++ compiler in a temporary folder: {error}") from error
 
 
+def build_library(
+    sources: Mapping[str, bytes], arguments: Sequence[str], identity: str, cache: Cache
+) -> bytes:
+    """A shared library, from the cache if it is there. `identity` is all else that it depends on,
+    such as a vendor's headers. The caller has made sure that there is a compiler."""
+    compiler = find_compiler(cache)
+    assert compiler
+    key = cache_key(compiler.identity(), identity, repr(arguments), repr(sources))
+    if (built := cache.get(key)) is None:
+        with folder_of(sources) as folder:
+            flags = ("-std=c++17", "-shared", "-fPIC", "-pthread", "-pipe", "-w")
+            compiler.run([*flags, *arguments, "-o", "unit.so"], folder)
+            built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
+        cache.put(key, built)
+    return bytes(built.files["library"])
+
+
 def open_library(code: bytes) -> ctypes.CDLL:
     """Loads a private copy, so what runs is what was checksummed, whatever befalls the cache."""
     try:

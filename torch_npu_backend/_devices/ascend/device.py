@@ -93,14 +93,13 @@ class AscendDevice(Device):
 
     def load(self, artifact: Artifact) -> AscendExecutable:
         """Finishes the build, for this machine's chip and CANN."""
-        session, compiler = open_session(), find_compiler(self.options.cache)
-        cann, cache = self._cann, self.options.cache
-        assert cann and compiler and self._kernel_compiler  # the device is available
+        session, cann, cache = open_session(), self._cann, self.options.cache
+        assert cann and self._kernel_compiler  # the device is available
         binaries = finish.build_binaries(artifact, self._kernel_compiler, session.chip, cache)
         with _loading:
             if cann not in _drivers:
-                _drivers[cann] = open_library(finish.build_driver(compiler, cann, cache))
-        tasks = open_library(finish.build_tasks(artifact, compiler, cann, cache))
+                _drivers[cann] = open_library(finish.build_driver(cann, cache))
+        tasks = open_library(finish.build_tasks(artifact, cann, cache))
         return AscendExecutable(artifact, session, _drivers[cann], tasks, binaries)
 
     def deploy(self, programs: Sequence[Artifact], name: str) -> Deployment:

@@ -6,15 +6,13 @@ import npu_codegen
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.cache import Cache
 from torch_npu_backend._base.errors import DeviceError
-from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._devices.ascend.cann import Cann
 from torch_npu_backend._devices.ascend.kernels import KernelCompiler
-from torch_npu_backend._devices.toolchain import Compiler, folder_of
+from torch_npu_backend._devices.toolchain import build_library
 
 TASKS = "tasks.cpp"
 CODEGEN = Path(npu_codegen.__file__).parent
 NATIVE = CODEGEN / "targets/ascend/native"
-FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-pipe", "-w")
 
 
 def build_binaries(
@@ -32,26 +30,20 @@ def build_binaries(
     return {name: verdicts[text].binary for name, text in texts.items()}
 
 
-def build_tasks(artifact: Artifact, compiler: Compiler, cann: Cann, cache: Cache) -> bytes:
+def build_tasks(artifact: Artifact, cann: Cann, cache: Cache) -> bytes:
     """This code only makes calls, so optimising it would gain nothing."""
     sources = {name: bytes(artifact.files[f"src/{name}"]) for name in (TASKS, "program.h")}
-    return _build_library(TASKS, sources, "-O0", compiler, cann, cache)
+    return _build_library(TASKS, sources, "-O0", cann, cache)
 
 
-def build_driver(compiler: Compiler, cann: Cann, cache: Cache) -> bytes:
+def build_driver(cann: Cann, cache: Cache) -> bytes:
     paths = sorted([*(CODEGEN / "native").iterdir(), *NATIVE.iterdir()])
     sources = {path.name: path.read_bytes() for path in paths if path.suffix in (".h", ".cpp")}
-    return _build_library("library.cpp", sources, "-O1", compiler, cann, cache)
+    return _build_library("library.cpp", sources, "-O1", cann, cache)
 
 
 def _build_library(
-    unit: str, sources: dict[str, bytes], level: str, compiler: Compiler, cann: Cann, cache: Cache
+    unit: str, sources: dict[str, bytes], level: str, cann: Cann, cache: Cache
 ) -> bytes:
-    key = cache_key(compiler.identity(), cann.identity(), repr(sources))
-    if (built := cache.get(key)) is None:
-        with folder_of(sources) as folder:
-            include = cann.root / "include"
-            compiler.run([*FLAGS, level, "-I", include, unit, "-ldl", "-o", "unit.so"], folder)
-            built = Artifact({}, {"library": (folder / "unit.so").read_bytes()})
-        cache.put(key, built)
-    return bytes(built.files["library"])
+    arguments = ["-fvisibility=hidden", level, f"-I{cann.root / 'include'}", unit, "-ldl"]
+    return build_library(sources, arguments, cann.identity(), cache)
