@@ -78,6 +78,7 @@ Api = struct(
     reset_state=CFUNCTYPE(c_int, c_void_p),
     last_error=CFUNCTYPE(c_char_p),
     close=CFUNCTYPE(None, c_void_p),
+    fallbacks=CFUNCTYPE(c_int32, c_void_p, c_void_p),
 )
 
 
@@ -127,6 +128,10 @@ class Deployed:
             ]
         self.check(self.api.run(*given, tensors(outputs), len(outputs)))
         return outputs
+
+    def fallbacks(self):
+        why = c_char_p()
+        return self.api.fallbacks(self.handle, ctypes.byref(why)), why.value.decode()
 
     def reset_state(self):
         self.check(self.api.reset_state(self.handle))

@@ -51,7 +51,12 @@ class Launch(ctypes.Structure):
     _fields_ = (
         *(("tensors", c_char_p), ("roles", c_char_p), ("inputs", c_int64), ("outputs", c_int64)),
         *(("sizes", c_char_p), ("workspace", c_void_p), ("parallel_for", c_void_p)),
-        *(("threads", c_int64), ("probe", c_void_p)),
+        *(
+            ("threads", c_int64),
+            ("probe", c_void_p),
+            ("is_trial", ctypes.c_bool),
+            ("on_cpu", ctypes.c_bool),
+        ),
     )
 
 

@@ -171,6 +171,18 @@ void close(NpuModel* handle) {
   if (handle) guarded(last_problem, [&] { delete &model_of(handle); });
 }
 
+int32_t fallbacks(NpuModel* handle, const char** why) {
+  int32_t count = 0;
+  if (why) *why = "";
+  guarded(last_problem, [&] {
+    Model& model = model_of(handle);
+    const std::lock_guard<std::mutex> lock(model.turn);
+    count = model.run.fallbacks;
+    if (why) *why = model.run.why_fallen.c_str();
+  });
+  return count;
+}
+
 }  // namespace
 
 const NpuApi* api(int32_t version) {
@@ -183,7 +195,8 @@ const NpuApi* api(int32_t version) {
                                    run,
                                    reset_state,
                                    last_error,
-                                   close};
+                                   close,
+                                   fallbacks};
   return 1 <= version && version <= NPU_VERSION ? &functions : nullptr;
 }
 

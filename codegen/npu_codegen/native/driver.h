@@ -51,6 +51,8 @@ struct NpuLaunch {
                       void (*body)(int64_t, int64_t, void*), void* closure);
   int64_t threads;
   const void* probe;  // the driver's own, for profiling and tuning; or null
+  bool is_trial = false;
+  bool on_cpu = false;  // only for a driver that has `reject`
 };
 
 // `device` is the context of one loaded model, which all of its programs share. They are numbered
@@ -69,5 +71,9 @@ struct NpuDriver {
   // a trial's verdict depends on, the verdict is cached. It may be null.
   NpuStatus (*prepare)(void* device, int64_t program, const char** identity,
                        NpuProblem* problem) = nullptr;
+  // Null, unless the driver can run each program on the CPU too. It is told that `prepare` or the
+  // trial has failed, and says whether to repeat both. If not, every launch is `on_cpu`. One that
+  // it declines or fails is repeated so too. The CPU gets a trial of its own.
+  bool (*reject)(void* device, int64_t program) = nullptr;
 };
 }

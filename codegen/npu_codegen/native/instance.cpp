@@ -7,7 +7,7 @@
 namespace npu {
 
 Instance::Instance(const NpuOptions& options)
-    : devices(kPackage.devices.size), is_ready(kPackage.programs.size) {
+    : devices(kPackage.devices.size), readiness(kPackage.programs.size) {
   file.open(options);
   setup.weights = file.at(0);
   setup.folder = file.folder();

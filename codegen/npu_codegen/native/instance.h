@@ -21,6 +21,12 @@ struct OpenDevice {
   }
 };
 
+struct Readiness {
+  bool on_device = false;  // it is prepared, and has passed its trial here
+  bool is_rejected = false, on_cpu = false;
+  std::string failures;  // on the way to that
+};
+
 struct Instance {
   explicit Instance(const NpuOptions& options);
   void reset_state();
@@ -33,7 +39,7 @@ struct Instance {
   Threads threads;
   std::vector<Memory> state;
   std::vector<OpenDevice> devices;
-  std::vector<bool> is_ready;  // whether each program is prepared, and has passed its trial here
+  std::vector<Readiness> readiness;  // of each program
 };
 
 }  // namespace npu

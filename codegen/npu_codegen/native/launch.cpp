@@ -1,4 +1,5 @@
-// From a plan's launch to its driver: the first call's trial, and padding to the program's bucket.
+// From a plan's launch to its driver: the first call's trial, padding to the program's bucket, and
+// the CPU in the device's place.
 #include <cstring>
 
 #include "cache.h"
@@ -8,6 +9,10 @@ namespace npu {
 namespace {
 
 using Parts = List<Padding::Part>;
+
+void note(std::string& reasons, const char* reason) {
+  if (reasons.find(reason) == reasons.npos) (reasons += reasons.empty() ? "" : "; ") += reason;
+}
 
 Sizes padded_shape(const Padding& padding, Parts parts, Sizes shape) {
   for (const auto& part : parts) shape[part.axis] = 1;
@@ -48,14 +53,12 @@ void cut(const Tensor& x, const Tensor& padded, const Padding& padding, Parts pa
 
 void Run::launch(const Launch& step, std::initializer_list<i64> sizes) {
   const StoredProgram& program = kPackage.programs[step.program];
+  step_ = &step;
   operands_.clear();
   for (int value : step.tensors) operands_.push_back(values_[value]);
   try {
     // In the first round, so that a program that fails has left the state as it was.
-    if (!described_ && !instance_.is_ready[step.program]) {
-      make_ready(program, step.input_count);
-      instance_.is_ready[step.program] = true;
-    }
+    if (!described_) make_ready(program);
     run_padded(program, step.input_count, sizes.begin());
   } catch (const Failure& failure) {
     const bool hints = failure.status == NPU_BAD_INDEX && *step.bad_index_hint;
@@ -64,19 +67,49 @@ void Run::launch(const Launch& step, std::initializer_list<i64> sizes) {
   }
 }
 
-void Run::make_ready(const StoredProgram& program, i64 inputs) {
+void Run::make_ready(const StoredProgram& program) {
+  const OpenDevice& device = instance_.devices[program.device];
+  Readiness& ready = instance_.readiness[step_->program];
+  while (!ready.on_device && !ready.is_rejected) {
+    try {
+      prepare_and_try(program);
+      ready.on_device = true;
+    } catch (const Failure& failure) {
+      if (!device.driver->reject || failure.status != NPU_DEVICE_ERROR) throw;
+      note(ready.failures, failure.message.c_str());
+      ready.is_rejected = !device.driver->reject(device.context, program.number);
+    }
+  }
+  note(why_fallen, ready.failures.c_str());
+  if (ready.is_rejected) try_on_cpu(program);
+}
+
+void Run::try_on_cpu(const StoredProgram& program) {
+  Readiness& ready = instance_.readiness[step_->program];
+  if (!ready.on_cpu && program.replay) try_apart(program, true);
+  ready.on_cpu = true;
+}
+
+void Run::try_apart(const StoredProgram& program, bool on_cpu) {
+  std::vector<Tensor> like;
+  for (int value : step_->tensors) like.push_back(values_[value]);
+  Run trial(instance_);
+  trial.tries_cpu_ = on_cpu;
+  trial.try_program(program, like, step_->input_count);
+}
+
+void Run::prepare_and_try(const StoredProgram& program) {
   const OpenDevice& device = instance_.devices[program.device];
   const char *identity = nullptr, *folder = instance_.setup.cache_folder;
   NpuProblem problem = {};
   if (device.driver->prepare)
     check(device.driver->prepare(device.context, program.number, &identity, &problem), problem);
   if (!program.replay) return;
-  const auto try_it = [&] { Run(instance_).try_program(program, operands_, inputs); };
-  if (!identity || !folder) return try_it();
+  if (!identity || !folder) return try_apart(program, false);
   const std::string weights(kPackage.weight_header, kHeaderBytes);
   CacheEntry verdict(folder, program.replay->key, weights + identity);
   if (verdict.read().data) return;
-  try_it();
+  try_apart(program, false);
   verdict.keep();
 }
 
@@ -129,12 +162,22 @@ void Run::run_program(const StoredProgram& program, i64 inputs, const i64* sizes
     roles_.push_back(x.role);
   }
   const i64 outputs = operands_.size() - inputs;
-  const NpuLaunch launch{tensors_.data(), roles_.data(),         inputs,  outputs, sizes,
-                         arena_.data(),   Threads::parallel_for, threads, nullptr};
+  NpuLaunch launch{tensors_.data(), roles_.data(),         inputs,  outputs, sizes,
+                   arena_.data(),   Threads::parallel_for, threads, nullptr};
   NpuProblem problem;
   problem.message[0] = 0;
   instance_.threads.choose();
-  const NpuStatus status = device.driver->run(device.context, program.number, &launch, &problem);
+  launch.is_trial = !step_;
+  launch.on_cpu = step_ ? instance_.readiness[step_->program].is_rejected : tries_cpu_;
+  NpuStatus status = device.driver->run(device.context, program.number, &launch, &problem);
+  const bool has_cpu = device.driver->reject && !launch.is_trial && !launch.on_cpu;
+  if (has_cpu && (status == NPU_DECLINED || status == NPU_DEVICE_ERROR)) {
+    note(why_fallen, problem.message);
+    try_on_cpu(program);
+    launch.on_cpu = true;
+    status = device.driver->run(device.context, program.number, &launch, &problem);
+  }
+  fallbacks += launch.on_cpu;
   for (int at : program.updates) {
     const Tensor& x = operands_[at];
     if (x.role == NPU_STATE) instance_.note_write(x.data(), x.span_bytes(), &device);

@@ -117,6 +117,9 @@ typedef struct {
   const char* (*last_error)(void);
   /* No call of `model` may be running. A null `model` is ignored. */
   void (*close)(NpuModel* model);
+  /* How many of an NPU's programs the CPU ran in its place, in the last `run`. `why` may be null.
+     It gets what went wrong with the NPU, or "". That lasts until the next call of `model`. */
+  int32_t (*fallbacks)(NpuModel* model, const char** why);
 } NpuApi;
 
 /* A row-major tensor. It points to `shape`, which must outlive it. */

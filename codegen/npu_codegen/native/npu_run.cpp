@@ -150,6 +150,9 @@ void run(const NpuApi& api, const Command& command) {
     outputs.push_back(results[at].tensor());
   }
   check(api.run(model, name, inputs.data(), count, outputs.data(), method.output_count));
+  const char* why;
+  const int fallen = api.fallbacks(model, &why);
+  if (*why) std::fprintf(stderr, "note: the CPU ran %d of the NPU's programs: %s\n", fallen, why);
 
   fs::create_directories(command.folder);
   for (int at = 0; at < method.output_count; at++) {

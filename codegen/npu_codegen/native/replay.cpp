@@ -124,8 +124,8 @@ void Run::try_program(const StoredProgram& program, const std::vector<Tensor>& l
     }
   } catch (const Failure& failure) {
     if (failure.status == NPU_NO_MEMORY) throw;
-    fail(NPU_DEVICE_ERROR, "a program fails its trial on this ", kPackage.device, ": ",
-         failure.message);
+    fail(NPU_DEVICE_ERROR, "a program fails its trial on this ", kPackage.device,
+         tries_cpu_ ? "'s CPU: " : ": ", failure.message);
   }
 }
 

@@ -29,6 +29,8 @@ void Run::call(i64 method, const NpuTensor* inputs, const NpuTensor* outputs) {
   choose(method, inputs);
   outputs_ = outputs;
   described_ = nullptr;
+  fallbacks = 0;
+  why_fallen.clear();
   take_steps();
   begin_in_earnest();
   take_steps();

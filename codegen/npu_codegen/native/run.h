@@ -14,6 +14,10 @@ class Run {
   void measure(i64 method, const NpuTensor* inputs, NpuTensorInfo* outputs);
   void call(i64 method, const NpuTensor* inputs, const NpuTensor* outputs);
 
+  // Of the last call, for `fallbacks` in npu.h.
+  int32_t fallbacks = 0;
+  std::string why_fallen;
+
   // The rest is for generated steps.
   Tensor& operator[](i64 value) { return values_[value]; }
   i64 symbol(i64 at) const { return symbols_[at]; }
@@ -51,7 +55,10 @@ class Run {
   void begin_in_earnest();
 
   // In launch.cpp. These work on `operands_`, which are the inputs and then the outputs.
-  void make_ready(const StoredProgram& program, i64 inputs);
+  void make_ready(const StoredProgram& program);
+  void prepare_and_try(const StoredProgram& program);
+  void try_on_cpu(const StoredProgram& program);
+  void try_apart(const StoredProgram& program, bool on_cpu);
   void run_padded(const StoredProgram& program, i64 inputs, const i64* sizes);
   void run_program(const StoredProgram& program, i64 inputs, const i64* sizes);
   // In replay.cpp. It is for a Run of its own. `like` has the types of the operands.
@@ -63,6 +70,8 @@ class Run {
   Steps plan_ = nullptr;
   const NpuTensor *inputs_ = nullptr, *outputs_ = nullptr;
   NpuTensorInfo* described_ = nullptr;
+  const Launch* step_ = nullptr;  // null in a trial
+  bool tries_cpu_ = false;
 
   bool in_earnest_ = false;
   size_t next_block_ = 0;
