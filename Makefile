@@ -2,13 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Huawei's CPU runtime, for the tests of `harmony`. It exists only for x86-64 Linux.
+MINDSPORE := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.mindspore_lite)
 
 .PHONY: demo test lint compiler
 
 demo: compiler $(INSTALLED)
 	$(BIN)/python scripts/demo.py
 
-test: compiler $(INSTALLED)
+test: compiler $(INSTALLED) $(MINDSPORE)
 	$(BIN)/python -m pytest -n 2
 
 lint: $(INSTALLED)
@@ -23,8 +25,11 @@ $(INSTALLED): pyproject.toml
 		echo "Python 3.11 or newer is needed. Name one with: make PYTHON=python3.11" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install torch==2.13.0
-	$(BIN)/python -m pip install -e ".[ascend,hexagon,quantize,zoo,dev]"
+	$(BIN)/python -m pip install -e ".[ascend,harmony,hexagon,quantize,zoo,dev]"
 	touch $@
+
+.mindspore_lite: | $(INSTALLED)
+	$(BIN)/python scripts/fetch_mindspore_lite.py $@
 
 compiler:
 	@for cxx in $${CXX:-g++ c++ clang++}; do command -v "$$cxx" >/dev/null && exit 0; done; \

@@ -16,6 +16,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TORCH_NPU_BACKEND_")]:
             patch.delenv(name)
+        patch.delenv("MINDSPORE_LITE_HOME", raising=False)  # the tests that need it set it again
         patch.setenv("TORCH_NPU_BACKEND_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 

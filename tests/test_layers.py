@@ -67,6 +67,7 @@ def test_an_npu_imports_no_compiler_until_it_builds():
     code = """
 import sys
 import torch_npu_backend._devices.ascend.device, torch_npu_backend._devices.hexagon.device
+import torch_npu_backend._devices.harmony.device
 print(*(name for name in sys.modules if name.startswith("npu_codegen.")))
 """
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -77,6 +78,7 @@ print(*(name for name in sys.modules if name.startswith("npu_codegen.")))
         "targets",
         "hexagon",
         "ascend",
+        "harmony",
         "target",
         "checks",
         "half",

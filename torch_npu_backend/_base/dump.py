@@ -31,9 +31,10 @@ class Dump:
             raise OptionError(f"can't write to dump_dir: {error}") from error
         return Dump(folder)
 
-    def write(self, name: str, text: Callable[[], str]) -> None:
+    def write(self, name: str, content: Callable[[], str | memoryview]) -> None:
         if self.folder:
-            (self.folder / f"{next(self._stages):02}_{name}").write_text(text(), encoding="utf-8")
+            data, path = content(), self.folder / f"{next(self._stages):02}_{name}"
+            path.write_bytes(data.encode() if isinstance(data, str) else data)
 
     def copy(self, file: Path, beside: Iterable[str] = ()) -> None:
         """`beside` are the files that it refers to, by their paths from its folder."""

@@ -11,6 +11,7 @@ BUILT_IN = {
     DEFAULT: "torch_npu_backend._devices.host.device:HostDevice",
     "hexagon": "torch_npu_backend._devices.hexagon.device:HexagonDevice",
     "ascend": "torch_npu_backend._devices.ascend.device:AscendDevice",
+    "harmony": "torch_npu_backend._devices.harmony.device:HarmonyDevice",
 }
 
 

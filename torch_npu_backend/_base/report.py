@@ -14,7 +14,7 @@ from torch_npu_backend._base.uncompiled import Uncompiled, format_uncompiled, un
 
 PLACES = ("aicore", "aicpu", "custom", "cpu")
 SHOWN = 6  # rows of each printed table
-MODES = {"cpu": "generated code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
+MODES = {"cpu": "code on the CPU, not an NPU", "emulator": "an emulator, not hardware"}
 
 
 @dataclass(frozen=True)

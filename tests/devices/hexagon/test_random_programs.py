@@ -1,10 +1,10 @@
-"""A seeded, quick part of scripts/fuzz_hexagon.py."""
+"""A seeded, quick part of scripts/fuzz_npu.py."""
 
 import os
 
 import pytest
 
-import fuzz_hexagon
+import fuzz_npu
 import npu_programs
 from hexagon_support import V75, V81
 
@@ -18,7 +18,7 @@ SEEDS = {
 @pytest.mark.parametrize(("soc", "seed"), [(soc, seed) for soc in SEEDS for seed in SEEDS[soc]])
 def test_program_is_right_in_its_first_lowering(soc, seed, monkeypatch):
     monkeypatch.setenv("CXX", os.devnull)  # what the NPU leaves then takes no building
-    verdict, details = fuzz_hexagon.judge(seed, {"device": "hexagon", "soc": soc})
+    verdict, details = fuzz_npu.judge(seed, {"device": "hexagon", "soc": soc})
     assert verdict == "stayed", f"{details}\n{npu_programs.random_program(seed)}"
 
 
@@ -27,4 +27,4 @@ def test_program_is_right_in_its_first_lowering(soc, seed, monkeypatch):
 )
 def test_judge_notices(options, tolerance, verdict, monkeypatch):
     monkeypatch.setenv("CXX", os.devnull)
-    assert fuzz_hexagon.judge(1, {"device": "hexagon", **options}, tolerance)[0] == verdict
+    assert fuzz_npu.judge(1, {"device": "hexagon", **options}, tolerance)[0] == verdict

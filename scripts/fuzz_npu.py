@@ -1,17 +1,17 @@
-"""Compare random programs on hexagon with eager, and count those that were wrong or left the NPU.
+"""Compare random programs on a device with eager, and count those that were wrong or left the NPU.
 
 A seed always gives the same program: `--seed N --examples 1 --show` prints it.
 """
 
 import gc
 import multiprocessing
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -21,6 +21,7 @@ import torch_npu_backend as npu
 from npu_programs import random_program
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._compile.pipeline import compile_graph
+from torch_npu_backend._devices.host.device import HostDevice
 from torch_npu_backend._frontend.capture import AtenGraph, tracing_rules
 from torch_npu_backend._frontend.nodes import mutates
 
@@ -85,7 +86,7 @@ def judge(
 
 def prepare_worker() -> None:
     # Without a C++ compiler, PyTorch runs what the NPU leaves, which spares seconds of building.
-    os.environ["CXX"] = os.devnull
+    mock.patch.object(HostDevice, "_compiler", None).start()
     torch.set_num_threads(1)
     # Tracing makes so many objects that the collector would search all of PyTorch's too often.
     torch.compiler.reset()  # which imports the compiler

@@ -1,0 +1,6 @@
+find_library(NPU_MINDSPORE_LITE mindspore_lite_ndk)
+if(NOT NPU_MINDSPORE_LITE)
+  message(FATAL_ERROR "This model needs the OpenHarmony NDK's toolchain file. README.md says how.")
+endif()
+target_sources(${NPU_LIBRARY} PRIVATE harmony/driver.cpp)
+target_link_libraries(${NPU_LIBRARY} PRIVATE ${NPU_MINDSPORE_LITE})
