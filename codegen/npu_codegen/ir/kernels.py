@@ -1,12 +1,13 @@
 """Kernels: what one task computes, with its buffers, before any language is chosen."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
 
 from npu_codegen.ir.graph import Origin
-from npu_codegen.ir.loops import Affine, Buffer, Nest, walk
+from npu_codegen.ir.loops import Affine, Buffer, Nest, transform, walk
 from npu_codegen.ir.ops import Blob
 from npu_codegen.ir.sizes import Shape
 
@@ -53,6 +54,28 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         """The kernel's arguments, in order."""
         return list(dict.fromkeys(self.reads() + self.writes()))
+
+    def moved(
+        self,
+        places: Mapping[Buffer, Buffer],
+        readdress: Callable[[Buffer, Affine], Affine] = lambda _, address: address,
+    ) -> "Kernel":
+        """With some buffers replaced. `readdress` takes the old buffer and an address in it."""
+        if not places or not any(buffer in places for buffer in self.buffers()):
+            return self
+
+        def move(access: Any) -> Any:
+            if access.buffer not in places:
+                return access
+            address = readdress(access.buffer, access.address)
+            return replace(access, buffer=places[access.buffer], address=address)
+
+        nests = [
+            replace(nest, target=transform(nest.target, move), value=transform(nest.value, move))
+            for nest in self.nests
+        ]
+        results = {index: move(view) for index, view in self.results.items()}
+        return replace(self, nests=nests, operands=[*map(move, self.operands)], results=results)
 
 
 @dataclass

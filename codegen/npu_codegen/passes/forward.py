@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from npu_codegen.ir.kernels import Kernel, KernelList, View
-from npu_codegen.ir.loops import Buffer, Expr, is_plain_load, transform
+from npu_codegen.ir.kernels import Kernel, KernelList
+from npu_codegen.ir.loops import Buffer, is_plain_load
 from npu_codegen.ir.sizes import product
 
 
@@ -19,7 +19,7 @@ def forward_outputs(lowered: KernelList) -> KernelList:
                 moved[source] = target
                 continue
         kept.append(kernel)
-    return replace(lowered, kernels=[_renamed(kernel, moved) for kernel in kept])
+    return replace(lowered, kernels=[kernel.moved(moved) for kernel in kept])
 
 
 def _copied_whole(kernel: Kernel) -> Buffer | None:
@@ -32,22 +32,3 @@ def _copied_whole(kernel: Kernel) -> Buffer | None:
         return None
     whole = nest.value.address == nest.target.address and product(nest.shape) == source.numel
     return source if whole else None
-
-
-def _renamed(kernel: Kernel, moved: dict[Buffer, Buffer]) -> Kernel:
-    if not any(buffer in moved for buffer in kernel.buffers()):
-        return kernel
-
-    def in_expr(expr: Expr) -> Expr:
-        return replace(expr, buffer=moved[expr.buffer]) if expr.buffer in moved else expr
-
-    def in_view(view: View) -> View:
-        return replace(view, buffer=moved.get(view.buffer, view.buffer))
-
-    nests = [
-        replace(nest, target=transform(nest.target, in_expr), value=transform(nest.value, in_expr))
-        for nest in kernel.nests
-    ]
-    operands = [in_view(view) for view in kernel.operands]
-    results = {index: in_view(view) for index, view in kernel.results.items()}
-    return replace(kernel, nests=nests, operands=operands, results=results)

@@ -53,13 +53,24 @@ def _fused(producer: Kernel, reader: Kernel) -> Kernel | None:
     if len(parts) + len(list(first.expressions())) > MAX_FUSED:
         return None
     moved = _over_producer(second, loads[0].address, first, buffer)
-    if moved is None:
+    if moved is None or (producer.op != "loops" and _goes_across_rows(moved)):
         return None
     value = transform(moved.value, lambda expr: first.value if expr.buffer is buffer else expr)
     origins = list(dict.fromkeys(producer.origins + reader.origins))
     return replace(
         producer, nests=[replace(first, target=moved.target, value=value)], origins=origins
     )
+
+
+def _goes_across_rows(epilogue: Nest) -> bool:
+    """Whether it would write, and read several operands, an element from each line of memory. The
+    reader by itself does that only to the producer's result."""
+    across = [
+        expr
+        for expr in epilogue.expressions()
+        if expr.buffer and expr.address and expr.address.strides[-1] not in (-1, 0, 1)
+    ]
+    return epilogue.target in across and len(across) > 2
 
 
 def _over_producer(

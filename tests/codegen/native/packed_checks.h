@@ -198,7 +198,27 @@ void check_uint8_input(i64 m, i64 n, i64 words) {
                   });
 }
 
+void check_sampled(i64 batch, i64 m, i64 n, i64 k, i64 choices) {
+  DESCRIBE("%ld samples of %ld, m %ld, k %ld", long(n), long(choices), long(m), long(k));
+  Operand a({1, 1, batch, m, k}, Order::row_major), b({1, 1, choices, batch, k}, Order::row_major);
+  if (one_in(2)) b.poison(one_in(2) ? NAN : INFINITY);
+  const auto picks = filled<i64>(m * n, [&](i64) { return between(0, choices - 1); });
+  Result result(batch, m, n);
+  sampled_product(
+      some_context(),
+      {batch, m, n, k, a.data, b.data, picks.data(), {{m * k, k, 1}, {k, batch * k, 1}, {0, 1, m}}},
+      result.epilogue());
+  result.compare(1e-7 * k, [&](i64 h, i64 i, i64 j) {
+    double sum = 0;
+    for (i64 at = 0; at < k; at++)
+      sum += a.at(0, 0, h, i, at) * b.at(0, 0, picks[j * m + i], h, at);
+    return sum;
+  });
+}
+
 void check_packed() {
+  for (int i = 0; i < 30; i++)
+    check_sampled(some_size(3), some_size(40), some_size(300), some_size(70), between(1, 400));
   auto rows = [] { return one_in(3) ? between(1, 3) : some_size(100); };
   for (int i = 0; i < 200; i++) {
     check_float_weights(rows(), between(1, 150), between(1, 200));
@@ -306,7 +326,7 @@ void check_image(Kind kind, i64 batch, i64 channels, i64 filters, const Axis (&a
   if (kind == Kind::winograd) {
     Packed points(kFloat32, 32, transform_filters(weight, size, channels, filters).data(),
                   (size + 2) * (size + 2), channels, filters);
-    packed_winograd(some_context(), image, weights, size, points.floats(), result.epilogue());
+    packed_winograd(some_context(), image, 1, weights, size, points.floats(), result.epilogue());
   }
   if (kind == Kind::direct) packed_convolution(some_context(), image, weights, result.epilogue());
   if (kind == Kind::product)

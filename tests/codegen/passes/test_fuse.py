@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_npu_backend as npu
-from support import assert_like_eager
+from support import assert_like_eager, compiled
 
 
 def assert_one_task(function, *args):
@@ -46,3 +46,17 @@ def test_views_cost_no_task():
 
 def test_matmul_reads_views_in_place():
     assert_one_task(lambda x, y: x.t()[1:] @ y[:, 2:10], *torch.randn(2, 12, 12))
+
+
+def test_a_gather_from_a_batched_matmul_computes_only_what_it_picks():
+    def relative_scores(query, table, picks):
+        scores = torch.gather(query @ table.mT, 2, picks.expand(3, 9, 9))
+        return scores / 4 + query @ query.mT + scores.mT
+
+    query, table = torch.randn(3, 9, 20), torch.randn(3, 40, 20)
+    picks, table[:, 0] = torch.randint(1, 40, (9, 9)), torch.nan  # a row that nothing picks
+    assert assert_like_eager(relative_scores, query, table, picks).isfinite().all()
+    kinds = [kernel["name"].rpartition("_")[0] for kernel in npu.report().kernels]
+    assert (kinds.count("sampled_product"), kinds.count("matmul")) == (1, 1)
+    with pytest.raises((IndexError, RuntimeError), match="index"):
+        compiled(relative_scores)(query, table, picks + 40)

@@ -105,6 +105,26 @@ def test_grouped_convolutions_are_packed_and_keep_their_groups_apart():
     assert launches() == {"direct_product": 2, "loops": 1}
 
 
+def test_groups_use_winograds_method_on_rows_that_are_spread_out(tmp_path):
+    first, depthwise = nn.Conv2d(4, 128, 1), nn.Conv2d(128, 128, 3, padding=1, groups=128)
+    grouped, image = nn.Conv2d(128, 96, 3, padding=1, groups=4), torch.randn(1, 4, 16, 15)
+    with torch.no_grad():
+        depthwise.bias[40] = math.inf  # this group is computed again, the plain way
+
+    def model(image):
+        x = first(image)
+        return (
+            grouped(functional.gelu(depthwise(x)).clamp(min=0) + x)[:, :, 1:-1, 1:-1]
+            + x[:, 32:, 2:, 2:]
+        )
+
+    got = assert_like_eager(model, image, options=FREEZE | {"dump_dir": tmp_path})
+    assert got.isfinite().all((0, 2, 3)).tolist() == [True] * 24 + [False] * 24 + [True] * 48
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
+    assert "packed_winograd(context, image, 4," in code
+    assert code.count(f"{{{15 * 144}, 144}}") == 2  # the strides of both images
+
+
 def test_groups_too_narrow_for_a_vector_keep_their_layout():
     model = nn.Sequential(nn.Conv1d(8, 32, 3), nn.Conv1d(32, 32, 3, groups=16))
     assert_like_eager(model, torch.randn(2, 8, 30), options=FREEZE)

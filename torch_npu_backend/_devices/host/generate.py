@@ -16,6 +16,7 @@ from npu_codegen.program.program import Program, assemble, format_program, sched
 from npu_codegen.targets.host.deployed import DRIVER_SOURCES
 from npu_codegen.targets.host.kernels import render_kernel
 from npu_codegen.targets.host.lowering import OWN_OPS
+from npu_codegen.targets.host.pitch import spread_rows
 from npu_codegen.targets.host.task_code import NATIVE, native_units, render_units
 from npu_codegen.targets.host.weights import is_quantized, prepare_weights
 from torch_npu_backend._base.artifact import Artifact
@@ -78,7 +79,7 @@ def _is_small(graph: Graph) -> bool:
 
 def _artifact_of(graph: Graph, streams: int, dump: Dump) -> Artifact:
     render = functools.partial(render_kernel, symbols=graph.symbols)
-    program = assemble(schedule(graph, OWN_OPS), render, streams)
+    program = assemble(spread_rows(schedule(graph, OWN_OPS)), render, streams)
     dump.write("program.txt", lambda: format_program(program))
     units = render_units(program, most=CORES)
     for unit in units:

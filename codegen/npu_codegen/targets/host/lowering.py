@@ -2,7 +2,7 @@
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.kernels import Kernel
+from npu_codegen.ir.kernels import Kernel, View
 from npu_codegen.ir.loops import load
 from npu_codegen.ir.sizes import Size, product
 from npu_codegen.passes.lower import Lowering, emit_tiled, with_adjacent_rows
@@ -36,8 +36,20 @@ def _packed_product(values: Values, node: Node) -> None:
 
 
 def _direct_product(values: Values, node: Node) -> None:
+    if node.attrs["points"]:  # Winograd's method needs adjacent channels
+        return _packed_product(values, node)
     operands = [values.view(source) for source in node.inputs]
     emit_tiled(values, node, (1, *node.shape), operands, node.attrs, 2 * node.attrs["depth"])
+
+
+def _sampled_product(values: Values, node: Node) -> None:
+    a, b, picks = node.inputs
+    operands = [
+        _with_adjacent_floats(values, a),
+        _with_adjacent_floats(values, b),
+        values.view(picks),
+    ]
+    emit_tiled(values, node, node.shape, operands, node.attrs, 2 * a.shape[2])
 
 
 def _channelwise(values: Values, node: Node) -> None:
@@ -46,10 +58,14 @@ def _channelwise(values: Values, node: Node) -> None:
 
 def _emit_rows(values: Values, node: Node, flops: Size) -> None:
     x, *rest = node.inputs
-    # Narrow types are read by words, so they must be dense. Floats need only be adjacent.
-    in_place = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
-    operands = [values.view(x, None if in_place else range(x.rank)), *map(values.view, rest)]
+    operands = [_with_adjacent_floats(values, x), *map(values.view, rest)]
     emit_tiled(values, node, (1, *node.shape), operands, node.attrs, flops)
+
+
+def _with_adjacent_floats(values: Values, x: Node) -> View:
+    """Narrow types are read by words, so they must be dense."""
+    in_place = x.dtype is DType.f32 and values.view(x).address.strides[-1] == 1
+    return values.view(x, None if in_place else range(x.rank))
 
 
 OWN_OPS: dict[str, Lowering] = {
@@ -58,6 +74,7 @@ OWN_OPS: dict[str, Lowering] = {
     "window_product": _window_product,
     "packed_product": _packed_product,
     "direct_product": _direct_product,
+    "sampled_product": _sampled_product,
     "channelwise": _channelwise,
     **dict.fromkeys(SEQUENCE_OPS, _sequence),
 }

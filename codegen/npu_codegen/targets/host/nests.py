@@ -10,11 +10,13 @@ from npu_codegen.ir.loops import Buffer, Expr, Nest, is_plain_load, walk
 from npu_codegen.ir.ops import CHECKS, FLOAT_FUNCTIONS, identity_of
 from npu_codegen.ir.sizes import nominal, product
 from npu_codegen.passes.layout import arrange
-from npu_codegen.targets.host.expressions import Statements, literal, size_code
+from npu_codegen.targets.host.expressions import Statements, address_code, literal, size_code
 
 SIMD = "#pragma omp simd"
 POINTWISE_CHUNK = 2048
 COLUMN_CHUNK = 64
+# Loops over fewer elements find them in the L2 cache.
+MIN_FETCHED, FETCH_STEPS = 1 << 17, 8
 # Independent partial results along a row, enough to hide the latency of an add.
 ROW_LANES = 32
 # A long row takes more at a time, since each run of them has a cost of its own.
@@ -142,13 +144,31 @@ def _across_rows(loops: Loops) -> list[str]:
     for index, reduction in enumerate(loops.reductions):
         name = f"r{index}"
         lines += _accumulator(name, reduction, COLUMN_CHUNK)
-        lines += loops.around(
-            inner, _lanes(_accumulate(loops.statements(axis, known), name, reduction))
-        )
+        statements = _accumulate(loops.statements(axis, known), name, reduction)
+        lines += loops.around(inner, _fetch_ahead(loops, reduction) + _lanes(statements))
         known[reduction] = f"{name}[lane]", True
     statements = loops.statements(axis, known)
     statements.store(nest.target, nest.value)
-    return lines + loops.around(range(0) if nest.reduces else inner, _lanes(statements))
+    if nest.reduces:
+        return lines + loops.around(range(0), _lanes(statements))
+    fetches = _fetch_ahead(loops, nest.target, nest.value)
+    return lines + loops.around(inner, fetches + _lanes(statements))
+
+
+def _fetch_ahead(loops: Loops, *roots: Expr) -> list[str]:
+    """At each step a chunk is a short run of memory. The processor would not foresee the next."""
+    nest, lines = loops.nest, []
+    if nominal(product(nest.shape)) < MIN_FETCHED:
+        return []
+    counters = [f"n{axis}" for axis in range(len(nest.shape))]
+    counters[nest.outer - 1], counters[-1] = "begin", f"({counters[-1]} + {FETCH_STEPS})"
+    for expr in filter(is_plain_load, walk(*roots)):
+        assert expr.buffer and expr.address
+        strides = expr.address.strides
+        if strides[nest.outer - 1] == 1 and nominal(strides[-1]) > COLUMN_CHUNK:
+            start = f"{loops.pointers[expr.buffer]} + {address_code(expr.address, counters)}"
+            lines.append(f"fetch({start}, count);")
+    return list(dict.fromkeys(lines))
 
 
 def _kept_in_target(nest: Nest, reduction: Expr) -> Expr | None:

@@ -117,13 +117,23 @@ def packed_product(
     return result * weights.factors if weights.factors else result
 
 
-def direct_product(x: Node, filters: Node, window: Window, output: Shape) -> Node:
+def direct_product(
+    x: Node, filters: Node, window: Window, output: Shape, transformed: Node | None = None
+) -> Node:
     """The windows of [batch, height, width, channels], read where they lie, times float32
-    [groups, depth, filters of a group]."""
+    [groups, depth, filters of a group]. `transformed` has each group's points in turn."""
     groups, depth, columns = filters.shape
     type = TensorType(DType.f32, (product((x.shape[0], *output)), groups * columns))
     attrs = {"groups": groups, "depth": depth, "window": window, "output": output}
-    return Node("direct_product", (x, pack(filters)), type, attrs)
+    attrs["points"] = transformed.shape[0] // groups if transformed else 0
+    return Node(
+        "direct_product", (x, *map(pack, filter(None, (filters, transformed)))), type, attrs
+    )
+
+
+def sampled_product(a: Node, b: Node, picks: Node) -> Node:
+    """Element [h, i, j] is the dot product of a[h, i] and b[h, picks[h, i, j]]."""
+    return Node("sampled_product", (a, b, picks), TensorType(DType.f32, picks.shape))
 
 
 def channelwise(x: Node, kind: str, window: Window, output: Shape, *weight: Node) -> Node:

@@ -39,18 +39,25 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
         return [*lines, "packed_integer_winograd(context, image, weights, epilogue);"]
     if not attrs["points"]:
         return [*lines, "packed_convolution(context, image, weights, epilogue);"]
-    squares = f"{math.isqrt(attrs['points']) - 2}, {extras['transformed']}"
-    return [*lines, f"packed_winograd(context, image, weights, {squares}, epilogue);"]
+    return [*lines, _winograd_call(attrs["points"], 1, extras["transformed"])]
+
+
+def _winograd_call(points: int, groups: int, transformed: str) -> str:
+    squares = f"{math.isqrt(points) - 2}, {transformed}"
+    return f"packed_winograd(context, image, {groups}, weights, {squares}, epilogue);"
 
 
 def direct_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
-    (x, packed), groups = kernel.operands, kernel.attrs["groups"]
+    (x, packed, *transformed), groups = kernel.operands, kernel.attrs["groups"]
     sizes = f"{size_code(kernel.attrs['depth'])}, {size_code(kernel.nests[0].shape[2] // groups)}"
     channels = f"{size_code(x.address.strides[3])}, {groups}"
+    call = f"packed_direct(context, image, {channels}, weights, epilogue);"
+    if transformed:
+        call = _winograd_call(kernel.attrs["points"], groups, _floats(transformed[0], pointers))
     return [
         f"const Weights weights{{kFloat32, {sizes}, {start_of(packed, pointers)}}};",
         _image(kernel, pointers),
-        f"packed_direct(context, image, {channels}, weights, epilogue);",
+        call,
     ]
 
 

@@ -44,11 +44,28 @@ def _packed_product(
 
 @schema("direct_product")
 def _direct_product(
-    node: Node, x: Node, packed: Node, *, groups: int, depth: int, window: Window, output: Shape
+    node: Node,
+    x: Node,
+    *packed: Node,
+    groups: int,
+    depth: int,
+    points: int,
+    window: Window,
+    output: Shape,
 ) -> TensorType:
-    require(packed.dtype is DType.u8, "its weights are not packed")
+    require(
+        [p.dtype for p in packed] == [DType.u8] * (2 if points else 1),
+        "its weights are not all packed",
+    )
     require_like(x, DType.f32, (*x.shape[:3], groups * depth // product(window.kernel)))
     return TensorType(DType.f32, (product((x.shape[0], *output)), node.shape[1]))
+
+
+@schema("sampled_product")
+def _sampled_product(node: Node, a: Node, b: Node, picks: Node) -> TensorType:
+    require_like(b, DType.f32, (a.shape[0], b.shape[1], a.shape[2]))
+    require_like(picks, DType.i64, (*a.shape[:2], picks.shape[2]))
+    return TensorType(a.dtype, picks.shape)
 
 
 @schema("channelwise")

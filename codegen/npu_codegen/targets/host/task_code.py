@@ -24,6 +24,7 @@ NATIVE_UNITS = {
     r"\b(depthwise|window_max|window_sum)\(context": ("window",),
     r"\bpack\w*\(context": ("packed_product",),
     r"\bpacked_direct\(context": ("packed_direct",),
+    r"\bsampled_product\(context": ("sampled",),
     r"\bfinishing\(": ("finish",),
     r"\bpacked_matmul_of_halves\(context": ("packed_blocks",),
     r"\bpacked_winograd\(context": ("packed_winograd",),

@@ -27,7 +27,12 @@ ROW_CALLS = {
 
 
 def render_tiled(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[str]:
-    calls = {"matmul": _matmul, "window_product": _window_product, **ROW_CALLS}
+    calls = {
+        "matmul": _matmul,
+        "window_product": _window_product,
+        "sampled_product": _sampled_product,
+        **ROW_CALLS,
+    }
     call = calls.get(kernel.op, _window)(kernel, pointers)
     return [*_epilogue(kernel, pointers, prelude), *call]
 
@@ -101,6 +106,15 @@ def _window_product(kernel: Kernel, pointers: Pointers) -> list[str]:
         axes(slice(end, None)),
     ]
     return [f"window_product(context, {{{', '.join(fields)}}}, epilogue);"]
+
+
+def _sampled_product(kernel: Kernel, pointers: Pointers) -> list[str]:
+    sizes = map(size_code, (*kernel.nests[0].shape, kernel.operands[0].shape[2]))
+    starts = (start_of(view, pointers) for view in kernel.operands)
+    strides = ", ".join(size_list(view.address.strides) for view in kernel.operands)
+    return [
+        f"sampled_product(context, {{{', '.join([*sizes, *starts])}, {{{strides}}}}}, epilogue);"
+    ]
 
 
 def _window(kernel: Kernel, pointers: Pointers) -> list[str]:

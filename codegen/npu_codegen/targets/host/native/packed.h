@@ -73,11 +73,12 @@ constexpr i64 kMaxWindowFloats = 128 << 10;
 void packed_direct(Context& context, const Image& image, i64 channel_stride, i64 groups,
                    const Weights& weights, Epilogue epilogue);
 
-// `packed_convolution` for a 3x3 window with steps of 1, in squares of `size` (2 or 4) outputs a
-// side. `transformed` has a packed [channels, filters] matrix for each point, in row-major order.
-constexpr i64 kMaxWinogradChannels = 768;  // and at least kMinChannels
-void packed_winograd(Context& context, const Image& image, const Weights& weights, i64 size,
-                     const float* transformed, Epilogue epilogue);
+// The same for a 3x3 window with steps of 1 over adjacent channels, in squares of `size` (2 or 4)
+// outputs a side. For each group, `transformed` has a packed [channels, filters] matrix for each
+// point, in row-major order.
+constexpr i64 kMaxWinogradChannels = 768;  // in a group, and at least kMinChannels
+void packed_winograd(Context& context, const Image& image, i64 groups, const Weights& weights,
+                     i64 size, const float* transformed, Epilogue epilogue);
 
 // The same for an image of uint8, in squares of 2. The weights are the 16 points, of
 // `kInt16Points`, with `zeros` as for `kOffsetUint8Input` or null. It needs twice kMinChannels.

@@ -61,7 +61,7 @@ void multiply_windows(const Strip& strip) {
   for (int j = 0; j < kVectors; j++) weights[j] = strip.weights[j];
   Vec sums[kPixels][kVectors] = {};
   const i64 *offset = strip.offsets, *end = offset + strip.depth;
-  for (i64 at = 0; offset < end; offset++, at += kPanel) {
+  _Pragma("GCC unroll 2") for (i64 at = 0; offset < end; offset++, at += kPanel) {
     Vec filters[kVectors];
     NPU_UNROLL
     for (int j = 0; j < kVectors; j++) filters[j] = load(weights[j] + at);
@@ -75,7 +75,8 @@ void multiply_windows(const Strip& strip) {
   }
   float* const kept = strip.sums;
   if (strip.accumulate) add_rows(kept, kBlockFilters, sums);
-  if (strip.finish) return store_finished<kPixels, kVectors, kRun>(*strip.finish, strip.row, strip.column, sums);
+  if (strip.finish)
+    return store_finished<kPixels, kVectors, kRun>(*strip.finish, strip.row, strip.column, sums);
   NPU_UNROLL
   for (int i = 0; i < kPixels; i++) {
     NPU_UNROLL

@@ -11,7 +11,7 @@ constexpr i64 kMaxPoints = 36, kMaxSquares = 4 * kStrip, kBlockFilters = 64;
 constexpr i64 kProductPlane = kMaxSquares * kBlockFilters + kLineFloats;
 
 struct Scratch {
-  alignas(kLineBytes) i64 patches_block;  // which block of squares `patches` holds
+  alignas(kLineBytes) i64 patches_block;  // which group of which squares `patches` holds
   alignas(kLineBytes) float products[kMaxPoints * kProductPlane];
   float output[4 * 4 * kBlockFilters];
   float window[9 * kMaxWinogradChannels];
@@ -25,7 +25,7 @@ struct Job {
   const char* transformed;
   Epilogue epilogue;
   char* scratch;
-  i64 size, across, down, squares, square_blocks, filter_blocks;
+  i64 groups, size, across, down, squares, square_blocks, filter_blocks;
 };
 
 struct Square {
@@ -98,12 +98,16 @@ bool transform_products(const float* products, i64 filters, float* output) {
 
 // The transforms mix neighbouring pixels, and turn infinities into NaN. So a square that is not
 // finite is computed again the plain way.
-void redo_directly(const Job& job, Scratch& scratch, Square square, i64 panel, i64 panels) {
+void redo_directly(const Job& job, const Image& image, i64 group, Scratch& scratch, Square square,
+                   Spread panels) {
+  Weights weights = job.weights;
+  weights.data = static_cast<const char*>(weights.data) +
+                 group * matrix_bytes(weights.depth, weights.columns, 32);
   for (i64 pixel = 0; pixel < job.size * job.size; pixel++) {
-    gather_window(job.image, square.batch, square.y + pixel / job.size, square.x + pixel % job.size,
-                  0, job.weights.depth, scratch.window);
-    job.weights.format.multiply_row(job.weights, {panel, 1, panels}, scratch.window,
-                                    scratch.output + pixel * kBlockFilters);
+    gather_window(image, square.batch, square.y + pixel / job.size, square.x + pixel % job.size, 0,
+                  job.weights.depth, scratch.window);
+    weights.format.multiply_row(weights, panels, scratch.window,
+                                scratch.output + pixel * kBlockFilters);
   }
 }
 
@@ -111,24 +115,28 @@ template <int kSize>
 void compute_item(const void* closure, i64 item, i64 thread) {
   constexpr i64 kPoints = (kSize + 2) * (kSize + 2);
   const Job& job = *static_cast<const Job*>(closure);
-  const Image& image = job.image;
   Scratch& scratch = *reinterpret_cast<Scratch*>(job.scratch + thread * kScratchBytes);
-  const i64 block = item / job.filter_blocks, first = job.squares * block / job.square_blocks;
+  const i64 patches = item / job.filter_blocks, group = patches % job.groups;
+  const i64 block = patches / job.groups, first = job.squares * block / job.square_blocks;
+  Image image = job.image;
+  image.channels /= job.groups, image.data += group * image.channels;
   const i64 squares = job.squares * (block + 1) / job.square_blocks - first;
   const i64 channels = image.channels, plane = squares * channels + kLineFloats;
-  if (scratch.patches_block != block)
+  if (scratch.patches_block != patches)
     for (i64 i = 0; i < squares; i++)
       transform_patch<kSize>(image, square_at(job, first + i), scratch.patches + i * channels,
                              plane);
-  scratch.patches_block = block;
+  scratch.patches_block = patches;
 
   const i64 filter = item % job.filter_blocks * kBlockFilters;
   const i64 filters = lesser(kBlockFilters, job.weights.columns - filter);
   const i64 stride = panel_bytes(channels, 32),
             matrix = matrix_bytes(channels, job.weights.columns, 32);
-  const char* own = job.transformed + filter / kPanel * stride;
-  const char* next =
-      job.transformed + (item + 1) % job.filter_blocks * kBlockFilters / kPanel * stride;
+  const auto weights_of = [&](i64 item) {
+    return job.transformed + item / job.filter_blocks % job.groups * kPoints * matrix +
+           item % job.filter_blocks * kBlockFilters / kPanel * stride;
+  };
+  const char *own = weights_of(item), *next = weights_of(item + 1);
   Product product = {nullptr, channels, channels, ceil_div(filters, kPanel)};
   product.sums_stride = kBlockFilters;
   product.upcoming_bytes = stride / count_strips(squares, tall_rows(squares, channels));
@@ -148,34 +156,35 @@ void compute_item(const void* closure, i64 item, i64 thread) {
   for (i64 i = 0; i < squares; i++) {
     const Square square = square_at(job, first + i);
     if (!transform_products<kSize>(scratch.products + i * kBlockFilters, filters, scratch.output))
-      redo_directly(job, scratch, square, filter / kPanel, product.count);
+      redo_directly(job, image, group, scratch, square, {filter / kPanel, 1, product.count});
     for (i64 y = 0; y < lesser<i64>(kSize, height - square.y); y++)
-      job.epilogue.store(job.epilogue.closure,
-                         {scratch.output + y * kSize * kBlockFilters, kBlockFilters, 0,
-                          (square.batch * height + square.y + y) * width + square.x,
-                          lesser<i64>(kSize, width - square.x), filter, filters});
+      job.epilogue.store(
+          job.epilogue.closure,
+          {scratch.output + y * kSize * kBlockFilters, kBlockFilters, 0,
+           (square.batch * height + square.y + y) * width + square.x,
+           lesser<i64>(kSize, width - square.x), group * job.weights.columns + filter, filters});
   }
 }
 
 }  // namespace
 }  // namespace npu::winograd
 
-void npu::packed_winograd(Context& context, const Image& image, const Weights& weights, i64 size,
-                          const float* transformed, Epilogue epilogue) {
+void npu::packed_winograd(Context& context, const Image& image, i64 groups, const Weights& weights,
+                          i64 size, const float* transformed, Epilogue epilogue) {
   using namespace winograd;
   constexpr i64 kStripsOfTiling[kTilingCount] = {3, 2, 4, 1, 3, 4};
-  Job job = {image,    weights,         reinterpret_cast<const char*>(transformed),
-             epilogue, context.scratch, size};
+  Job job = {image,  weights, reinterpret_cast<const char*>(transformed), epilogue, context.scratch,
+             groups, size};
   job.down = ceil_div(image.output[0], size), job.across = ceil_div(image.output[1], size);
   job.squares = image.batch * job.down * job.across;
   if (job.squares == 0) return;
   job.filter_blocks = ceil_div(weights.columns, kBlockFilters);
   job.square_blocks = ceil_div(job.squares, kStripsOfTiling[context.tiling] * kStrip);
-  if (job.square_blocks > 1)
+  if (job.square_blocks > 1 && groups == 1)
     job.square_blocks = lesser(job.squares, round_up(job.square_blocks, context.threads));
   for (i64 thread = 0; thread < context.threads; thread++)
     reinterpret_cast<Scratch*>(context.scratch + thread * kScratchBytes)->patches_block = -1;
   const i64 work = (size + 2) * (size + 2) * job.squares * image.channels * weights.columns;
-  parallel(context, job.square_blocks * job.filter_blocks, work / (2 * kLanes),
+  parallel(context, job.square_blocks * groups * job.filter_blocks, work / (2 * kLanes),
            size == 4 ? compute_item<4> : compute_item<2>, &job);
 }

@@ -168,6 +168,11 @@ NPU_INLINE void fill(T (&lanes)[kCount], T value) {
   for (int lane = 0; lane < kCount; ++lane) lanes[lane] = value;
 }
 
+template <class T>
+NPU_INLINE void fetch(const T* from, i64 count) {
+  for (i64 at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(from + at);
+}
+
 // Combines a power of two of partial results, half into half.
 template <class T, T (*combine)(T, T), int kCount>
 inline T fold(T (&lanes)[kCount]) {

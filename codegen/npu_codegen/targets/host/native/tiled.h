@@ -58,6 +58,16 @@ struct Matmul {
 };
 void matmul(Context& context, const Matmul& problem, Epilogue epilogue);
 
+// Element [h, i, j] is row [h, i] of `a` times row [h, picks[h, i, j]] of `b`. Those rows are `k`
+// adjacent floats.
+struct Sampled {
+  i64 batch, m, n, k;
+  const float *a, *b;
+  const i64* picks;
+  i64 strides[3][3];  // of those three
+};
+void sampled_product(Context& context, const Sampled& problem, Epilogue epilogue);
+
 // A window sliding over [batch, channels, depth, height, width]. One- and two-dimensional
 // problems have leading spatial sizes of 1. `padding` is the leading padding; `output` implies
 // the trailing one. Tiles have output channels as rows and row-major output positions as columns.

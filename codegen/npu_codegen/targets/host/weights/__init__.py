@@ -7,6 +7,7 @@ from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.simplify import simplify
 from npu_codegen.targets.host import schemas  # noqa: F401 (it registers the packed ops)
+from npu_codegen.targets.host.sampled import sample_products
 from npu_codegen.targets.host.weights.bytes import fill_words, transform_bytes
 from npu_codegen.targets.host.weights.fixed import Split, hoist
 from npu_codegen.targets.host.weights.folding import fold_padding
@@ -27,6 +28,7 @@ def prepare_weights(
     `halve`, their matrices are kept as float16. `vnni` says that the CPU multiplies whole bytes,
     and `bfloat16_unit` pairs of bfloat16. The program is right on any CPU, whatever they say."""
     has_quantized_weights = is_quantized(graph)
+    graph = sample_products(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
         graph = fill_words(graph, vnni) if frozen and has_quantized_weights else graph

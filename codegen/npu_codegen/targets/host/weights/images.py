@@ -181,7 +181,9 @@ def _convolution(node: Node, is_fixed: bool, halve: bool, vnni: bool) -> Node:
         matrices = ops.reshape(
             _as_matrix(filters), (product(filters.shape[1:]), groups, node.shape[1] // groups)
         )
-        return direct_product(x, ops.permute(matrices, (1, 0, 2)), window, output)
+        matrices = ops.permute(matrices, (1, 0, 2))
+        points = transformed_filters(x, matrices, window, output) if is_fixed else None
+        return direct_product(x, matrices, window, output, points)
     quantized = quantized_operands(source, filters, _as_matrix, vnni) if is_fixed else None
     source, weights = quantized or (source, float_weights(_as_matrix(filters), halve and is_fixed))
     x, window, output = _planar(node, source)

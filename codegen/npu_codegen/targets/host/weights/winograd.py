@@ -16,8 +16,10 @@ READ_COST, TRANSFORM_COST = 14, 12
 
 
 def transformed_filters(x: Node, filters: Node, window: Window, output: Shape) -> Node | None:
-    """[points, channels, filters] from [9 * channels, filters]; None if the plain way is better."""
-    channels, count = filters.shape[0] // 9, filters.shape[1]
+    """[groups * points, channels, filters] from [groups, 9 * channels, filters], or from one such
+    matrix. None if the plain way is better."""
+    groups, depth, count = (1, *filters.shape)[-3:]
+    channels = depth // 9
     steps = window.stride + window.dilation
     if window.kernel != (3, 3) or any(step != 1 for step in steps):
         return None
@@ -36,5 +38,6 @@ def transformed_filters(x: Node, filters: Node, window: Window, output: Shape) -
     line = np.array([[1, at, at * at] for at in POINTS[size]] + [[0, 0, 1]], np.float32)
     both = np.kron(line, line)
     transform = ops.constant(TensorType(DType.f32, both.shape), both.tobytes())
-    points = composites.matmul(transform, ops.reshape(filters, (9, channels * count)))
-    return ops.reshape(points, (len(both), channels, count))
+    taps = ops.reshape(filters, (groups, 9, channels * count))
+    points = composites.matmul(ops.expand(transform, (groups, *both.shape)), taps)
+    return ops.reshape(points, (groups * len(both), channels, count))
