@@ -25,7 +25,7 @@ from torch_npu_backend._compile.dividing import Division, Job
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.ops.custom import KERNELS
+from torch_npu_backend._frontend.ops import custom
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Place, Placement
 from torch_npu_backend._frontend.symbols import find_sources
@@ -199,4 +199,4 @@ class _RememberedPart(Part):
 
 
 def _kernels() -> str:
-    return repr(sorted((str(op), kernel.digest) for op, kernel in KERNELS.items()))
+    return repr(sorted((str(op), kernel.digest) for op, kernel in custom.KERNELS.items()))

@@ -119,11 +119,16 @@ def test_an_op_that_the_vendor_refuses_does_not_fall_back_silently(monkeypatch, 
     assert reasons() == ["Qualcomm's compiler doesn't support it"]
 
 
+def programs_and_verdicts(cache):
+    """All its entries but the traces, which no device has a part in."""
+    return [path for path in cache.rglob("*.npu") if b"graph.json" not in path.read_bytes()]
+
+
 def test_a_broken_compiler_blames_no_op_and_is_not_remembered(run_in_children, tmp_path):
     run_in_children("raise OSError('no library')")
     with pytest.raises(npu.DeviceError, match=r"no library.*reinstall"):
         on_npu(layers, cache_dir=tmp_path)(X)
-    assert not list(tmp_path.rglob("*.npu"))
+    assert not programs_and_verdicts(tmp_path)
 
 
 def test_a_backend_that_cannot_start_is_no_unsupported_op(tmp_path):
@@ -199,7 +204,7 @@ def test_an_interruption_blames_no_op_and_is_not_remembered(sabotage, tmp_path, 
     sabotage(f"signal.signal(signal.{name}, signal.SIG_DFL); os.kill(os.getpid(), signal.{name})")
     with pytest.raises(npu.DeviceError, match=f"interrupted.*{name}"):
         on_npu(layers, cache_dir=tmp_path)(X)
-    assert not list(tmp_path.rglob("*.npu"))
+    assert not programs_and_verdicts(tmp_path)
 
 
 def test_a_crash_that_earlier_requests_caused_is_no_verdict(doubling, sabotage):
@@ -220,7 +225,7 @@ def test_a_full_disk_blames_no_op_and_is_not_remembered(sabotage, tmp_path):
     sabotage("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))")
     with pytest.raises(npu.DeviceError, match="make room"):
         on_npu(layers, cache_dir=tmp_path)(X)
-    assert not list(tmp_path.rglob("*.npu"))
+    assert not programs_and_verdicts(tmp_path)
 
 
 def test_temporary_files_may_be_in_a_folder_of_any_name(monkeypatch, tmp_path):
@@ -248,7 +253,7 @@ def test_the_cache_is_keyed_by_chip_and_survives_damage(monkeypatch, tmp_path, c
         return npu.report().builds, npu.report().cache_hits
 
     assert start(soc=V75) == (1, 0)
-    (entry,) = tmp_path.rglob("*.npu")
+    (entry,) = programs_and_verdicts(tmp_path)
     with monkeypatch.context() as patch:
         forbid_compiling(patch)
         assert start(soc="8 Gen 3", power="low") == (0, 1)
