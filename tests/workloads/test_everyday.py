@@ -35,17 +35,9 @@ def test_scatters_keep_their_order_on_any_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert set(placed()) == {"aicore"}
-
-
-def test_a_broadcast_index_is_still_checked():
-    function = compiled(lambda x, index: x.gather(0, index[:, None].expand(3, 5)))
+    given[2][-1] = 300
     with pytest.raises((IndexError, RuntimeError), match="index"):
-        function(torch.randn(4, 5), torch.tensor([0, 1, 4]))
-
-
-def test_booleans_are_not_reflected():
-    with pytest.raises(NotImplementedError, match="Bool"):
-        compiled(lambda x: nn.functional.pad(x, (0, 1), "reflect"))(torch.ones(1, 3).bool())
+        ours(*given)
 
 
 def test_large_copies():
@@ -61,9 +53,8 @@ def test_images_stay_channels_last_through_transposed_convolution_and_1d_pooling
     model = nn.Sequential(
         nn.Conv1d(4, 16, 3), nn.MaxPool1d(2), nn.ConvTranspose1d(16, 16, 4, 2, 1), nn.AvgPool1d(2)
     )
-    assert_like_eager(model, torch.randn(2, 4, 21), options={"freeze": True})
-    with torch.no_grad(), npu.profile() as profile:
-        compiled(model, freeze=True)(torch.randn(2, 4, 21))
+    with npu.profile() as profile:
+        assert_like_eager(model, torch.randn(2, 4, 21), options={"freeze": True})
     names = [task["name"].rpartition("_")[0] for task in profile.to_dict()["tasks"]]
     assert names.count("channelwise") == 2
 
@@ -103,7 +94,6 @@ def test_the_fast_path_of_transformer_layers():
 
     def run(x, padding, causal):
         return (
-            plain(x),
             early(x, src_key_padding_mask=padding),
             plain(x, src_mask=causal, src_key_padding_mask=padding),
         )

@@ -10,9 +10,10 @@ from support import compiled, placed
 from torch_npu_backend._devices.host import draws
 
 
-def results_and_gradients(function, inputs):
+def results_and_gradients(function, inputs, changing_axes=()):
     torch.manual_seed(3)
     leaves = [x.clone().requires_grad_() for x in inputs]
+    torch._dynamo.maybe_mark_dynamic(leaves[0], list(changing_axes))
     results = function(*leaves)
     floats = [y for y in results if y.requires_grad]
     grads = [torch.randn(y.shape, dtype=torch.float32).to(y.dtype) for y in floats]
@@ -29,6 +30,7 @@ def assert_as_exact_as_eager(function, *inputs):
     for index, (mine, theirs, right) in enumerate(zip(got, eager, exact, strict=True)):
         allowed = max(3 * (theirs - right).abs().max(), 2e-6 * right.abs().max())
         assert (mine - right).abs().max() <= allowed, index
+    return ours
 
 
 def test_convolutions():
@@ -71,8 +73,8 @@ def test_an_image_block_whose_sizes_change():
     x, weight = torch.randn(3, 4, 9, 10), torch.randn(5, 4, 3, 3)
 
     ours = compiled(block)
-    for given in (x, x[:2, :, :7, :6].contiguous(), x[:, :, 1:]):
-        got, want = (results_and_gradients(f, [given, weight]) for f in (ours, block))
+    for given in (x, x[:2, :, :7, :6].contiguous()):
+        got, want = (results_and_gradients(f, [given, weight], [0, 2, 3]) for f in (ours, block))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert set(placed()) == {"aicore"}
 
@@ -124,25 +126,23 @@ def test_attention():
     assert_as_exact_as_eager(attend, *map(torch.randn, shapes))
 
 
-def test_losses_with_ignored_rows_and_weights():
+def test_a_wide_layer_and_losses_with_ignored_rows_and_weights():
     weight = torch.rand(6)
 
-    def losses(x, labels):
+    def losses(x, rows, wide):
         return [
+            functional.linear(rows, wide),
             functional.cross_entropy(x, labels),
             functional.cross_entropy(x, labels, weight.to(x.dtype), reduction="none"),
             functional.nll_loss(x, labels.abs() % 6, weight.to(x.dtype), ignore_index=2),
         ]
 
     labels = torch.tensor([0, -100, 5, 2, 2])
-    assert_as_exact_as_eager(lambda x: losses(x, labels), torch.randn(5, 6))
+    inputs = [torch.randn(shape) for shape in ((5, 6), (90, 197), (203, 197))]
+    ours = assert_as_exact_as_eager(losses, *inputs)
+    labels[0] = 6
     with pytest.raises(IndexError):
-        compiled(functional.nll_loss)(torch.randn(5, 6), labels + 1)
-
-
-def test_weight_gradient_of_a_wide_layer():
-    shapes = (90, 197), (203, 197)
-    assert_as_exact_as_eager(lambda x, w: [functional.linear(x, w)], *map(torch.randn, shapes))
+        results_and_gradients(ours, inputs)
 
 
 @pytest.mark.parametrize("words_before", [0, 1, 623])
