@@ -64,8 +64,7 @@ def channels_last(graph: Graph, frozen: Collection[int], halve: bool, vnni: bool
             parts = [ops.permute(part, order) for part in copy.inputs]
             copy = ops.permute(ops.concat(parts, order.index(old.attrs["axis"])), inverse(order))
         elif old.op == "reshape" and _spreads_channels(old, images):
-            parts = ops.permute(copy.inputs[0], _order(old.inputs[0].rank))
-            copy = _as_image(parts, old.shape)
+            copy = _as_image(ops.permute(copy.inputs[0], _order(old.inputs[0].rank)), old.shape)
         elif old.op == "reshape" and old.inputs[0] in images and _only_adds_or_drops_ones(old):
             pass  # as around a pooling of one axis
         elif not (follows and old.op in ops.POINTWISE | {"slice", "quantize", "dequantize"}):
