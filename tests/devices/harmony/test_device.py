@@ -90,9 +90,11 @@ def test_rows_that_are_masked_whole_are_eagers_and_would_leave_the_npu():
         check(function, torch.randn(1, 2, 5, 8), shown)
 
 
-def test_an_ordinary_mask_would_stay_on_the_npu():
+def test_ordinary_masks_and_a_spelled_out_gelu_would_stay_on_the_npu():
     def function(q, shown, added):
-        return attend(q, q, q, shown), attend(q, q, q, added), attend(q, q, q, is_causal=True)
+        x = q + 30
+        gelu = 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3.0))))
+        return attend(q, q, q, shown), attend(q, q, q, added), attend(q, q, q, is_causal=True), gelu
 
     shown = torch.ones(5, 5).tril().bool()
     with warnings.catch_warnings(action="error", category=UserWarning):

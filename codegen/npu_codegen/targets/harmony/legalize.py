@@ -16,6 +16,7 @@ from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.legalize import indices
 from npu_codegen.passes.legalize.attention import split_attention
 from npu_codegen.passes.legalize.formulas import spell_out
+from npu_codegen.passes.legalize.gelu import find_gelu
 from npu_codegen.passes.legalize.integers import integer_limits, trust_input_indices
 from npu_codegen.passes.quantized import expand_quantization, is_requantized
 from npu_codegen.targets.harmony.target import OPS
@@ -27,7 +28,7 @@ schemas.MARKS["integers"] = {"matmul", "convolution"}  # see `_integer_layer`
 
 def prepare(graph: Graph) -> Graph:
     graph = fold_scales(graph, find_constants(graph))
-    return rewrite(expand_quantization(rewrite(graph, _round_in_layer)), _reshaped)
+    return rewrite(expand_quantization(rewrite(graph, _round_in_layer)), _legal)
 
 
 def legalize(graph: Graph, watched: bool) -> tuple[Graph, list[dict[str, Any]]]:
@@ -101,7 +102,7 @@ def _byte_steps(node: Node) -> tuple[float, int] | None:
     return (scale, int(zero) - node.attrs["low"] - 128) if scale and zero is not None else None
 
 
-def _reshaped(node: Node) -> Node:
+def _legal(node: Node) -> Node:
     match node.op, node.inputs:
         case "result", (attention,):
             return split_attention(attention)
@@ -135,7 +136,7 @@ def _reshaped(node: Node) -> Node:
             line = vars(node.attrs["window"]).items()
             attrs = {"window": Window(**{k: (int(k != "padding"), *sizes) for k, sizes in line})}
             return reshape(Node(node.op, (x, weight), y.type, node.attrs | attrs), node.shape)
-    return node
+    return find_gelu(node) or node
 
 
 def _formula(node: Node, watched: bool) -> Node:

@@ -15,6 +15,7 @@ from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
 from npu_codegen.ir.integer_weights import weight_read_by
 from npu_codegen.passes.folding import fold_scales
+from npu_codegen.passes.legalize.gelu import factors_of, find_gelu, number_and_operand
 from npu_codegen.targets.hexagon.half import SMALLEST_NORMAL
 from npu_codegen.targets.hexagon.masks import ABOVE_HIDDEN, MASKED, exceeds
 from npu_codegen.targets.hexagon.refusals import finds_masked_rows
@@ -43,7 +44,7 @@ def find_division_by_rms(node: Node) -> Node | None:
     """x / sqrt(mean(x * x) + eps), which also ends a layer norm that is spelled out."""
     if node.op != "div" or (root := ops.unexpanded(node.inputs[1])).op != "sqrt":
         return None
-    x, (eps, mean) = node.inputs[0], _number_and_operand(root.inputs[0], "add")
+    x, (eps, mean) = node.inputs[0], number_and_operand(root.inputs[0], "add")
     if eps is not None and _is_reduction(mean, "mean") and _squared(mean.inputs[0]) is x:
         return composites.rms_norm(x, mean.attrs["axes"], eps)
     return None
@@ -73,7 +74,7 @@ def find_normalize(node: Node) -> Node | None:
     """x / max(length, eps): an eps that float16 rounds to zero would give 0 / 0."""
     if node.op != "div":
         return None
-    eps, length = _number_and_operand(ops.unexpanded(node.inputs[1]), "maximum")
+    eps, length = number_and_operand(ops.unexpanded(node.inputs[1]), "maximum")
     if eps is not None and eps < SMALLEST_NORMAL and "length_along" in length.attrs:
         return normalized(node.inputs[0], length)
     return None
@@ -129,35 +130,14 @@ def find_elu(node: Node) -> Node | None:
     """where(x < 0, expm1(x * a) * b, ...), whose exponential overflows where it isn't chosen."""
     if node.op != "where" or (test := node.inputs[0]).op not in ("lt", "le"):
         return None
-    x, (outer, curves) = test.inputs[0], _factors(node.inputs[1])
+    x, (outer, curves) = test.inputs[0], factors_of(node.inputs[1])
     if [curve.op for curve in curves] != ["expm1"] or scalar_of(test.inputs[1]) != 0:
         return None
-    inner, factors = _factors(curves[0].inputs[0])
+    inner, factors = factors_of(curves[0].inputs[0])
     if factors != [x]:
         return None
     below = ops.pointwise("expm1", ops.pointwise("minimum", x, 0) * inner) * outer
     return ops.where(test, below, node.inputs[2])
-
-
-def find_gelu(node: Node) -> Node | None:
-    """0.5 * x * (1 + erf(x / sqrt(2))), or its tanh form, with the factors in any order."""
-    if node.op != "mul":
-        return None
-    half, factors = _factors(node)
-    if half != 0.5 or len(factors) != 2:
-        return None
-    for x, gate in (factors, factors[::-1]):
-        one, curve = _number_and_operand(gate, "add")
-        if one != 1 or curve.op not in ("erf", "tanh"):
-            continue
-        scale, (inner, *others) = _factors(curve.inputs[0])
-        if curve.op == "erf" and [inner, *others] == [x] and _near(scale, math.sqrt(0.5)):
-            return ops.pointwise("gelu", x)
-        if curve.op == "tanh" and not others and inner.op == "add" and inner.inputs[0] is x:
-            cubic, cube = _factors(inner.inputs[1])
-            if cube == [x] * 3 and _near(cubic, 0.044715) and _near(scale, math.sqrt(2 / math.pi)):
-                return ops.pointwise("gelu_tanh", x)
-    return None
 
 
 RULES: list[Callable[[Node], Node | None]] = [
@@ -228,27 +208,6 @@ def _vector_along(node: Node, axis: int) -> Node | None:
     return ops.reshape(node, (node.numel,))
 
 
-def _factors(node: Node, depth: int = 3) -> tuple[float, list[Node]]:
-    """`node` as a number times other nodes."""
-    if (number := scalar_of(node)) is not None:
-        return number, []
-    if node.op == "div" and (divisor := scalar_of(node.inputs[1])):
-        scale, factors = _factors(node.inputs[0], depth)
-        return scale / divisor, factors
-    if node.op != "mul" or not depth:
-        return 1, [node]
-    (a, left), (b, right) = (_factors(source, depth - 1) for source in node.inputs)
-    return a * b, left + right
-
-
-def _number_and_operand(node: Node, op: str) -> tuple[float | None, Node]:
-    if node.op == op:
-        for number, operand in (node.inputs, node.inputs[::-1]):
-            if (value := scalar_of(number)) is not None:
-                return value, operand
-    return None, node
-
-
 def _with(node: Node, **attrs: object) -> Node:
     return Node(node.op, node.inputs, node.type, node.attrs | attrs)
 
@@ -259,7 +218,3 @@ def _squared(node: Node) -> Node | None:
 
 def _is_reduction(node: Node, kind: str) -> bool:
     return node.op == "reduce" and node.attrs["kind"] == kind
-
-
-def _near(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=1e-4)

@@ -1,7 +1,6 @@
 // MindSpore Lite as HarmonyOS has it, in libmindspore_lite_ndk.so.
 #pragma once
 
-#include <mindspore/context.h>
 #include <mindspore/model.h>
 
 #include <cstring>
