@@ -29,8 +29,8 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize(
     ("dtype", "has_unit", "formats"),
     [
-        (torch.bfloat16, True, {"Bfloat16Input", "Bfloat16"}),
-        (torch.float16, False, {"Float16Input", "Float16", "Float32"}),  # with Winograd's method
+        (torch.bfloat16, True, {"Bfloat16Input", "Bfloat16", "Float32"}),
+        (torch.float16, False, {"Float16Input", "Float16", "Float32"}),
     ],
 )
 @torch.no_grad()
@@ -44,4 +44,5 @@ def test_halves_are_multiplied_whole(dtype, has_unit, formats, monkeypatch, tmp_
         assert (ours - exact).abs().max() < 2 * torch.finfo(dtype).eps * exact.abs().max()
     code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
     assert set(re.findall(r"Weights weights\{k(\w+)", code)) == formats
+    assert ("packed_winograd(context" in code) != has_unit  # which needs float32
     assert ("kBfloat16Pairs" in code) == (dtype is torch.bfloat16)
