@@ -40,7 +40,7 @@ class Layers(nn.Module):
         return self.function(*self.layers, *args)
 
 
-def perceptron(*widths: int) -> nn.Sequential:
+def perceptron(*widths: int) -> nn.Module:
     pairs = itertools.pairwise(widths)
     return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU())))[:-1]
 
