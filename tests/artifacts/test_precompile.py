@@ -94,12 +94,14 @@ def loaded(path):
 
 def test_aot_compile_needs_no_cache(tmp_path):
     options = {"cache_dir": None, "cpu_ops": [torch.ops.aten.sum], "min_region_size": 2}
+    options["dump_dir"] = tmp_path / "dump"
     made = saved(step, tmp_path / "step", torch.zeros(1), torch.ones(3), **options)
     for function in (made, loaded(tmp_path / "step")):
         state = torch.ones(1)
         assert function(state, torch.ones(4)).tolist() == [5] * 4 and state.item() == 5
     assert not counters["aot_autograd"] and set(placed()) == {"aicore", "cpu"}
     assert {fallback.source[:18] for fallback in npu.report().fallbacks} == {"test_precompile.py"}
+    assert ["aten.sum" in path.read_text() for path in tmp_path.rglob("*aten.txt")] == [True] * 2
 
     x = torch.ones(4)
     with pytest.raises(npu.UnsupportedError, match="overlaps"), pytest.warns(match="overlaps"):
