@@ -43,8 +43,14 @@ struct Patch {
   const float* upcoming;  // the inputs that the next patch will be the first to read
 };
 
+// Only with so few taps does finishing in registers repay the time that it takes to compile.
+constexpr i64 kFinishingWidth = 3;
+
+template <bool kFinishes = false>
 NPU_INLINE void hand_over(const Patch& patch, i64 channel, Vec (&totals)[kPixels][1]) {
-  if (patch.finish) return store_finished(*patch.finish, patch.row, patch.column + channel, totals);
+  if constexpr (kFinishes)
+    if (patch.finish)
+      return store_finished(*patch.finish, patch.row, patch.column + channel, totals);
   const i64 stride = patch.channels;
   float* to = patch.tile + channel;
   NPU_UNROLL
@@ -115,7 +121,7 @@ void reduce_known(const Patch& patch) {
             totals[i][0] = Reduction::add(totals[i][0], value, weights[tap]);
       }
     }
-    hand_over(patch, channel, totals);
+    hand_over<Reduction::kWeighted && kWidth == kFinishingWidth>(patch, channel, totals);
   }
 }
 
@@ -154,7 +160,8 @@ void compute_row(const void* closure, i64 item, i64 thread) {
                  reinterpret_cast<float*>(job.scratch + thread * kScratchBytes)};
   const i64 width = image.output[1], edge = image.kernel[1] / 2;
   const i64 span = (kPixels - 1) * image.stride[1] + image.kernel[1];
-  patch.finish = width >= kPixels ? job.epilogue.finish : nullptr, patch.column = first;
+  const bool finishes = job.known && job.weight && image.kernel[1] == kFinishingWidth;
+  patch.column = first;
   patch.upcoming = row + (patch.rows - 1) * image.dilation[0] * row_stride +
                    first * (kPixels * image.stride[1] - 1);
   for (i64 next = 0; next < width; next += kPixels) {
@@ -164,6 +171,7 @@ void compute_row(const void* closure, i64 item, i64 thread) {
     patch.upcoming += kPixels * image.stride[1] * stride;
     if (next + kPixels >= width) patch.upcoming += (image.stride[0] - 1) * row_stride;
     const bool fits = patch.left >= -edge && patch.left + span <= image.input[1] + edge;
+    patch.finish = finishes && fits && width >= kPixels ? job.epilogue.finish : nullptr;
     (job.known && fits ? job.known : job.any)(patch);
     if (!patch.finish)
       job.epilogue.store(
