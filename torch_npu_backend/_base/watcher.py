@@ -5,12 +5,13 @@ decides. Memory that can be written without PyTorch is compared with a copy on e
 """
 
 import ctypes
+import functools
 import hashlib
 import operator
 import os
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -164,20 +165,22 @@ def _record_of(storage: torch.UntypedStorage) -> Record:
 def exposed(arguments: Sequence[Any], positions: Sequence[int]) -> list[int]:
     """The weights that may be written to with no alarm. That is any which something else views,
     since PyTorch doesn't say whether a view is another library's, through DLPack."""
-    known = defaultdict(set)
+    known: defaultdict[torch.UntypedStorage, dict[int, torch.Tensor]] = defaultdict(dict)
     for x in arguments:
-        known[x.untyped_storage()] |= {id(y) for y in (x, x._base) if y is not None}
+        known[x.untyped_storage()] |= {id(y): y for y in (x, x._base) if y is not None}
 
-    def is_alone(weight: torch.Tensor) -> bool:
-        storage = weight.untyped_storage()
+    @functools.cache
+    def is_alone(storage: torch.UntypedStorage) -> bool:
+        tensors = known[storage]
+        views = Counter(id(x._base) for x in tensors.values())  # each holds its base once
         return (
             storages.is_private(storage)
-            and storages.tensors_on(storage) <= len(known[storage])
-            and weight._use_count() == 1
+            and storages.tensors_on(storage) <= len(tensors)
+            and all(x._use_count() == 1 + views[key] for key, x in tensors.items())
         )
 
     can_flag = storages.has_known_layout()
-    return [at for at in positions if not (can_flag and is_alone(arguments[at]))]
+    return [at for at in positions if not (can_flag and is_alone(arguments[at].untyped_storage()))]
 
 
 def stamp_of(state: torch.Tensor) -> int | None:

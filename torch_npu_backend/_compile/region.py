@@ -115,9 +115,10 @@ class RegionRunner:
 
     def _read_in_place(self, wish: ReadInPlace, inputs: int) -> None:
         """Drops the region's programs. A second wish is granted for all inputs, to bound builds."""
-        part = self._part
+        # A wish names no weight if what is prepared needs none, such as a mask.
+        part, positions = self._part, wish.positions or range(inputs)
         with self._lock:
-            if part.in_place.issuperset(wish.positions):  # another thread came first
+            if part.in_place.issuperset(positions):  # another thread came first
                 return
             for built in (part.built, *self._built.values()):
                 if built and built.program:
@@ -125,10 +126,13 @@ class RegionRunner:
             self._built.clear()
             self._runners.clear()
             part.built = None
-            part.in_place = frozenset(range(inputs) if part.in_place else wish.positions)
-            first, more = self._region.inputs[wish.positions[0]], len(wish.positions) - 1
-            names = first.meta.get(NAME, first.name) + (f" and {more} more" if more else "")
-            self._programs.record.in_place.append(f"weights are not packed, since {wish}: {names}")
+            part.in_place = frozenset(range(inputs) if part.in_place else positions)
+            reason = f"weights are not packed, since {wish}"
+            if wish.positions:
+                first, more = self._region.inputs[positions[0]], len(positions) - 1
+                reason += f": {first.meta.get(NAME, first.name)}"
+                reason += f" and {more} more" if more else ""
+            self._programs.record.in_place.append(reason)
 
     def _improved(
         self, sizes: tuple[int, ...], inputs: Sequence[torch.Tensor], declining: Built | None

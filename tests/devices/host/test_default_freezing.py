@@ -8,6 +8,7 @@ from torch import nn
 import torch_npu_backend as npu
 from support import compiled
 from torch_npu_backend._base import free_memory
+from torch_npu_backend._base.watcher import exposed
 from torch_npu_backend._devices.host import choosing
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -90,6 +91,27 @@ def test_weights_are_read_in_place_when_memory_is_short(monkeypatch):
     assert packed_layers(compiled(model), model) == 0
     assert "4 MB are free" in npu.report().in_place[0]
     assert packed_layers(compiled(model, freeze=True), model) == 2
+
+
+def test_a_mask_is_computed_in_each_call_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr(choosing, "free_bytes", lambda: 1000)
+    scale, x = nn.Parameter(torch.randn(512)), torch.randn(512, 512)
+
+    def masked(x):
+        return x * scale + torch.ones(512, 512).tril()
+
+    torch.testing.assert_close(compiled(masked)(x), masked(x))
+    assert "MB are free" in npu.report().in_place[0]
+
+
+def test_a_weight_is_exposed_if_another_library_holds_what_it_views():
+    flat = torch.randn(8)
+    weights = [flat[:4], flat[4:].view(2, 2)]
+    assert exposed(weights, [0, 1]) == []
+    array = np.from_dlpack(flat)
+    assert exposed(weights, [0, 1]) == [0, 1]
+    del array
+    assert exposed(weights, [0, 1]) == []
 
 
 def test_a_package_reads_its_weights_in_place(tmp_path):
