@@ -169,6 +169,13 @@ def test_a_write_is_seen_by_autograd():
         loss.backward()
 
 
+def test_autograd_follows_a_write_to_a_view_of_an_input():
+    fast, weight = compiled(lambda x: x[0]), torch.ones(2, requires_grad=True)
+    for _ in range(2):  # later calls take a shorter way
+        fast(torch.ones(2, 2)).add_(weight).sum().backward()
+    assert weight.grad.tolist() == [2, 2]
+
+
 def test_a_kv_cache_is_updated_in_place():
     def step(cache, position, value):
         cache.index_copy_(1, position, value)

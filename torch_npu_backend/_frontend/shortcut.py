@@ -63,7 +63,7 @@ def wrapping_of(
         and len(metadata.input_info) == len(inputs)
         and all(type(given) in PLAIN for given in inputs)
         and not any(i.mutates_metadata or i.mutates_storage_metadata for i in metadata.input_info)
-        and all(_is_finished(result, metadata) for _, result in results)
+        and all(_is_finished(result, metadata, plain_mode) for _, result in results)
         and not any(hasattr(meta, "attrs") for meta in metadata.subclass_fw_graph_out_meta)
         and not (metadata.tokens or metadata.mutated_inp_runtime_indices)
     ):
@@ -78,14 +78,15 @@ def wrapping_of(
     )
 
 
-def _is_finished(result: Any, metadata: Any) -> bool:
-    """A plan takes the views of an input as eager does, unless it may have a copy in its place."""
+def _is_finished(result: Any, metadata: Any, plain_mode: bool) -> bool:
+    """A plan takes the views of an input as eager does, unless it may have a copy in its place.
+    It takes them with gradients off, and autograd would refuse a later write to such a view."""
     kinds = torch_private.OutputType
     if result.output_type is not kinds.alias_of_input:
         return result.output_type in (kinds.non_alias, kinds.is_input)
     base = metadata.input_info[result.base_idx]
     is_weight = result.base_idx in metadata.static_input_indices
-    return not (base.mutates_data or base.requires_grad or is_weight)
+    return plain_mode and not (base.mutates_data or base.requires_grad or is_weight)
 
 
 def shortcut(wrapped: Callable[..., Any], short: Callable[..., Any]) -> Callable[..., Any]:
