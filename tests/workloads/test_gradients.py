@@ -95,6 +95,22 @@ def test_batch_norms():
     assert_as_exact_as_eager(normalise, torch.randn(4, 5, 6, 7) + 30, *map(torch.randn, shapes))
 
 
+def test_what_only_aten_knows_the_answer_to_is_left_to_it():
+    def refused(x, weight):
+        return functional.conv_transpose2d(x, weight, stride=2, output_padding=2)
+
+    def mixed(x, weight, bias):
+        return functional.batch_norm(x, None, None, weight, bias, training=True)
+
+    x = torch.ones(2, 2, 3, 3)
+    with pytest.raises(RuntimeError, match="output padding must be smaller"):
+        compiled(refused)(x, x + 1)
+    with pytest.raises(RuntimeError, match="mixed dtype"):
+        compiled(mixed)(x.bfloat16(), torch.ones(2), torch.ones(2).bfloat16())
+    assert not compiled(lambda x: functional.instance_norm(x, eps=0.0))(x).any()
+    assert set(placed()) == {"aicpu"}
+
+
 def test_max_pooling_picks_eagers_element_among_ties_and_nans():
     def pool(x):
         return [

@@ -24,6 +24,8 @@ from torch_npu_backend._frontend.ops.table import (
     widened,
 )
 
+SMALLEST_EPS = 2.0**-126
+
 
 @lowers("_softmax", "_log_softmax")
 def softmax(call: Call, x: Node, dim: int) -> Node:
@@ -56,9 +58,15 @@ def log_softmax_backward(call: Call, grad: Node, y: Node, dim: int) -> Node:
     return grad - pointwise("exp", y) * ops.reduce(grad, "sum", axes_of(dim, y))
 
 
-def _parameter(given: Node | None, default: float, shape: Sequence[Size], x: Node) -> Node:
-    if given and widened(given).dtype is not x.dtype:
+def _require_types(x: Node, *parameters: Node | None) -> None:
+    """Eager takes parameters of one dtype, which is the input's or the one that it computes in."""
+    require_floats(x)
+    require_same_dtype(*parameters)
+    if any(given.dtype not in (x.dtype, widened(x).dtype) for given in parameters if given):
         raise Unsupported("the parameters' dtype differs from the input's")
+
+
+def _parameter(given: Node | None, default: float, shape: Sequence[Size], x: Node) -> Node:
     return widened(given) if given else ops.full(shape, default, x.dtype)
 
 
@@ -74,7 +82,7 @@ def _statistics(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node]:
 def layer_norm(
     call: Call, x: Node, shape: Sequence[Size], weight: Node | None, bias: Node | None, eps: float
 ) -> list[Node]:
-    require_floats(x)
+    _require_types(x, weight, bias)
     x = widened(x)
     row = x.shape[x.rank - len(shape) :]
     y = composites.layer_norm(x, _parameter(weight, 1, row, x), _parameter(bias, 0, row, x), eps)
@@ -106,7 +114,7 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Node]:
-    require_floats(x)
+    _require_types(x, weight, bias)
     if not isinstance(channels, int):
         raise Unsupported("the number of channels must be fixed")
     x, row = widened(x), (product((channels // groups, *x.shape[2:])),)
@@ -130,7 +138,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Node | None]:
-    require_floats(x)
+    _require_types(x, weight, bias, mean, variance)
     x = widened(x)
     weight, bias, mean, variance = (
         per_channel(_parameter(given, default, x.shape[1:2], x), x.rank)
@@ -161,9 +169,11 @@ def batch_norm_in_training(
     momentum: float,
     eps: float,
 ) -> list[Node]:
-    require_floats(x)
+    _require_types(x, weight, bias, running_mean, running_variance)
     if not training:
         raise Unsupported("it is not training")
+    if eps < SMALLEST_EPS:  # eager gives no NaN for a channel that is constant
+        raise Unsupported("its eps is zero in float32")
     x, axes, channels = widened(x), [0, *range(2, x.rank)], x.shape[1:2]
     weight, bias, running_mean, running_variance = (
         per_channel(_parameter(given, default, channels, x), x.rank)
@@ -196,7 +206,7 @@ def batch_norm_backward(
     training: bool,
     eps: float,
 ) -> list[Node]:
-    require_floats(x)
+    _require_types(x, weight, running_mean, running_variance)
     require_same_dtype(grad, x)
     grad, x, axes = widened(grad), widened(x), [0, *range(2, x.rank)]
     statistics = (saved_mean, saved_rstd) if training else (running_mean, running_variance)

@@ -82,6 +82,9 @@ def transposed_convolution(
     rank, x, weight = x.rank - 2, widened(x), widened(weight)
     window = window_of(rank, weight.shape[2:], stride, padding, dilation)
     kernels, strides, paddings, dilations = (fixed(*sizes) for sizes in vars(window).values())
+    extras = fixed(*window_of(rank, kernels, stride, output_padding, dilation).padding)
+    if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
+        raise Unsupported("its output_padding is as large as its stride and its dilation")
     axes = list(map(_phases, kernels, strides, dilations))
     if math.prod(sum(bool(p.taps) for p in axis) for axis in axes) > MOST_CONVOLUTIONS:
         raise Unsupported(f"its strides would need over {MOST_CONVOLUTIONS} convolutions")
