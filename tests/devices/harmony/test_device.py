@@ -129,6 +129,13 @@ def test_what_nnrt_lacks_goes_to_the_cpu_with_a_reason():
     assert all(words in reasons for words in ("axes over 2", "int32", "beyond float16's range"))
 
 
+def test_a_convolution_may_follow_a_return_to_the_models_layout():
+    def function(x, w):
+        return functional.conv2d(functional.conv2d(x, w).flatten(1).view(1, 3, 8, 2), w, padding=1)
+
+    check(function, torch.randn(1, 3, 6, 6), torch.randn(3, 3, 3, 3))
+
+
 def images():
     first = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     second = [nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]

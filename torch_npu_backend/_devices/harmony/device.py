@@ -27,7 +27,7 @@ class HarmonyDevice(Device):
         return None if found else 'it needs flatbuffers: pip install "torch-npu-backend[harmony]"'
 
     def identity(self) -> str:
-        return f"harmony {runtime.identity() if self.info().available else 'untried'}"
+        return f"harmony {'on the CPU runtime' if self.info().available else 'untried'}"
 
     def refusal(self, node: Node) -> str | None:
         if node.op == "cast" and node.dtype in INTEGERS and node.inputs[0].dtype in FLOATS:

@@ -44,10 +44,6 @@ def why_absent(cache: Cache) -> str | None:
     return None if toolchain.find_compiler(cache) else toolchain.why_no_compiler()
 
 
-def identity() -> str:
-    return f"of {(_home() / LIBRARY).stat().st_size} bytes"
-
-
 @functools.cache
 def _library(home: Path, cache: Cache) -> ctypes.CDLL:
     os.environ.setdefault("GLOG_v", "4")
@@ -55,7 +51,7 @@ def _library(home: Path, cache: Cache) -> ctypes.CDLL:
     flags += ["-lmindspore_converter", "-lmindspore_core", "-Wl,--disable-new-dtags"]
     flags += ["-Xlinker", f"-rpath={home}/lib"]
     sources = {"desktop.cpp": (NATIVE / "desktop.cpp").read_bytes()}
-    library = toolchain.open_library(toolchain.build_library(sources, flags, identity(), cache))
+    library = toolchain.open_library(toolchain.build_library(sources, flags, str(home), cache))
     library.npu_build.restype, library.npu_predict.restype = ctypes.c_void_p, ctypes.c_bool
     return library
 

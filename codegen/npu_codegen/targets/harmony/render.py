@@ -5,6 +5,7 @@ convolution to the next. Integers are int32, and booleans are float32.
 """
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -48,6 +49,12 @@ def _reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if x.shape == tuple(shape) else _op("Reshape", [x, constant(shape or [1])], shape)
 
 
+def _transpose(x: Tensor, moves: Order) -> Tensor:
+    if moves in ((0, 2, 1), (0, 3, 1, 2)):  # these mark all that follows as NCHW, for good
+        x, moves = _reshape(x, (x.shape[0], 1, math.prod(x.shape[1:-1]), x.shape[-1])), (0, 1, 3, 2)
+    return _op("Transpose", [x, constant(moves)], [x.shape[at] for at in moves])
+
+
 def _cast(x: Tensor, dtype: str) -> Tensor:
     x = x.inputs[0] if x.op == "Cast" and x.inputs[0].dtype == dtype == "bool" else x
     return x if x.dtype == dtype else _op("Cast", [x, constant([TYPES[dtype]])], x.shape, dtype)
@@ -80,8 +87,7 @@ class _Renderer:
         moves = tuple(map(own.index, order))
         shape, long = [x.shape[at] for at in moves], [at for at in moves if x.shape[at] != 1]
         if long != sorted(long):
-            moved = _op("Transpose", [x, constant(moves)], shape)
-            x = self.transposed.setdefault((x, moves), moved)
+            x = self.transposed.setdefault((x, moves), _transpose(x, moves))
         x, full = _reshape(x, shape), [node.shape[axis] for axis in order]
         return _op("BroadcastTo", [x], full, shape=full) if whole and shape != full else x
 

@@ -78,6 +78,7 @@ def watch(graph: Graph) -> list[Check]:
     for node in (n for n in graph.nodes if n not in constants and n.dtype in FLOATS):
         is_known = node.inputs and "integers" not in node.attrs
         own = bounds_of(node, [bounds[x] for x in node.inputs]) if is_known else Bounds()
+        is_whole_power = node.op == "pow" and (scalar_of(node.inputs[1]) or 0.5) % 1 == 0
         match node.op, node.inputs:
             case "softmax" | "log_softmax", (x,):
                 peaks = ops.reduce(x, "maximum", node.attrs["axes"])
@@ -86,7 +87,7 @@ def watch(graph: Graph) -> list[Check]:
                 size = ops.pointwise("abs", ops.unexpanded(x))
                 require(size, SMALLEST, math.inf, "a divisor is too small for float16")
                 require(size, 1 / FINITE, math.inf, "a divisor is 0", DECLINED)
-            case "log" | "log2" | "log10" | "sqrt" | "pow", (x, *by) if not _is_whole(by):
+            case "log" | "log2" | "log10" | "sqrt" | "pow", (x, *_) if not is_whole_power:
                 require(x, SMALLEST, math.inf, "an operand is too small for float16")
                 require(x, 0, math.inf, "a root or a logarithm has a negative operand", DECLINED)
             case "log1p", (x,):
@@ -107,7 +108,3 @@ def watch(graph: Graph) -> list[Check]:
             own = replace(own, low=max(own.low, low), high=min(own.high, ALLOWED))
         bounds[node] = own
     return checks
-
-
-def _is_whole(exponents: list[Node]) -> bool:
-    return any((scalar_of(x) or 0.5) % 1 == 0 for x in exponents)
