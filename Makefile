@@ -4,14 +4,19 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Huawei's CPU runtime, for the tests of `harmony`. It exists only for x86-64 Linux.
 MINDSPORE := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.mindspore_lite)
+# A file's tests stay with one worker, so that what they share is built once.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint compiler
+.PHONY: demo test test-all lint compiler
 
 demo: compiler $(INSTALLED)
 	$(BIN)/python scripts/demo.py
 
 test: compiler $(INSTALLED) $(MINDSPORE)
-	$(BIN)/python -m pytest -n 2
+	$(PYTEST)
+
+test-all: compiler $(INSTALLED) $(MINDSPORE)
+	$(PYTEST) -m ""
 
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ from npu_codegen.ir.verifier import verify
 
 # Before anything imports those libraries, here or in a child process.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that PyTorch and transformers have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -35,10 +35,10 @@ def test_prompts_of_many_lengths_share_a_few_programs(device):
     ("device", "family", "dtype", "attention", "cache"),
     [
         ("hexagon", "qwen3", FULL, "sdpa", "static"),
-        ("hexagon", "gemma2", HALF, "eager", "static"),
+        pytest.param("hexagon", "gemma2", HALF, "eager", "static", marks=pytest.mark.long),
         ("hexagon", "phi", HALF, "eager", "dynamic"),
-        ("ascend", "qwen2", HALF, "eager", "static"),
-        ("ascend", "gemma3_text", FULL, "sdpa", "static"),
+        pytest.param("ascend", "qwen2", HALF, "eager", "static", marks=pytest.mark.long),
+        pytest.param("ascend", "gemma3_text", FULL, "sdpa", "static", marks=pytest.mark.long),
         ("ascend", "phi3", HALF, "sdpa", "dynamic"),
     ],
     indirect=["device"],

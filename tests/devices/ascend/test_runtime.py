@@ -31,9 +31,8 @@ def operands():
 @pytest.fixture
 def quick_collections():
     """Programs are unloaded when Python collects them, which need not look at older objects."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Tied(torch.nn.Module):

@@ -74,7 +74,7 @@ def test_a_package_holds_a_tied_table_once_as_integers(cann, dtype, tmp_path):
     assert (WEIGHT_ONLY in launched()) == (dtype is torch.bfloat16)
 
 
-@pytest.mark.parametrize("scheme", ["w8", "w4"])
+@pytest.mark.parametrize("scheme", [pytest.param("w8", marks=pytest.mark.long), "w4"])
 def test_generate_with_a_static_cache(cann, scheme):
     assert_generates(tiny_llama(scheme, torch.float16), device="ascend")
     assert launches(WEIGHT_ONLY) == 8 * npu.report().regions

@@ -12,6 +12,7 @@ from ascend_double.toolkit import missing_from_bitcode
 from ascend_support import LIBRARY_OPS, fused, launched
 
 LAYERS = ("layer", "layers", "h")
+ALWAYS = ("minilm", "smollm2", "resnet50")
 
 
 def shallow(model):
@@ -25,7 +26,9 @@ def shallow(model):
     return model
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in ALWAYS else pytest.mark.long) for n in zoo.ZOO]
+)
 def test_model_runs_whole_with_every_kernel_fused(cann, name):
     result = accuracy.measure(shallow(zoo.load(name)), {"device": "ascend", "streams": 2})
 
