@@ -150,8 +150,8 @@ class Report:
         if self.taken_over:
             summary.insert(4, ("taken over", f"{self.taken_over} call(s) of a region, by the CPU"))
         again = self.guarded + self.careful
-        notes = {"sensitive": self.sensitive, "lowered again": again, "rescaled": self.rescaled}
-        for label, reasons in (notes | {"in place": self.in_place}).items():
+        whys = {"sensitive": self.sensitive, "lowered again": again, "rescaled": self.rescaled}
+        for label, reasons in (whys | {"in place": self.in_place}).items():
             more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
             summary += [(label, why + more) for why in reasons[:1]]
         parts = [tabulate(summary, tablefmt="plain", maxcolwidths=[None, tables.WIDTH - 20])]
