@@ -165,7 +165,7 @@ def _record_of(storage: torch.UntypedStorage) -> Record:
 def exposed(arguments: Sequence[Any], positions: Sequence[int]) -> list[int]:
     """The weights that may be written to with no alarm. That is any which something else views,
     since PyTorch doesn't say whether a view is another library's, through DLPack."""
-    known: defaultdict[torch.UntypedStorage, dict[int, torch.Tensor]] = defaultdict(dict)
+    known: defaultdict[torch.UntypedStorage, dict[int, Any]] = defaultdict(dict)
     for x in arguments:
         known[x.untyped_storage()] |= {id(y): y for y in (x, x._base) if y is not None}
 
