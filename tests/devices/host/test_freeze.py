@@ -94,6 +94,18 @@ def test_depthwise_models_go_channels_last_with_weights_in_place():
     torch.testing.assert_close(fast(image), model(image))
 
 
+def test_filters_whose_sizes_change_meet_images_with_their_channels_last():
+    def convolve(x, filters):
+        return functional.conv2d(x, filters, padding=1)
+
+    fast = compiled(convolve, dynamic=True)
+    for channels, count in [(16, 20), (24, 18), (7, 41)]:
+        x = torch.randn(1, channels, 34, 35).to(memory_format=torch.channels_last)
+        filters = torch.randn(count, channels, 3, 3) / channels
+        torch.testing.assert_close(fast(x, filters), convolve(x, filters))
+        assert set(placed()) == {"aicore"}
+
+
 def test_grouped_convolutions_are_packed_and_keep_their_groups_apart():
     model = nn.Sequential(
         nn.Conv1d(8, 48, 3, 2, padding=4, dilation=2, groups=2), nn.Conv1d(48, 20, 3, groups=4)

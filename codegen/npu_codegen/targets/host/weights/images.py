@@ -116,6 +116,8 @@ def _is_depthwise(node: Node) -> bool:
 
 
 def _has_kernel(node: Node) -> bool:
+    if not is_static(node.inputs[1].shape):  # the filters' sizes choose the kernel and the layout
+        return False
     if (groups := node.attrs["groups"]) == 1:
         return node.rank <= 4
     if _is_depthwise(node):
