@@ -74,7 +74,7 @@ def test_values_that_the_runtime_gets_wrong_and_that_no_trial_met():
 
 
 # Each has met a fault of the runtime.
-@pytest.mark.parametrize("seed", [70, 103, 112, 124, 154, 248])
+@pytest.mark.parametrize("seed", [70, 103, 112, 124, 154, 248, 710])
 def test_random_program(seed):
     assert fuzz_npu.judge(seed, HARMONY, 1e-3, dynamo=False) == ("stayed", "")
 

@@ -175,8 +175,8 @@ class _Renderer:
             span = (window.kernel[at] - 1) * window.dilation[at] + 1
             reach = (shape[1 + at] - 1) * window.stride[at] + span
             sides = [before, max(reach - before - x.shape[1 + at], 0)]
-            # The runtime gives garbage for a window that meets only padding.
-            if node.op != "pool" and (max(sides) >= span or x.shape[1 + at] < window.dilation[at]):
+            # The runtime overruns its memory if it pads a dilated window, or all of a window.
+            if node.op != "pool" and max(sides) >= (span if window.dilation[at] == 1 else 1):
                 x, sides = _with_zeros(x, 1 + at, sides), [0, 0]
             pads += sides
         if node.op == "pool":
