@@ -84,15 +84,18 @@ ARM = {
     "arm-dot": ("-march=armv8.2-a+dotprod",),
     "arm-i8mm-bf16": ("-march=armv8.2-a+dotprod+i8mm+bf16",),
 }
+# Quantized weights have dot products of their own for these, which only the other checks reach.
+OWN_DOTS = {"avx-vnni", "model-8-lanes", "arm-dot"}
+ONLY_UNITS = {*X86_UNITS, "arm-i8mm-bf16"} - OWN_DOTS
 TARGETS = {
     **{
-        f"{compiler}-{name}": Target((compiler, *flags), (), needs, name in X86_UNITS)
+        f"{compiler}-{name}": Target((compiler, *flags), (), needs, name in ONLY_UNITS)
         for compiler in ("g++", "clang++")
         for name, (flags, needs) in (X86 | X86_UNITS).items()
     },
     **{
         f"{compiler}-{name}": Target(
-            (*command, *flags), ("qemu-aarch64", "-cpu", "max"), None, bool(flags)
+            (*command, *flags), ("qemu-aarch64", "-cpu", "max"), None, name in ONLY_UNITS
         )
         for compiler, command in ARM_COMPILERS.items()
         for name, flags in ARM.items()
