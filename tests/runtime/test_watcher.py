@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from torch_npu_backend._base import storages
 from torch_npu_backend._base.watcher import WeightWatch
@@ -227,6 +228,14 @@ def test_threads_may_clear_the_flag_while_it_is_being_set():
         watched = watched if watched.is_quiet([weight]) else watch(weight)
     watched = watched if watched.is_quiet([weight]) else watch(weight)
     assert watched.contents[0].digest == watch(torch.full((4096,), 399.0)).contents[0].digest
+
+
+def test_a_borrowed_view_is_emptied_if_its_memory_is_freed_during_a_trace():
+    weight = torch.randn(40, 8)
+    view = storages.borrow(weight)
+    with torch.inference_mode(), FakeTensorMode():  # together they refuse to set `data`
+        del weight
+    assert view.numel() == 0
 
 
 def test_neither_a_watch_nor_a_borrowed_view_keeps_memory_alive():
