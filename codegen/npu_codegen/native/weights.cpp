@@ -40,7 +40,7 @@ void WeightFile::open(const NpuOptions& options) {
   const std::string path = options.weights_path
                                ? options.weights_path
                                : folder_of(os::own_path()) + "/" + kPackage.weight_file;
-  folder_ = folder_of(path);
+  folder_ = os::absolute(folder_of(path));  // a driver may read there after a change of directory
   if (uintptr_t(options.weights) % 64)
     fail(NPU_BAD_ARGUMENT, "the address of `weights` is not a multiple of 64");
   const NpuBlob given = options.weights ? NpuBlob{options.weights, i64(options.weights_bytes)}
