@@ -149,6 +149,11 @@ class Graph:
         return "{\n" + textwrap.indent(format_graph(self), "    ") + "  }"
 
 
+def reading(node: Node, x: Node) -> Node:
+    """A copy of `node` whose first operand is `x`."""
+    return Node(node.op, (x, *node.inputs[1:]), node.type, node.attrs, node.origin)
+
+
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """`roots` and all that they read, in order of execution, stopping at `known` nodes."""
     found: set[Node] = set()

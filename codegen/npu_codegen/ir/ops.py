@@ -27,6 +27,8 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ON_BOOL = COMPARISONS | {"add", "mul", "maximum", "minimum", "and", "or", "xor"}
 POINTWISE = FLOAT_FUNCTIONS | ARITHMETIC | BITWISE | COMPARISONS | {"where", "cast"}
 VIEWS = frozenset({"reshape", "permute", "slice", "expand", "unfold"})
+# Each element of their result is one of an operand's.
+SELECTIONS = VIEWS | {"cast", "where", "maximum", "minimum", "concat", "gather"}
 CHECKS = frozenset({"check_index", "check_divisor", "check_fit"})
 
 

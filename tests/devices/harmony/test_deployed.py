@@ -25,6 +25,29 @@ SETTINGS = {"power": "high", "priority": "low", "bandwidth": "normal"}
 exact = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 rounded = functools.partial(torch.testing.assert_close, rtol=0, atol=2e-2)
 
+ROWS = torch.randn(2, 512, generator=torch.Generator().manual_seed(0))
+IDS = torch.tensor([0, 1])
+
+
+def scaled(first, second):
+    return ROWS * torch.tensor([[first], [second]])
+
+
+# Each is an ordinary call of `Model.fragile` with one argument that float16 would spoil.
+ORDINARY = dict.fromkeys(("normed", "amplified", "unit", "squared", "part"), ROWS)
+ORDINARY |= {"ids": IDS, "count": IDS + 2040}
+SPOILED = [
+    ("normed", scaled(1, 1e-7)),
+    ("normed", scaled(1, 2e-8)),
+    ("normed", scaled(1, 1e-6) + 0.01),
+    ("amplified", scaled(1, 1e-7)),
+    ("unit", torch.stack([ROWS[0], ROWS[1].sign() * 3.85e-4])),
+    ("squared", scaled(3e-5, 3e-5)),
+    ("part", scaled(1, 1e-9)),
+    ("ids", IDS * 0 + 2),
+    ("count", IDS + 2048),
+]
+
 
 class Model(nn.Module):
     def __init__(self):
@@ -32,6 +55,7 @@ class Model(nn.Module):
         self.conv, self.words = nn.Conv2d(3, 4, 3), nn.Embedding(3000, 8)
         self.up, self.down, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)
         self.register_buffer("cache", torch.zeros(4, 8))
+        self.table = nn.Parameter(torch.randn(3, 4) * torch.tensor([[1], [1], [1e-9]]))
 
     def forward(self, image):
         return self.conv(image).tanh()
@@ -47,6 +71,18 @@ class Model(nn.Module):
     def hidden(self, x):
         """Its input and its result are small, whatever happens in between."""
         return (self.down(self.up(x * 100) * 100) / 10_000).sin()
+
+    def fragile(self, normed, amplified, unit, squared, part, ids, count):
+        return [
+            functional.layer_norm(normed, [512], eps=1e-12),
+            functional.rms_norm(amplified * 2000, [512], eps=1e-7),
+            functional.normalize(unit),
+            squared * squared,
+            part[1] + part[1],
+            functional.embedding(ids, self.table),
+            count.float() - 2040,
+            (normed[:1, :1].expand(1, 100_000) * 2).log_softmax(1)[:, :4],
+        ]
 
     def step(self, x, at):
         self.cache.index_copy_(0, at, self.up(x))
@@ -64,6 +100,7 @@ def project(runtime, tmp_path_factory):
         "text": {"args": words, "dynamic_shapes": ({1: length}, {1: length})},
         "hidden": {"args": (torch.randn(2, 8) / 10,)},
         "step": {"args": (torch.randn(1, 8), torch.tensor([0]))},
+        "fragile": {"args": tuple(x.clone() for x in ORDINARY.values())},
     }
     options = {"device": "harmony", "fallback": False, "buckets": [8], **SETTINGS}
     package = npu.export(model, (image,), folder / "model.npu", methods=methods, options=options)
@@ -198,6 +235,16 @@ def test_the_cpu_takes_the_calls_that_float16_cannot(project, phone, monkeypatch
             (exact if reason else rounded)(got, list(want) if method == "text" else [want])
 
 
+def test_the_cpu_takes_the_calls_in_which_float16_would_lose_small_values(project, phone):
+    with phone.start() as app:
+        for change in ({}, *({name: x} for name, x in SPOILED), {}):
+            inputs = (ORDINARY | change).values()
+            results = app(*inputs, method="fragile")
+            for got, want in zip(results, project.model.fragile(*inputs), strict=True):
+                assert (got - want).abs().max() <= 5e-3 * want.abs().max(), change
+            assert app.fallbacks()[0] == len(change), (change, app.fallbacks())
+
+
 def test_bad_values_are_errors_and_leave_the_state(project, phone):
     model, x, shown = Model(), torch.randn(1, 8), torch.ones(2, 3, dtype=torch.int64)
     model.requires_grad_(False).load_state_dict(project.model.state_dict())
@@ -220,3 +267,19 @@ def test_a_damaged_file_is_refused(phone):
     with pytest.raises(Failure, match=r"program0\.ms is damaged") as failure:
         phone.start()
     assert failure.value.status == BAD_WEIGHTS
+
+
+def test_a_file_that_is_replaced_after_open_is_refused(project, phone):
+    with phone.start() as app:
+        (phone.programs / "program1.ms").replace(phone.programs / "program0.ms")
+        with pytest.raises(Failure, match=r"program0\.ms is damaged") as failure:
+            app(project.image)
+    assert failure.value.status == BAD_WEIGHTS and not phone.events("built")
+
+
+def test_the_app_may_change_its_directory_after_open(project, phone, monkeypatch):
+    monkeypatch.chdir(phone.programs.parent)
+    with Deployed(project.folder / "build/libnpu_model.so", "model", Path("model.weights")) as app:
+        monkeypatch.chdir(phone.programs)
+        rounded(app(project.image)[0], project.model(project.image))
+        assert app.fallbacks() == (0, "")

@@ -73,6 +73,20 @@ def test_values_that_the_runtime_gets_wrong_and_that_no_trial_met():
         torch.testing.assert_close(fast(x), function(x), atol=2e-4, rtol=2e-4)
 
 
+def test_the_cosine_of_a_large_angle():
+    def function(x, w):
+        return (x @ w).cos()
+
+    fast, x, w = compiled(function, fallback=False, **HARMONY), torch.randn(4, 9), torch.eye(9)
+    for angles in (x, x * 1e5):
+        torch.testing.assert_close(fast(angles, w), function(angles, w), atol=2e-4, rtol=0)
+
+
+def test_zeros_that_may_have_underflowed_would_leave_the_npu():
+    with pytest.warns(UserWarning, match="would take this call: a tensor's values are too small"):
+        check(lambda x: (x @ x.T).relu(), torch.zeros(3, 4))
+
+
 # Each has met a fault of the runtime.
 @pytest.mark.parametrize("seed", [70, 103, 112, 124, 154, 248, 710])
 def test_random_program(seed):

@@ -64,6 +64,11 @@ CASES = {
         [X],
         [X * (1 - ONE_ROW + 1e-7)],
     ),
+    "tiny row that is scaled up before a norm": (
+        lambda x: F.rms_norm(x @ (W * 4e3), (16,), eps=1e-7),
+        [X],
+        [X * (1 - ONE_ROW + 3e-8)],
+    ),
     "tiny row of an input": (F.normalize, [X * (1 - ONE_ROW)], [X * (1 - ONE_ROW + 1e-9)]),
     "tiny squares": (lambda x: x / ((x @ W).square().mean(-1, True).sqrt() + 1e-4), [X], [X / 9e3]),
     "tiny probability": (lambda x: -(x @ W).softmax(-1).clamp(min=1e-12).log(), [X], [X * 9]),

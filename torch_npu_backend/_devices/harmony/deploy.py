@@ -36,7 +36,8 @@ def deployment(programs: Sequence[Artifact], options: Options) -> Deployment:
             at = (" ({op} at {source})".format(**manifest["origins"][n]) for n in check["origins"])
             ends = (float_literal(check[name]) for name in ("low", "high", "floor"))
             reason = string_literal(check["reason"] + "".join(at))
-            checks.append(braces(check["node"], check["status"], *ends, reason))
+            columns = check["node"], check["status"], *ends, check["zero_passes"], reason
+            checks.append(braces(*columns))
         fields = *map(string_literal, texts), *(tables.add("i64", each) for each in lists)
         rows.append(braces(*fields, tables.add("Check", checks)))
     band = f"HIAI_BANDMODE_{options.bandwidth.upper()}".replace("DEFAULT", "UNSET")

@@ -96,7 +96,8 @@ class HarmonyExecutable:
     def _check(self, ends: dict[int, list[float]]) -> None:
         for check in (check for check in self._manifest["watch"] if check["node"] in ends):
             (least, most), reason = ends[check["node"]], check["reason"]
-            is_faint = 0 < max(most, -least) < check["floor"]
+            peak = max(most, -least)
+            is_faint = peak < check["floor"] and (peak or not check["zero_passes"])
             if check["low"] <= least <= most <= check["high"] and not is_faint:
                 continue
             origin = next((Origin(**self._manifest["origins"][n]) for n in check["origins"]), None)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_codegen.ir.half import LARGEST_WHOLE, SMALLEST_NORMAL
 from npu_codegen.targets.hexagon import checks
 from npu_codegen.targets.hexagon.checks import Limits, clamp_mask
-from npu_codegen.targets.hexagon.half import LARGEST_WHOLE, SMALLEST_NORMAL
 from torch_npu_backend._devices.contract import Declined, Fault
 
 

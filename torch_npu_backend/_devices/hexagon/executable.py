@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from npu_codegen.ir.graph import Origin
+from npu_codegen.ir.half import LARGEST_HALF
 from npu_codegen.targets.hexagon.checks import LARGE_RESULT, RangeCheck
-from npu_codegen.targets.hexagon.half import LARGEST_HALF
 from torch_npu_backend._base import tracing
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._devices.contract import MAY_RESCALE, Declined, Fault, declining

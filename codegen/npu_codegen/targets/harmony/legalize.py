@@ -10,19 +10,18 @@ from npu_codegen.analysis.constants import compact, find_constants, is_constant,
 from npu_codegen.ir import composites, ops, schemas
 from npu_codegen.ir.composites import Window
 from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Graph, Node, Output, rewrite
+from npu_codegen.ir.graph import Graph, Node, Output, reading, rewrite
 from npu_codegen.ir.ops import pointwise, reduce, reshape
 from npu_codegen.passes.folding import fold_scales
-from npu_codegen.passes.legalize import indices
+from npu_codegen.passes.legalize import indices, sums
 from npu_codegen.passes.legalize.attention import split_attention
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.gelu import find_gelu
 from npu_codegen.passes.legalize.integers import integer_limits, trust_input_indices
 from npu_codegen.passes.quantized import expand_quantization, is_requantized
 from npu_codegen.targets.harmony.target import OPS
-from npu_codegen.targets.harmony.watch import BAD_INDEX, DECLINED, SMALLEST, Check, watch
+from npu_codegen.targets.harmony.watch import BAD_INDEX, DECLINED, Check, watch
 
-schemas.REDUCTIONS.add("mean")
 schemas.MARKS["integers"] = {"matmul", "convolution"}  # see `_integer_layer`
 
 
@@ -62,19 +61,15 @@ def legalize(graph: Graph, watched: bool) -> tuple[Graph, list[dict[str, Any]]]:
 def _round_in_layer(node: Node) -> Node:
     """A rounding to bytes moves up into the layer that it follows. It stays for the next one."""
     if (steps := _byte_steps(node)) and (y := _integer_layer(node.inputs[0].inputs[0], steps)):
-        return _reading(node, _reading(node.inputs[0], y))
+        return reading(node, reading(node.inputs[0], y))
     return node
-
-
-def _reading(node: Node, x: Node) -> Node:
-    return Node(node.op, (x, *node.inputs[1:]), node.type, node.attrs, node.origin)
 
 
 def _integer_layer(y: Node, last: tuple[float, int]) -> Node | None:
     """Its mark has the steps of its input, of its output and of each filter, and then its bias."""
     is_relu = y.op == "maximum" and scalar_of(y.inputs[1]) == 0
     if is_relu or y.op in ("reshape", "permute") or y.attrs.get("kind") == "maximum":
-        return (inner := _integer_layer(y.inputs[0], last)) and _reading(y, inner)
+        return (inner := _integer_layer(y.inputs[0], last)) and reading(y, inner)
     bias = np.zeros((1, 1))
     if y.op == "add" and is_constant(y.inputs[1]):
         y, bias = y.inputs[0], compact(value_of(y.inputs[1]))
@@ -108,7 +103,7 @@ def _legal(node: Node) -> Node:
             return split_attention(attention)
         case "where", (test, zero, y) if "of_rows" in ops.unexpanded(test).attrs:
             if y.op == "softmax":  # which a row of -inf would stop
-                return ops.where(test, zero, _reading(y, ops.where(test, zero, y.inputs[0])))
+                return ops.where(test, zero, reading(y, ops.where(test, zero, y.inputs[0])))
         case "check_index", _:
             return indices.check_constant_index(node) or node
         case "scatter", _:
@@ -123,10 +118,6 @@ def _legal(node: Node) -> Node:
             rows = reshape(x, (x.numel // x.shape[2], x.shape[2]))  # so the weight is stored once
             matrix = reshape(ops.slice_axis(w, 0, 0, 1), w.shape[1:])
             return reshape(composites.matmul(rows, matrix), node.shape)
-        case "div", (total, divisor) if total.op == "reduce" and total.attrs["kind"] == "sum":
-            (x,) = total.inputs  # the sum alone may overflow
-            if node.dtype in FLOATS and scalar_of(divisor) == x.numel // total.numel:
-                return reduce(x, "mean", total.attrs["axes"])
         case "pool", (x,) if node.attrs["kind"] == "sum":  # NNRt's own leaves out the padding
             window = node.attrs["window"]
             ones = ops.full((x.shape[1], 1, *window.kernel), 1, x.dtype)
@@ -136,21 +127,20 @@ def _legal(node: Node) -> Node:
             line = vars(node.attrs["window"]).items()
             attrs = {"window": Window(**{k: (int(k != "padding"), *sizes) for k, sizes in line})}
             return reshape(Node(node.op, (x, weight), y.type, node.attrs | attrs), node.shape)
-    return find_gelu(node) or node
+    return sums.find_mean(node) or find_gelu(node) or node
 
 
 def _formula(node: Node, watched: bool) -> Node:
     """These come after the watch, since nothing in them can overflow."""
     match node.op, node.inputs:
         case "rms_norm", (x,):
-            return _rms_norm(x, **node.attrs)
+            return sums.rms_norm(x, **node.attrs)
         case "layer_norm", (x, weight, bias):  # the runtime's own loses digits to a large mean
             x = x - reduce(x, "mean", node.attrs["axes"])
             own = Node(node.op, (x, weight, bias), node.type, node.attrs)
-            return _rms_norm(x, **node.attrs) * weight + bias if watched else own
+            return sums.rms_norm(x, **node.attrs) * weight + bias if watched else own
         case "log_softmax", (x,):
-            x = x - reduce(x, "maximum", node.attrs["axes"])
-            return x - pointwise("log", reduce(pointwise("exp", x), "sum", node.attrs["axes"]))
+            return sums.log_softmax(x, node.attrs["axes"])
         case "eq", (x, lowest) if x.op == "reduce" and scalar_of(lowest) == -math.inf:
             if x.attrs["kind"] == "maximum":  # the runtime's is finite even for a row of -inf
                 return reduce(pointwise("eq", x.inputs[0], -math.inf), "minimum", x.attrs["axes"])
@@ -163,20 +153,12 @@ def _without_faults(node: Node) -> Node:
         case "reduce", (x,) if node.attrs["kind"] == "maximum" and x.dtype in FLOATS:
             return reduce(x * -1, "minimum", node.attrs["axes"]) * -1  # its own is never negative
         case "tanh" | "gelu_tanh", (x,):  # its polynomial overflows
-            y = _reading(node, pointwise("minimum", pointwise("maximum", x, -10), 10))
+            y = reading(node, pointwise("minimum", pointwise("maximum", x, -10), 10))
             return y if node.op == "tanh" else ops.where(x <= 10, y, x)
-        case "cos", (x,):  # it has three digits
-            return pointwise("sin", x + math.pi / 2)
+        case "cos", (x,):  # it has three digits. A quarter turn added to a large angle is lost
+            half = pointwise("sin", x * 0.5)
+            return 1 - half * half * 2
         case "matmul", (x, w) if x.shape[-2] == 1 and x.shape[-1] > 1500 and not is_constant(w):
             twice = composites.matmul(ops.concat([x, x], x.rank - 2), w)
             return ops.slice_axis(twice, x.rank - 2, 0, 1)
     return node
-
-
-def _rms_norm(x: Node, axes: tuple[int, ...], eps: float) -> Node:
-    """Each row is scaled to 1 first, since float16 can't square 256."""
-    floor = max(math.sqrt(eps), SMALLEST)
-    scale = pointwise("maximum", reduce(pointwise("abs", x), "maximum", axes), floor)
-    unit, rest = x / scale, floor / scale
-    mean = reduce(unit * unit, "mean", axes) + rest * rest * (eps / floor**2)
-    return unit / pointwise("sqrt", mean)

@@ -9,10 +9,12 @@ from npu_codegen.analysis.intervals import Bounds, bounds_of, constant_bounds
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, INTEGERS, DType
 from npu_codegen.ir.graph import Graph, Node, users_of
+from npu_codegen.ir.half import LARGEST_HALF, LARGEST_WHOLE, SMALLEST_NORMAL
 from npu_codegen.passes.legalize.integers import LARGEST_INT, overflowing
+from npu_codegen.passes.underflow import underflow_demands
 
 FOR_CPU, BAD_INDEX, DECLINED = 0, 4, 6  # the last two are of NpuStatus
-LARGEST, SMALLEST, WHOLE = 65504, 2.0**-14, 2048  # in float16
+WHOLE = LARGEST_WHOLE - 1  # float16 rounds 2,049 to 2,048
 ALLOWED = 2**14  # for what is measured, so that a few sums of such values need no measuring
 FINITE = 1e37  # the runtime's exponential stops short of infinity
 OUT_OF_RANGE = "a value is too large or too small for float16"
@@ -27,7 +29,8 @@ class Check:
     high: float
     reason: str
     status: int = FOR_CPU
-    floor: float = 0  # for its largest magnitude, unless that is 0
+    floor: float = 0  # for its largest magnitude
+    zero_passes: bool = True  # whether a tensor of zeros is spared the floor
 
 
 def masks_of(graph: Graph) -> set[Node]:
@@ -54,9 +57,9 @@ def refusals(graph: Graph) -> dict[Node, str]:
             if source.dtype not in FLOATS:
                 if bounds.largest > LARGEST_INT:
                     found[node] = "a constant is beyond int32's range"
-            elif not (bounds.largest <= LARGEST or is_mask or is_limit):
+            elif not (bounds.largest <= LARGEST_HALF or is_mask or is_limit):
                 found[node] = "a weight or constant is beyond float16's range"
-            elif 0 < bounds.largest < SMALLEST and node.op in SCALING:
+            elif 0 < bounds.largest < SMALLEST_NORMAL and node.op in SCALING:
                 found[node] = "a weight or constant is too small for float16"
     return found or dict.fromkeys(overflowing(graph), "its integers may overflow")
 
@@ -83,28 +86,32 @@ def watch(graph: Graph) -> list[Check]:
             case "softmax" | "log_softmax", (x,):
                 peaks = ops.reduce(x, "maximum", node.attrs["axes"])
                 require(peaks, -512, 512, "a softmax has a row that is masked whole, or far from 0")
-            case "div", (_, x) if bounds[x].smallest < SMALLEST:
+            case "div", (_, x) if bounds[x].smallest < SMALLEST_NORMAL:
                 size = ops.pointwise("abs", ops.unexpanded(x))
-                require(size, SMALLEST, math.inf, "a divisor is too small for float16")
+                require(size, SMALLEST_NORMAL, math.inf, "a divisor is too small for float16")
                 require(size, 1 / FINITE, math.inf, "a divisor is 0", DECLINED)
             case "log" | "log2" | "log10" | "sqrt" | "pow", (x, *_) if not is_whole_power:
-                require(x, SMALLEST, math.inf, "an operand is too small for float16")
+                require(x, SMALLEST_NORMAL, math.inf, "an operand is too small for float16")
                 require(x, 0, math.inf, "a root or a logarithm has a negative operand", DECLINED)
             case "log1p", (x,):
                 require(x, -0.9, math.inf, "an operand is too near -1 for float16")
             case "sin" | "cos", (x,):
                 require(x, -32, 32, "float16 can't resolve large angles")
             case "layer_norm" | "rms_norm", (x, *_):
-                checks.append(Check(x, -ALLOWED, ALLOWED, OUT_OF_RANGE, floor=SMALLEST))
+                checks.append(Check(x, -ALLOWED, ALLOWED, OUT_OF_RANGE, floor=SMALLEST_NORMAL))
             case "cast", (x,) if x.dtype in INTEGERS:
                 require(node, -WHOLE, WHOLE, "float16 would round an integer")
                 own = Bounds(-WHOLE, WHOLE)
         low = -math.inf if node in masks else -ALLOWED
-        if not (own.high <= LARGEST and (own.low >= -LARGEST or node in masks)):
+        if not (own.high <= LARGEST_HALF and (own.low >= -LARGEST_HALF or node in masks)):
             is_tested = {user.op for user in users[node]} == {"eq"}  # for rows that are all -inf
             lowest = -math.inf if node in masks or is_tested else -FINITE
-            checks.append(Check(node, low, ALLOWED, OUT_OF_RANGE, floor=SMALLEST))
+            checks.append(Check(node, low, ALLOWED, OUT_OF_RANGE, floor=SMALLEST_NORMAL))
             checks.append(Check(node, lowest, FINITE, "a value is NaN or infinite", DECLINED))
             own = replace(own, low=max(own.low, low), high=min(own.high, ALLOWED))
         bounds[node] = own
+    for d in underflow_demands(graph, strict=True).demands:
+        d.node.origin = d.node.origin or d.origin
+        zero_passes = d.zero_with is None or d.node in masks
+        checks.append(Check(d.node, d.low, d.high, d.reason, FOR_CPU, d.floor, zero_passes))
     return checks

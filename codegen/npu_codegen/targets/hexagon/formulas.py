@@ -8,8 +8,9 @@ import numpy as np
 from npu_codegen.analysis.constants import scalar_of, value_of
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
+from npu_codegen.ir.half import LARGEST_HALF, SMALLEST_NORMAL
 from npu_codegen.ir.ops import pointwise, reshape, where
-from npu_codegen.targets.hexagon.half import LARGEST_HALF, LOWEST_EXPONENT, SMALLEST_NORMAL
+from npu_codegen.targets.hexagon.half import LOWEST_EXPONENT
 
 FAINT_BIAS = 2.0**-9  # beside a larger one, an error of 3e-5 doesn't matter
 

@@ -6,15 +6,10 @@ from npu_codegen.analysis.constants import compact, find_constants, value_of
 from npu_codegen.analysis.intervals import constant_bounds
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
+from npu_codegen.ir.half import LARGEST_HALF, SMALLEST_HALF, SMALLEST_NORMAL
 from npu_codegen.passes.legalize.integers import LARGEST_INT, overflowing
 from npu_codegen.targets.hexagon import integer_layers
-from npu_codegen.targets.hexagon.half import (
-    HALF_INTEGERS,
-    LARGEST_DIVISOR,
-    LARGEST_HALF,
-    SMALLEST_HALF,
-    SMALLEST_NORMAL,
-)
+from npu_codegen.targets.hexagon.half import HALF_INTEGERS, LARGEST_DIVISOR
 
 
 def graph_refusals(graph: Graph, watched: bool) -> dict[Node, str]:

@@ -1,12 +1,8 @@
-"""What float16 holds."""
+"""The limits of the NPU's arithmetic in float16."""
 
-LARGEST_HALF = 65504
-LARGEST_WHOLE = 2048  # up to here it holds every integer
+from npu_codegen.ir.half import LARGEST_HALF, LARGEST_WHOLE, SMALLEST_NORMAL
+
 HALF_INTEGERS = LARGEST_WHOLE, LARGEST_HALF
-SMALLEST_NORMAL = 2.0**-14
-SMALLEST_HALF = 2.0**-24
 LOWEST_EXPONENT = -20  # its exponential is zero
 # The NPU multiplies by the reciprocal, and takes one below SMALLEST_NORMAL for zero.
 LARGEST_DIVISOR = 1 / SMALLEST_NORMAL
-# Subnormal numbers are SMALLEST_HALF apart, so below this a value is rounded by more than 0.4%.
-FAINT = 2.0**-17

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from npu_codegen.analysis.constants import compact, is_constant, scalar_of, value_of
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, INTEGERS, DType
-from npu_codegen.ir.graph import Graph, Node, rewrite
+from npu_codegen.ir.graph import Graph, Node, reading, rewrite
+from npu_codegen.ir.half import LARGEST_HALF
 from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
 from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
@@ -20,12 +21,13 @@ from npu_codegen.passes.legalize.indices import (
 )
 from npu_codegen.passes.legalize.integers import integer_limits, trust_input_indices
 from npu_codegen.passes.precision import compute_in
+from npu_codegen.passes.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas` registers this target's ops)
 from npu_codegen.targets.hexagon.caches import read_before_writing
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
 from npu_codegen.targets.hexagon.formulas import add_faint_bias_apart, find_clamp, use_formula
-from npu_codegen.targets.hexagon.half import HALF_INTEGERS, LARGEST_DIVISOR, LARGEST_HALF
+from npu_codegen.targets.hexagon.half import HALF_INTEGERS, LARGEST_DIVISOR
 from npu_codegen.targets.hexagon.heads import BY_POSITION, split_heads
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
 from npu_codegen.targets.hexagon.masks import (
@@ -43,7 +45,6 @@ from npu_codegen.targets.hexagon.rows import pad_rows
 from npu_codegen.targets.hexagon.scales import fold_factors
 from npu_codegen.targets.hexagon.shortcuts import take_gelus, take_softmaxes
 from npu_codegen.targets.hexagon.target import OPS, TARGET
-from npu_codegen.targets.hexagon.underflow import Underflow, compared_with_zero, underflow_demands
 from npu_codegen.targets.hexagon.watch import overflow_demands
 
 Rule = Callable[[Node], Node | None]
@@ -132,7 +133,7 @@ def _scaled(query: Node, scale: float) -> Node:
         return query
     if query.op not in ("permute", "reshape") or query.rank < 4:
         return query * scale
-    return Node(query.op, (_scaled(query.inputs[0], scale),), query.type, query.attrs)
+    return reading(query, _scaled(query.inputs[0], scale))
 
 
 def _centred(key: Node) -> Node:

@@ -13,12 +13,11 @@ import numpy as np
 from npu_codegen.analysis.constants import compact, is_constant, scalar_of, value_of
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
-from npu_codegen.ir.ops import VIEWS
+from npu_codegen.ir.half import LARGEST_HALF
+from npu_codegen.ir.ops import SELECTIONS
 from npu_codegen.targets.hexagon.checks import ABSORBS
-from npu_codegen.targets.hexagon.half import LARGEST_HALF
 
 MASKED = -4096  # a value below this is a mask
-SELECTIONS = VIEWS | {"cast", "where", "maximum", "minimum", "concat", "gather"}
 DIGITS = {DType.f32: 24, DType.f16: 11, DType.bf16: 8}  # binary ones
 # Steps between sums that are this fine change no weight by more than 0.4%.
 FINE_STEP = 2**-7

@@ -11,21 +11,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_codegen.analysis.constants import compact, find_constants, is_constant, scalar_of, value_of
+from npu_codegen.analysis.whole import inputs_to_be_whole
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, rebuild, users_of
-from npu_codegen.ir.ops import pointwise, where
+from npu_codegen.ir.half import LARGEST_HALF
+from npu_codegen.ir.ops import SELECTIONS, pointwise, where
+from npu_codegen.passes.demands import Demand
 from npu_codegen.targets.hexagon.checks import ABSORBS
-from npu_codegen.targets.hexagon.half import LARGEST_HALF
 from npu_codegen.targets.hexagon.masked_rows import (
     COARSE_STEP,
     FINE_STEP,
     MASKED,
-    SELECTIONS,
     SoleMask,
     find_sole_masks,
 )
-from npu_codegen.targets.hexagon.measure import Demand
 
 # Eager treats a row that is masked whole in three ways, so clamping keeps three kinds apart.
 # MASKED stands for an ordinary number, and the CPU takes a row that has nothing else.
@@ -98,7 +98,7 @@ def clamp_masks(graph: Graph) -> Masked:
                     absorbs = ((values <= ABSORBS) & (values > -np.inf)).any()
                     kinds.append(level == ROUNDING or bool(absorbs))
                     if old.op == "mul":
-                        whole.update(_inputs_to_be_whole(old.inputs[1 - at]) or ())
+                        whole.update(inputs_to_be_whole(old.inputs[1 - at]) or ())
                     if old.op == "mul" and level == ROUNDING and masks[old]:
                         # A multiple of it would be taken for -inf.
                         keep = operands[1 - at]
@@ -198,7 +198,7 @@ def _absorbs(user: Node, node: Node, masks: Mapping[Node, bool]) -> bool:
         case "sub":
             return node is not user.inputs[1]
         case "mul" if (factor := scalar_of(node) or 0) < MASKED:  # (1 - keep) * finfo.min
-            needed = _inputs_to_be_whole(user.inputs[node is user.inputs[0]])
+            needed = inputs_to_be_whole(user.inputs[node is user.inputs[0]])
             return needed is not None and (not needed or factor <= -LARGEST_HALF)
     return user.op == "add" or user.op in SELECTIONS
 
@@ -208,26 +208,3 @@ def _is_scaling(node: Node) -> bool:
     if node.op == "div":
         return 1 <= (scalar_of(node.inputs[1]) or 0) <= 32
     return node.op == "mul" and any(1 / 32 <= (scalar_of(x) or 0) <= 1 for x in node.inputs)
-
-
-def _inputs_to_be_whole(node: Node) -> set[Node] | None:
-    """`node` holds whole numbers if these float inputs do. None if that can't be shown."""
-    found, seen, pending = set(), set(), [node]
-    while pending:
-        if (last := pending.pop()) in seen or last.dtype not in FLOATS:
-            continue
-        seen.add(last)
-        if last.op == "input":
-            found.add(last)
-        elif last.op in ("constant", "full"):
-            if (compact(value_of(last)) % 1).any():
-                return None
-        elif last.op in SELECTIONS or last.op in ("add", "sub", "mul", "neg", "abs"):
-            pending += last.inputs
-        else:
-            return None
-    return found
-
-
-def is_whole(node: Node) -> bool:
-    return _inputs_to_be_whole(node) == set()

@@ -2,37 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from npu_codegen.ir import ops
-from npu_codegen.ir.dtypes import FLOATS, DType
-from npu_codegen.ir.graph import Graph, Node, Origin, Output
+from npu_codegen.ir.dtypes import DType
+from npu_codegen.ir.graph import Graph, Node, Output
+from npu_codegen.passes.demands import Demand, whole_source
 from npu_codegen.targets.hexagon.checks import RangeCheck
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What must hold of a node's values."""
-
-    node: Node
-    reason: str  # completes "a call where ..."
-    origin: Origin | None
-    low: float = -math.inf
-    high: float = math.inf
-    floor: float = 0  # of the largest magnitude, unless that is zero
-    # If this is set, a tensor of zeros passes only when one of these inputs is all zeros too.
-    zero_with: Sequence[int] | None = None
-    rescalable: bool = False  # whether `rescale` would shrink the node
-    shortcut: str = ""  # that the limits are narrower for
-
-
-def whole_source(node: Node) -> Node:
-    """The tensor whose elements `node` holds, all of them and no others."""
-    while node.op in ("reshape", "permute", "expand") or (
-        node.op == "cast" and {node.dtype, node.inputs[0].dtype} <= FLOATS
-    ):
-        node = node.inputs[0]
-    return node
 
 
 def measure(graph: Graph, demands: Sequence[Demand]) -> tuple[Graph, list[RangeCheck], bool]:

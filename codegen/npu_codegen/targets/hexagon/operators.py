@@ -15,6 +15,7 @@ from npu_codegen.analysis.constants import NUMPY_TYPES
 from npu_codegen.formats.onnx import element_type
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node
+from npu_codegen.ir.half import LARGEST_HALF
 from npu_codegen.targets.hexagon import blocks, ranking, windows
 from npu_codegen.targets.hexagon.builder import (
     MAX_RANK,
@@ -24,7 +25,7 @@ from npu_codegen.targets.hexagon.builder import (
     constant,
     integers,
 )
-from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LARGEST_HALF, LOWEST_EXPONENT
+from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LOWEST_EXPONENT
 from npu_codegen.targets.hexagon.tiles import as_held, held_image, image_for
 
 Operator = Callable[..., Value]

@@ -4,7 +4,6 @@ The rules add to the IR: a `mean` reduction, `silu`, and a last operand that is 
 matmul or convolution, or the weight of an RMS norm.
 """
 
-import math
 from collections.abc import Callable, Container
 
 import numpy as np
@@ -13,10 +12,11 @@ from npu_codegen.analysis.constants import compact, find_constants, is_constant,
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Graph, Node, rewrite, users_of
+from npu_codegen.ir.half import SMALLEST_NORMAL
 from npu_codegen.ir.integer_weights import weight_read_by
 from npu_codegen.passes.folding import fold_scales
 from npu_codegen.passes.legalize.gelu import factors_of, find_gelu, number_and_operand
-from npu_codegen.targets.hexagon.half import SMALLEST_NORMAL
+from npu_codegen.passes.legalize.sums import find_mean
 from npu_codegen.targets.hexagon.masks import ABOVE_HIDDEN, MASKED, exceeds
 from npu_codegen.targets.hexagon.refusals import finds_masked_rows
 
@@ -29,15 +29,6 @@ def find_patterns(graph: Graph) -> Graph:
 
     graph = rewrite(graph, find)
     return _fold_weights(fold_scales(graph, find_constants(graph)))
-
-
-def find_mean(node: Node) -> Node | None:
-    """The sum alone may overflow."""
-    if node.op == "div" and _is_reduction(total := node.inputs[0], "sum"):
-        (x,), axes = total.inputs, total.attrs["axes"]
-        if scalar_of(node.inputs[1]) == math.prod(x.shape[axis] for axis in axes):
-            return ops.reduce(x, "mean", axes)
-    return None
 
 
 def find_division_by_rms(node: Node) -> Node | None:

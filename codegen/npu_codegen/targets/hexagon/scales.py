@@ -6,7 +6,7 @@ from npu_codegen.analysis.constants import compact, is_constant, value_of
 from npu_codegen.analysis.intervals import constant_bounds
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import DType
-from npu_codegen.ir.graph import Graph, Node, rebuild, users_of
+from npu_codegen.ir.graph import Graph, Node, reading, rebuild, users_of
 from npu_codegen.ir.integer_weights import weight_read_by
 
 # Of the largest factor, and of that times the largest weight. Beyond these, float16 would hold the
@@ -29,7 +29,7 @@ def fold_factors(graph: Graph) -> Graph:
             source = scaled(node.inputs[0], factor)
             if source:
                 read_once.add(source)
-            return source and Node(node.op, (source,), node.type, node.attrs, node.origin)
+            return source and reading(node, source)
         return None
 
     def fold(old: Node, node: Node, _: object) -> Node:

@@ -8,7 +8,6 @@ from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.ir.schemas import Axes, require, require_floats, require_like, schema
 
-schemas.REDUCTIONS.add("mean")
 schemas.MARKS |= {
     "of_mask": {"gt"},  # it tells the kinds of clamped values apart
     "clamped": {"where", "cast"},  # it is a mask that has been clamped to fit float16

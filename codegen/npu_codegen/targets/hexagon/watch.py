@@ -12,26 +12,19 @@ from npu_codegen.analysis.intervals import Bounds, bounds_of, constant_bounds
 from npu_codegen.ir import dtypes, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node, Origin
-from npu_codegen.ir.ops import VIEWS
-from npu_codegen.targets.hexagon.half import (
-    FAINT,
-    LARGEST_DIVISOR,
-    LARGEST_HALF,
-    LARGEST_WHOLE,
-    LOWEST_EXPONENT,
-    SMALLEST_NORMAL,
-)
+from npu_codegen.ir.half import FAINT, LARGEST_HALF, LARGEST_WHOLE, SMALLEST_NORMAL
+from npu_codegen.ir.ops import SELECTIONS, VIEWS
+from npu_codegen.passes.demands import Demand, whole_source
+from npu_codegen.targets.hexagon.half import LARGEST_DIVISOR, LOWEST_EXPONENT
 from npu_codegen.targets.hexagon.integer_layers import grid_of
 from npu_codegen.targets.hexagon.masks import (
     ABOVE_ABSORBING,
     ABOVE_HIDDEN,
     HIDDEN,
     MASKED,
-    SELECTIONS,
     Masked,
     exceeds,
 )
-from npu_codegen.targets.hexagon.measure import Demand, whole_source
 from npu_codegen.targets.hexagon.rescale import shrinkable
 
 OVERFLOW = "a value is beyond float16's range"

@@ -15,6 +15,7 @@ namespace fs = std::filesystem;
 struct Check {  // as in watch.py
   i64 node, status;
   double low, high, floor;
+  bool zero_passes;
   const char* reason;
 };
 
@@ -39,8 +40,8 @@ Ends ends_of(const Buffer& port) {
 // A trial is judged by its answers, so its noise need not keep to float16's range.
 void admit(const Check& check, Ends ends, const NpuLaunch& launch) {
   const double peak = std::max(ends.second, -ends.first);
-  if (check.low <= ends.first && ends.second <= check.high && !(0 < peak && peak < check.floor))
-    return;
+  const bool is_faint = peak < check.floor && (peak || !check.zero_passes);
+  if (check.low <= ends.first && ends.second <= check.high && !is_faint) return;
   if (check.status) fail(NpuStatus(check.status), check.reason);
   if (!launch.on_cpu && !launch.is_trial) fail(NPU_DECLINED, check.reason);
 }
@@ -48,10 +49,7 @@ void admit(const Check& check, Ends ends, const NpuLaunch& launch) {
 struct Loaded {
   Loaded(const Program& program, const NpuSetup& setup)
       : program(program), rows(program.rows), path(std::string(setup.folder) + program.name) {
-    const os::MappedFile file = os::map_file(path + ".ms");
-    const bool is_sound = std::to_string(checksum(file.data, file.bytes)) == program.checksum;
-    os::unmap_file(file);
-    if (!is_sound) fail(NPU_BAD_WEIGHTS, path, ".ms is damaged, or from another export");
+    checked_file();
     // NNRt finds a compiled model by its folder and version, and never by its content.
     if (setup.cache_folder) cache = std::string(setup.cache_folder) + program.cache;
     is_offline = fs::exists(path + ".offline.ms", ignored);
@@ -59,12 +57,21 @@ struct Loaded {
     for (i64 count : program.counts) bytes += aligned(8 * count);
   }
 
+  // MindSpore Lite reads it only when it builds, by when another may have taken its place.
+  std::string checked_file() const {
+    const os::MappedFile file = os::map_file(path + ".ms");
+    const bool is_sound = std::to_string(checksum(file.data, file.bytes)) == program.checksum;
+    os::unmap_file(file);
+    if (!is_sound) fail(NPU_BAD_WEIGHTS, path, ".ms is damaged, or from another export");
+    return path + ".ms";
+  }
+
   void prepare() {
     Settings settings = kSettings;
     if (fs::create_directory(cache, ignored); !is_offline && fs::is_directory(cache, ignored))
       settings.cache_folder = cache.c_str(), settings.cache_version = program.checksum;
     settings.npu = is_offline ? "HIAI_F" : "NPU_";
-    on_npu = build((path + (is_offline ? ".offline.ms" : ".ms")).c_str(), settings);
+    on_npu = build(is_offline ? path + ".offline.ms" : checked_file(), settings);
   }
 
   // First comes the precompiled model, then the cached one, and then a new build.
@@ -96,8 +103,7 @@ struct Loaded {
       if (is_whole) copy(staged(x), x);
       port++;
     }
-    if (launch.on_cpu && !on_cpu)
-      on_cpu = build((path + ".ms").c_str(), {nullptr, int(launch.threads)});
+    if (launch.on_cpu && !on_cpu) on_cpu = build(checked_file(), {nullptr, int(launch.threads)});
     (launch.on_cpu ? on_cpu : on_npu)({ports.data(), i64(ports.size())});
     for (const Check& check : program.watch)
       if (const i64 at = check.node - launch.input_count; at >= 0)

@@ -39,7 +39,7 @@ inline void require(bool holds, const char* problem) {
   if (!holds) fail(NPU_DEVICE_ERROR, problem);
 }
 
-inline Model build(const char* path, const Settings& settings) {
+inline Model build(const std::string& path, const Settings& settings) {
   const bool is_npu = settings.npu;
   const size_t id = is_npu ? find_npu(settings.npu) : 0;
   const auto destroy = [](void* handle) { OH_AI_ModelDestroy(&handle); };
@@ -62,7 +62,7 @@ inline Model build(const char* path, const Settings& settings) {
     extend("CacheVersion", settings.cache_version);
   }
   OH_AI_ContextAddDeviceInfo(context, device);
-  require(!OH_AI_ModelBuildFromFile(model.get(), path, OH_AI_MODELTYPE_MINDIR, context),
+  require(!OH_AI_ModelBuildFromFile(model.get(), path.c_str(), OH_AI_MODELTYPE_MINDIR, context),
           is_npu ? "the NPU's driver rejects the model" : "MindSpore Lite can't build the model");
   return [model, is_npu](List<Buffer> ports) {
     auto inputs = OH_AI_ModelGetInputs(model.get()), outputs = OH_AI_ModelGetOutputs(model.get());
