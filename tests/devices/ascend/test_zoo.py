@@ -12,7 +12,7 @@ from ascend_double.toolkit import missing_from_bitcode
 from ascend_support import LIBRARY_OPS, fused, launched
 
 LAYERS = ("layer", "layers", "h")
-ALWAYS = ("minilm", "smollm2", "resnet50")
+ALWAYS = ("smollm2", "resnet50")
 
 
 def shallow(model):

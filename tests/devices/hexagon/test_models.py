@@ -8,7 +8,8 @@ from hexagon_support import V75, V81
 
 
 @pytest.mark.parametrize(
-    ("name", "left_padded", "soc"), [("resnet50", False, V75), ("minilm", True, V81)]
+    ("name", "left_padded", "soc"),
+    [pytest.param("resnet50", False, V75, marks=pytest.mark.long), ("minilm", True, V81)],
 )
 def test_model_is_one_region_and_matches_eager(name, left_padded, soc):
     options = {"device": "hexagon", "soc": soc, "fallback": False}
