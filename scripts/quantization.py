@@ -42,10 +42,8 @@ COLUMNS = {
 }
 
 
-def compiled(
-    model: nn.Module, arguments: argparse.Namespace, device: str = "host", **more: Any
-) -> Any:
-    options = harness.backend_options(arguments) | {"device": device} | more
+def compiled(model: nn.Module, arguments: argparse.Namespace, device: str = "host") -> Any:
+    options = harness.backend_options(arguments) | {"device": device}
     compile_: Any = torch.compile
     return compile_(model, backend="npu", options=options, dynamic=False, isolate_recompiles=True)
 
@@ -74,12 +72,10 @@ def tokens(arguments: argparse.Namespace) -> list[Row]:
     models, tokenizer = language_models(arguments)
     inputs = dict(tokenizer([generation.PROMPT], return_tensors="pt"))
     options, calls, cpu = harness.backend_options(arguments) | {"device": "host"}, {}, {}
-    runners = {scheme: (model, options) for scheme, model in models.items()}
-    runners["fp32, frozen"] = models["fp32"], options | {"freeze": True}
     # They share the code of `forward`, and each needs a few graphs.
-    with torch._dynamo.config.patch(recompile_limit=8 * len(runners)):
-        for scheme, (model, own) in runners.items():
-            fast, before = generation.compiled_copy(model, own), npu.report().ops["cpu"]
+    with torch._dynamo.config.patch(recompile_limit=8 * len(models)):
+        for scheme, model in models.items():
+            fast, before = generation.compiled_copy(model, options), npu.report().ops["cpu"]
             calls[scheme] = partial(generation.generate, fast, inputs, "static", arguments.tokens)
             expected = generation.generate(model, inputs, "static", arguments.check_tokens)
             for _ in range(2):  # the second time starts from a cache that exists
@@ -190,7 +186,6 @@ def resnet_speed(arguments: argparse.Namespace) -> list[Row]:
     photos = samples.photographs("evaluation")[: arguments.batches]
     runners = {
         "fp32": compiled(model, arguments),
-        "fp32, frozen": compiled(model, arguments, freeze=True),
         "w8a8": compiled(quantized_resnet(model, False), arguments),
         "w8a8, reduced range": compiled(quantized_resnet(model, True), arguments),
         "ONNX Runtime int8": onnx_runtime_int8(model),
