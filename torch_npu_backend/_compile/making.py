@@ -78,12 +78,11 @@ def why_careful(manifest: dict[str, Any]) -> list[str]:
     ]
 
 
-def why_sensitive(manifest: dict[str, Any]) -> list[str]:
-    return [
-        f"the region{_start(manifest)} was {error:.0%} off on the inputs that it was built for, "
-        "where rounding moves eager's own answer as far"
-        for error in filter(None, [manifest.get(EXCUSED)])
-    ]
+def why_sensitive(manifest: dict[str, Any]) -> str:
+    return (
+        f"the region{_start(manifest)} was {manifest[EXCUSED]:.0%} off on the inputs that it was "
+        "built for, where rounding moves eager's own answer as far"
+    )
 
 
 def why_guarded(manifest: dict[str, Any]) -> str:

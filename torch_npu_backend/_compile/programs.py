@@ -25,7 +25,7 @@ from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.judge import Undecided, Wrong
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.sharing import Renamed
-from torch_npu_backend._compile.trial import Trial, Trials
+from torch_npu_backend._compile.trial import EXCUSED, Trial, Trials
 from torch_npu_backend._devices.contract import HEADROOM, SHORTCUTS, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
@@ -146,7 +146,8 @@ class Programs:
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
         self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
         self.record.careful += making.why_careful(manifest)
-        self.record.sensitive += making.why_sensitive(manifest)
+        if EXCUSED in manifest:
+            self.record.sensitive.append(making.why_sensitive(manifest))
         if "guarded" in manifest:
             self.record.guarded.append(making.why_guarded(manifest))
         if manifest.get(HEADROOM):

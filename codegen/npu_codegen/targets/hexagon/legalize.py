@@ -138,13 +138,16 @@ def _scaled(query: Node, scale: float) -> Node:
 
 def _centred(key: Node) -> Node:
     """What all keys share moves a row's scores alike, so softmax ignores it. Without it the scores
-    are often ten times smaller, and float16 keeps more of their differences."""
+    can be far smaller, and float16 keeps more of their differences."""
     if key.op != "permute" or key.attrs["order"] != BY_POSITION:
         return key - ops.reduce(key, "mean", [2])
-    (by_position,) = key.inputs  # that is cheaper before it is cut into heads
+    return _across_heads(key.inputs[0], lambda rows: rows - ops.reduce(rows, "mean", [1]))
+
+
+def _across_heads(by_position: Node, change: Callable[[Node], Node]) -> Node:
+    """Changes rows in which the heads stand side by side, which is cheaper, and gives the heads."""
     rows = ops.reshape(by_position, (*by_position.shape[:2], product(by_position.shape[2:])))
-    rows = rows - ops.reduce(rows, "mean", [1])
-    return ops.permute(ops.reshape(rows, by_position.shape), BY_POSITION)
+    return ops.permute(ops.reshape(change(rows), by_position.shape), BY_POSITION)
 
 
 def _shows_each_row(mask: Node) -> bool:
@@ -152,13 +155,10 @@ def _shows_each_row(mask: Node) -> bool:
 
 
 def _times_rows(heads: Node, factors: Node) -> Node:
-    """That is cheaper once the heads stand side by side, as the next layer wants them."""
     if factors.shape[1] > 1:
         return heads * factors
-    moved = ops.permute(heads, BY_POSITION)
-    rows = ops.reshape(moved, (*moved.shape[:2], product(moved.shape[2:])))
-    rows = rows * ops.reshape(factors, (factors.shape[0], factors.shape[2], 1))
-    return ops.permute(ops.reshape(rows, moved.shape), BY_POSITION)
+    by_row = ops.reshape(factors, (factors.shape[0], factors.shape[2], 1))
+    return _across_heads(ops.permute(heads, BY_POSITION), lambda rows: rows * by_row)
 
 
 def normalize_last_axis(node: Node) -> Node | None:
