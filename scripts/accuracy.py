@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-import export_route
 import harness
 import torch_npu_backend as npu
 import zoo
+from harness import export_route
 
 MIN_AICORE_SHARE = 0.9
 MAX_WORKSPACE_RATIO = 1.15

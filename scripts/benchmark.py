@@ -25,9 +25,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import harness
-import peers
 import torch_npu_backend as npu
 import zoo
+from harness import peers
 from torch_npu_backend._devices.host.limits import measure_limits
 
 RIVALS = ("inductor", *peers.PEERS)

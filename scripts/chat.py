@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-import generation
 import harness
 import torch_npu_backend as npu
 import zoo
+from harness import generation
 
 CACHE_LENGTH = 512
 

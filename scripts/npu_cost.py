@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-import export_route
 import harness
 import torch_npu_backend as npu
 import zoo
+from harness import export_route
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import provider

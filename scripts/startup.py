@@ -15,10 +15,10 @@ from collections.abc import Sequence
 
 import torch
 
-import chat_startup
 import harness
 import torch_npu_backend as npu
 import zoo
+from harness import chat_startup
 
 RUNNERS = ("inductor", "aot_eager", "npu")
 RATIOS = {

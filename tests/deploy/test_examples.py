@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import deploy_support as c
-import projects
 import torch_npu_backend as npu
 import zoo
+from harness import projects
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 

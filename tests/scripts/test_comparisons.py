@@ -2,7 +2,7 @@ from math import nan
 
 import pytest
 
-import conformance
+from check import conformance
 
 
 def test_a_number_that_is_nan_matches_only_nan():

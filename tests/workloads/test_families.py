@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import generation
 import torch_npu_backend as npu
 import zoo
+from harness import generation
 from hexagon_support import assert_near
 from language_support import assert_stayed_on_npu, logits_of, prompts, tiny
 

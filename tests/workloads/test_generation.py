@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-import generation
 import state_support
 import torch_npu_backend as npu
 import zoo
+from harness import generation
 from support import placed
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-import breadth
 import torch_npu_backend as npu
+from check import breadth
 from support import compiled, placed
 
 

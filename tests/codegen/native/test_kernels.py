@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from check.portability import CHECKS, MODEL, NAMES, UNITS
 from npu_codegen.targets.host.task_code import NATIVE
-from portability import CHECKS, MODEL, NAMES, UNITS
 from torch_npu_backend._devices.host.flags import GENERATED_FLAGS, NATIVE_FLAGS
 
 COMPILE = [os.environ.get("CXX", "g++"), f"-I{NATIVE}"]

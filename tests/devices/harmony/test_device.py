@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import fuzz_npu
 import npu_codegen
 import torch_npu_backend as npu
+from check import fuzz_npu
 from npu_codegen.formats.mindspore_lite import needed_for
 from support import assert_like_eager, compiled, placed
 from torch_npu_backend._devices.harmony import build, device

@@ -1,12 +1,12 @@
-"""A seeded, quick part of scripts/fuzz_npu.py."""
+"""A seeded, quick part of scripts/check/fuzz_npu.py."""
 
 import os
 
 import pytest
 
-import fuzz_npu
-import npu_programs
+from check import fuzz_npu
 from hexagon_support import V75, V81
+from zoo import npu_programs
 
 # Half of each list are seeds that have caught a fault of the vendor's compiler.
 SEEDS = {

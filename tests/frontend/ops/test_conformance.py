@@ -1,4 +1,4 @@
-"""A fixed, quick part of scripts/conformance.py."""
+"""A fixed, quick part of scripts/check/conformance.py."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import conformance
+from check import conformance
 from torch_npu_backend._frontend.ops.table import RULES
 
 GENERATED = """

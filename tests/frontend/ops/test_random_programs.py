@@ -1,8 +1,8 @@
-"""A seeded, quick part of scripts/fuzz.py, which asserts values and placement."""
+"""A seeded, quick part of scripts/check/fuzz.py, which asserts values and placement."""
 
 import pytest
 
-import fuzz
+from check import fuzz
 
 
 @pytest.mark.parametrize(("dynamic", "examples"), [(False, 25), (True, 8)])

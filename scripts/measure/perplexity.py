@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 import harness
-import samples
 import torch_npu_backend as npu
 import zoo
 from harness import Row
-from quantization import compiled
+from measure.quantization import compiled
+from zoo import samples
 
 WINDOW = 512  # tokens of context
 SCHEMES = ("w8", "w4", "w4-calibrated")

@@ -23,7 +23,7 @@ from npu_codegen.targets.host.task_code import NATIVE
 from torch_npu_backend._devices.host.flags import CPU_FLAGS, NATIVE_FLAGS
 from torch_npu_backend._devices.toolchain import CORES
 
-CHECKS = Path(__file__).parents[1] / "tests/codegen/native/checks.cpp"
+CHECKS = Path(__file__).parents[2] / "tests/codegen/native/checks.cpp"
 NAMES = (
     "parallel",
     "matmul",

@@ -25,9 +25,9 @@ from tabulate import tabulate
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves
 
-import others
 import torch_npu_backend as npu
 import zoo
+from zoo import others
 
 # The peers that we measure are imported later, here or in a child process.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
@@ -67,7 +67,7 @@ def argument_parser(description: str | None, *, models: bool = True) -> argparse
             default=list(zoo.ZOO),
             metavar="MODEL",
             help=f"{', '.join(zoo.ZOO)} (default: all); others, for the architectures of "
-            f"others.py; or your own as {zoo.SPEC_FORMS}, "
+            f"zoo/others.py; or your own as {zoo.SPEC_FORMS}, "
             "where the function returns (model, args) or (model, args, kwargs)",
         )
     parser.add_argument("--device", help="the backend's device option")

@@ -11,11 +11,11 @@ from typing import Any
 import psutil
 import torch
 
-import generation
 import harness
-import quantization
 import torch_npu_backend as npu
 import zoo
+from harness import generation
+from measure import quantization
 
 SCHEMES = ("fp32", "w8", "w4", "w8a8")
 

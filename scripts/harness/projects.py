@@ -16,11 +16,11 @@ from torch import nn
 import harness
 import torch_npu_backend as npu
 import zoo
-from export_route import Flattened
+from harness.export_route import Flattened
 from torch_npu_backend._deploy.project import deploy
 from torch_npu_backend._devices.toolchain import CORES
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 W4, TINY = "smollm2-w4", "tiny"
 GENERATORS = (W4, TINY)
 PROMPT, NEW_TOKENS, CACHE_LENGTH = [5, 17, 3, 40, 22], 8, 64
@@ -142,7 +142,7 @@ def build(folder: Path, name: str, options: Sequence[str], *more_targets: str) -
     programs of native/CMakeLists.txt that are named."""
     harness.progress(f"{folder.name}: building in {name}")
     deploy(folder / "model.npu", folder / "project")
-    source, built = ROOT / "scripts/native", folder / name
+    source, built = ROOT / "scripts/harness/native", folder / name
     run("cmake", "-S", source, "-B", built, f"-DMODEL={folder / 'project'}", *options)
     targets = "npu_model.run", *(["generate"] * (folder / "tokens").exists()), *more_targets
     run("cmake", "--build", built, "--parallel", CORES, "--target", *targets)

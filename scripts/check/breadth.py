@@ -1,6 +1,6 @@
 """Forty small architectures, compared with eager: are they right, and does each stay whole?
 
-    python scripts/breadth.py --device hexagon --tolerance 2e-2
+    python -m scripts.check.breadth --device hexagon --tolerance 2e-2
 
 An architecture is whole if it is one graph and one region, and the CPU took over no call. The
 status is 1 if one is wrong. Dynamo's `allow_rnn` is on, so that it traces LSTMs.
@@ -11,9 +11,9 @@ import importlib.util
 import torch
 from torch._dynamo import config as dynamo_config
 
-import architectures
 import harness
 import torch_npu_backend as npu
+from zoo import architectures
 
 COLUMNS = {
     "model": ("architecture", ""),

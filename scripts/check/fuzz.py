@@ -181,7 +181,7 @@ def restart_with_sanitizer() -> None:
         "LD_PRELOAD": ":".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | environment)
+    os.execve(sys.executable, sys.orig_argv, os.environ | environment)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Embed 200 sentences of mixed lengths with sentence-transformers, and compare with eager.
 
 pip install sentence-transformers
-python scripts/sentences.py --device hexagon
+python -m scripts.measure.sentences --device hexagon
 """
 
 import re
@@ -9,9 +9,9 @@ import re
 import torch
 
 import harness
-import samples
 import torch_npu_backend as npu
 import zoo
+from zoo import samples
 
 COUNT = 200
 

@@ -216,7 +216,7 @@ def import_file(source: str) -> ModuleType:
 def import_module(source: str) -> ModuleType:
     sys.path.append(str(Path.cwd()))  # a script's path holds its own folder, not the current one
     try:
-        return importlib.import_module(source)
+        return importlib.import_module("zoo.others" if source == "others" else source)
     except ModuleNotFoundError as error:
         if not f"{source}.".startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed

@@ -16,13 +16,11 @@ from typing import Any
 
 import torch
 
-import generation
-import gguf_peer
 import harness
-import samples
 import torch_npu_backend as npu
 import zoo
-from harness import Row
+from harness import Row, generation, gguf_peer
+from zoo import samples
 
 # The least cosine of the first logits with float32's, which shows that both run the same model.
 MIN_COSINE = {16: 0.99, 8: 0.99, 4: 0.8}

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch
 
 import zoo
-from export_route import Flattened
+from harness.export_route import Flattened
 from torch_npu_backend._devices.host.generate import has_vnni
 
 Feeds = dict[str, torch.Tensor]

@@ -19,12 +19,11 @@ from typing import Any
 import torch
 from torch import nn
 
-import generation
 import harness
-import samples
 import torch_npu_backend as npu
 import zoo
-from harness import Row
+from harness import Row, generation
+from zoo import samples
 
 SENTENCE_TOKENS, SENTENCES_PER_BATCH = 64, 2
 COLUMNS = {

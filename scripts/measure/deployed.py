@@ -1,7 +1,7 @@
 """Deploy models for `host`, check their answers, and time them beside `npu.load`. For Linux.
 
-    python scripts/deployed.py FOLDER              # all of it
-    python scripts/deployed.py FOLDER --only time  # on what an earlier run built there
+    python -m scripts.measure.deployed FOLDER              # all of it
+    python -m scripts.measure.deployed FOLDER --only time  # on what an earlier run built there
 
 Error is from the package's answers, over their largest value. MiniLM is built for all kinds of CPU,
 for its size, and its start is compared with that of ONNX Runtime's C API.
@@ -21,10 +21,10 @@ from typing import Any
 import torch
 
 import harness
-import projects
 import torch_npu_backend as npu
 import zoo
-from export_route import Flattened
+from harness import projects
+from harness.export_route import Flattened
 
 MINILM, BURST_SECONDS = "minilm", 0.1
 COLUMNS = {

@@ -1,6 +1,5 @@
 """Greedy `generate()` with a KV cache: eager's tokens, and tokens per second beside eager."""
 
-import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -12,9 +11,9 @@ import torch
 import harness
 import torch_npu_backend as npu
 import zoo
+from harness.generation import PROMPT, compiled_copy, generate, multiplies
 from torch_npu_backend._devices.host.limits import measure_limits
 
-PROMPT = "Explain why the sky is blue, and why sunsets are red."
 COLUMNS = {
     "cache": ("KV cache", ""),
     "eager": ("eager\ntokens/s", ".1f"),
@@ -25,24 +24,6 @@ COLUMNS = {
     "graphs": ("graphs", "d"),
     "cpu": ("cpu\nops", "d"),
 }
-
-
-def compiled_copy(model: Any, options: harness.Options) -> Any:
-    """`generate` calls `forward`, so that is what to compile. The copy shares the weights."""
-    twin = copy.copy(model)
-    twin.forward = torch.compile(twin.forward, backend="npu", options=options)
-    return twin
-
-
-def generate(model: Any, inputs: zoo.Inputs, cache: str, tokens: int) -> torch.Tensor:
-    return model.generate(
-        **inputs,
-        do_sample=False,
-        min_new_tokens=tokens,
-        max_new_tokens=tokens,
-        cache_implementation=cache,
-        disable_compile=True,
-    )
 
 
 def bandwidth_shares(model: Any, call: Callable[[], Any], tokens: int) -> harness.Row:
@@ -60,10 +41,6 @@ def bandwidth_shares(model: Any, call: Callable[[], Any], tokens: int) -> harnes
         for key, seconds in zip(shares, (graph, whole), strict=True):
             shares[key] += [weights / seconds / limits["bytes_per_s"]] if limits else []
     return {key: statistics.median(values) for key, values in shares.items() if values}
-
-
-def multiplies(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Linear | zoo.hugging_face().pytorch_utils.Conv1D)
 
 
 @torch.no_grad()

@@ -18,12 +18,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import harness
 import torch_npu_backend as npu
-from npu_programs import random_program
 from torch_npu_backend._base.options import read_options
 from torch_npu_backend._compile.pipeline import compile_graph
 from torch_npu_backend._devices.host.device import HostDevice
 from torch_npu_backend._frontend.capture import AtenGraph, tracing_rules
 from torch_npu_backend._frontend.nodes import mutates
+from zoo.npu_programs import random_program
 
 TOLERANCE = 0.02
 HEAVY = re.compile(r"mm|mv|dot|convolution|attention")

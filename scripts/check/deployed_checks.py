@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import harness
-import projects
+from harness import projects
 
 ARM = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
 FUZZ_ROUNDS = 200_000

@@ -1,0 +1,6 @@
+"""Lets `python -m scripts.measure.NAME` import what `python scripts/NAME.py` can."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))

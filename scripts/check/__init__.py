@@ -1,0 +1,1 @@
+"""Scripts that search for wrong answers, for longer than the tests can."""
