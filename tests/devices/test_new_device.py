@@ -97,3 +97,16 @@ def test_fixed_sizes_need_not_mean_baked_weights(change_target, monkeypatch, bak
     monkeypatch.setattr(ToyDevice, "build", noting)
     assert_like_eager(nn.Linear(4, 3), torch.randn(2, 4), options=TOY)
     assert inputs == [1 if bakes_weights else 3]
+
+
+def test_a_package_leaves_to_aten_what_the_cpu_compiles_only_for_fixed_sizes(tmp_path):
+    def pooled(x):
+        return nn.functional.adaptive_avg_pool2d((x @ torch.eye(4)).double(), 2)
+
+    rows = {"x": {1: torch.export.Dim("rows", min=4, max=16)}}
+    path = npu.export(
+        pooled, (torch.randn(3, 8, 4),), tmp_path / "m", dynamic_shapes=rows, options=TOY
+    )
+    x = torch.randn(3, 7, 4)
+    torch.testing.assert_close(npu.load(path)(x), pooled(x), rtol=1e-5, atol=1e-5)
+    assert set(placed()) == {"aicore", "cpu"}

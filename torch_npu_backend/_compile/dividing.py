@@ -1,6 +1,5 @@
 """Divides a graph between a device and the CPU, and builds the regions."""
 
-import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,45 +65,66 @@ def divide(
     """Place each op, group the device's into regions, and build those."""
     device, options = job.device, job.options
     programs = Programs(device, options, job.record, job.dump, job.exports, trials, bucket)
-    smallest = options.min_region_size or 1
     refused: dict[fx.Node, str] = {}
     if device.target.few_regions:
         drop_empty_parts(module)
     while True:  # again for as long as building moves some ops off the device
-        placement = place(module, device, options, refusal, sources, refused, job.exports)
-        if (
-            device.target.few_regions
-            and not refusal
-            and separate_state(placement, device.target.computes_in_float16)
-        ):
-            continue
-        tipping = [node for node in placement.rewritten if choices.may_tip(node, placement)]
-        if tipping and job.exports and options.fallback:
-            refused |= dict.fromkeys(tipping, choices.IN_A_PACKAGE)
-            continue
-        if device.target.few_regions:
-            steps = offload.partition_for_offload(placement, device, smallest)
-        else:
-            steps = partition(placement, smallest)
-        job.dump.write("partition.txt", functools.partial(format_partition, placement, steps))
+        placement = _place(job, module, refusal, sources, refused)
+        steps = _partition(job, placement)
         fallbacks = list_fallbacks(placement, device.info(), options.fallback)
         parts = {s: Part(s, placement, programs) for s in steps if isinstance(s, Region)}
         if not (moved := build_parts(list(parts.values()))):
             break
         refused |= moved
     programs.trials = None  # it holds the first call's tensors
-    regions = len(parts)
+    division = Division(placement, steps, parts, len(parts), fallbacks)
     leaves_work = fallbacks or (job.exports and leaves_state_to_aten(placement))
-    if device.target.few_regions and leaves_work and job.helped:
-        # The default device compiles what an NPU leaves, so far as it can take it.
-        helper = open_device(DEFAULT, options)
-        leftovers = offload.place_leftovers(placement, helper, options, job.exports)
-        steps = offload.group_leftovers(steps, leftovers)
-        record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
-        # One program serves all buckets, and a package has no other kind.
-        options = replace(options, shapes="full")
-        programs = Programs(helper, options, record, job.dump, job.exports)
-        helped = [step for step in steps if isinstance(step, Region) and step not in parts]
-        parts |= {region: Part(region, leftovers, programs) for region in helped}
-        build_parts([parts[region] for region in helped])
-    return Division(placement, steps, parts, regions, fallbacks)
+    is_helped = device.target.few_regions and leaves_work and job.helped
+    return _with_leftovers_compiled(job, division) if is_helped else division
+
+
+def _place(
+    job: Job,
+    module: fx.GraphModule,
+    refusal: str | None,
+    sources: dict[sympy.Symbol, Source] | None,
+    refused: dict[fx.Node, str],
+) -> Placement:
+    """For an NPU this may change `module`, and add to `refused`."""
+    target = job.device.target
+    while True:
+        placement = place(module, job.device, job.options, refusal, sources, refused, job.exports)
+        has_own_memory = target.few_regions and not refusal
+        if has_own_memory and separate_state(placement, target.computes_in_float16):
+            continue
+        tipping = [node for node in placement.rewritten if choices.may_tip(node, placement)]
+        if not (tipping and job.exports and job.options.fallback):
+            return placement
+        refused |= dict.fromkeys(tipping, choices.IN_A_PACKAGE)
+
+
+def _partition(job: Job, placement: Placement) -> list[Region | fx.Node]:
+    smallest = job.options.min_region_size or 1
+    if job.device.target.few_regions:
+        steps = offload.partition_for_offload(placement, job.device, smallest)
+    else:
+        steps = partition(placement, smallest)
+    job.dump.write("partition.txt", lambda: format_partition(placement, steps))
+    return steps
+
+
+def _with_leftovers_compiled(job: Job, division: Division) -> Division:
+    """The default device compiles what an NPU leaves, so far as it can take it."""
+    helper = open_device(DEFAULT, job.options)
+    record = GraphRecord(DEFAULT, "cpu", programs=job.record.helper_programs)
+    # One program serves all buckets, and a package has no other kind.
+    programs = Programs(helper, replace(job.options, shapes="full"), record, job.dump, job.exports)
+    refused: dict[fx.Node, str] = {}
+    while True:
+        leftovers = offload.place_leftovers(division.placement, helper, refused, job.exports)
+        steps = offload.group_leftovers(division.steps, leftovers)
+        regions = (s for s in steps if isinstance(s, Region) and s not in division.parts)
+        parts = {region: Part(region, leftovers, programs) for region in regions}
+        if not (moved := build_parts(list(parts.values()))):
+            return replace(division, steps=steps, parts=division.parts | parts)
+        refused |= moved

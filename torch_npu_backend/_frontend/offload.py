@@ -1,10 +1,9 @@
 """Partitioning for a device that is costly to enter: few regions, and a helper for the rest."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from torch import fx
 
-from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.digits import keep_digits
 from torch_npu_backend._frontend.freeze import is_computable
@@ -90,13 +89,13 @@ def _keep_updates_together(placement: Placement) -> None:
 
 
 def place_leftovers(
-    placement: Placement, helper: Device, options: Options, avoids_aten: bool
+    placement: Placement, helper: Device, refused: Mapping[fx.Node, str], avoids_aten: bool
 ) -> Placement:
     """The same graph as `helper` sees it. It may take the ops that left the device, and no more."""
     taken = {node: "" for node, where in placement.places.items() if where in ON_DEVICE}
-    reason = helper.info().reason
+    module, sources, reason = placement.module, placement.sources, helper.info().reason
     leftovers = place(
-        placement.module, helper, options, reason, placement.sources, taken, avoids_aten
+        module, helper, helper.options, reason, sources, {**taken, **refused}, avoids_aten
     )
     for node in leftovers.places:
         # Frozen weights are passed in, or they would be copied into the program.
