@@ -99,6 +99,19 @@ def test_fixed_sizes_need_not_mean_baked_weights(change_target, monkeypatch, bak
     assert inputs == [1 if bakes_weights else 3]
 
 
+def test_the_report_counts_only_the_programs_of_the_last_division(monkeypatch):
+    """The first region is built before the second fails, and is taken again by the next try."""
+
+    def split(x):
+        return ((x @ x).cos() @ x).tanh()
+
+    monkeypatch.setitem(toy_device.FLOATS, "tanh", np.sin)
+    assert_like_eager(split, torch.randn(4, 4), on=("aicore", "cpu"), options=TOY)
+    report = npu.report()
+    launches = sum(kernel["launches"] for kernel in report.kernels if kernel["kind"] == "aicore")
+    assert (report.regions, report.builds, launches) == (2, 2, 2)
+
+
 def test_a_package_leaves_to_aten_what_the_cpu_compiles_only_for_fixed_sizes(tmp_path):
     def pooled(x):
         return nn.functional.adaptive_avg_pool2d((x @ torch.eye(4)).double(), 2)

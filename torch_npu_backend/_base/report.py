@@ -58,11 +58,18 @@ class ProgramRecord:
     workspace_bytes: int
     peak_live_bytes: int
     memory: list[list[int]]  # each temporary's offset, bytes, first task and end
+    remarks: Sequence[tuple[str, str]]  # a field of `Report`, and a sentence for it
 
     @staticmethod
-    def of(key: str, origin: str, manifest: dict[str, Any], workspace: int) -> "ProgramRecord":
+    def of(
+        key: str,
+        origin: str,
+        manifest: dict[str, Any],
+        workspace: int,
+        remarks: Sequence[tuple[str, str]] = (),
+    ) -> "ProgramRecord":
         peak, memory = manifest["peak_live_bytes"] or 0, manifest.get("memory", [])
-        return ProgramRecord(key, origin, _with_modules(manifest), workspace, peak, memory)
+        return ProgramRecord(key, origin, _with_modules(manifest), workspace, peak, memory, remarks)
 
 
 def _with_modules(manifest: dict[str, Any]) -> list[dict[str, Any]]:
@@ -89,10 +96,6 @@ class GraphRecord:
     helper_programs: list[ProgramRecord] = field(default_factory=list)
     compile_seconds: float = 0.0
     taken_over: int = 0  # calls of a region that the CPU ran in the device's place
-    careful: list[str] = field(default_factory=list)  # why a region lacks one of the NPU's own ops
-    guarded: list[str] = field(default_factory=list)  # why a region has its guarded lowering
-    rescaled: list[str] = field(default_factory=list)  # why a region has more headroom
-    sensitive: list[str] = field(default_factory=list)  # where a model magnifies rounding
     in_place: list[str] = field(default_factory=list)  # why weights are not frozen after all
     placed: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by module, op, place
 
@@ -120,10 +123,10 @@ class Report:
     fallbacks: list[Fallback]
     uncompiled: list[Uncompiled]
     taken_over: int
-    careful: list[str]
-    guarded: list[str]
-    rescaled: list[str]
-    sensitive: list[str]
+    careful: list[str]  # why a region lacks one of the NPU's own ops
+    guarded: list[str]  # why a region has its guarded lowering
+    rescaled: list[str]  # why a region has more headroom
+    sensitive: list[str]  # where a model magnifies rounding
     in_place: list[str]
     kernels: list[dict[str, Any]]
     tasks: int
@@ -210,6 +213,11 @@ def report() -> Report:
         ]
     )
     placed = sum((graph.placed for graph in graphs), Counter())
+    remarks = dict.fromkeys(remark for program in programs for remark in program.remarks)
+
+    def remarked(field: str) -> list[str]:
+        return [text for kind, text in remarks if kind == field]
+
     return Report(
         device=", ".join(dict.fromkeys(graph.device for graph in graphs)) or None,
         mode=", ".join(dict.fromkeys(graph.mode for graph in graphs)) or None,
@@ -225,10 +233,10 @@ def report() -> Report:
         fallbacks=[fallback for graph in graphs for fallback in graph.fallbacks],
         uncompiled=uncompiled(),
         taken_over=sum(graph.taken_over for graph in graphs),
-        careful=list(dict.fromkeys(why for graph in graphs for why in graph.careful)),
-        guarded=list(dict.fromkeys(why for graph in graphs for why in graph.guarded)),
-        rescaled=list(dict.fromkeys(why for graph in graphs for why in graph.rescaled)),
-        sensitive=list(dict.fromkeys(why for graph in graphs for why in graph.sensitive)),
+        careful=remarked("careful"),
+        guarded=remarked("guarded"),
+        rescaled=remarked("rescaled"),
+        sensitive=remarked("sensitive"),
         in_place=list(dict.fromkeys(why for graph in graphs for why in graph.in_place)),
         kernels=kernels,
         tasks=sum(kernel["launches"] for kernel in kernels),

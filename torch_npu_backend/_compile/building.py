@@ -85,16 +85,24 @@ class Part:
                 self.programs.forget(old.program)
 
 
-def build_parts(parts: Sequence[Part]) -> dict[fx.Node, str]:
+def build_parts(parts: Sequence[Part], programs: Programs) -> dict[fx.Node, str]:
     """Builds those that can't wait for a call, and returns the ops that prevent that."""
-    static = [p for p in parts if p.programs.bucket or not p.symbols]
+    static = [part for part in parts if programs.bucket or not part.symbols]
     jobs = [functools.partial(_build_for_all_sizes, part) for part in static]
-    if len(jobs) > 1:
-        with progress("building regions", len(jobs)) as bar:
-            moved = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
+    try:
+        if len(jobs) > 1:
+            with progress("building regions", len(jobs)) as bar:
+                moved = side_by_side(jobs, (os.cpu_count() or 1) + 1, bar.update)
+        else:
+            moved = [job() for job in jobs]
+    except NeedsExactSizes:
+        programs.withdraw()
+        raise
+    moved += [_build_for_all_sizes(p) for p in parts if programs.exports and p not in static]
+    if any(moved):
+        programs.withdraw()
     else:
-        moved = [job() for job in jobs]
-    moved += [_build_for_all_sizes(p) for p in parts if p.programs.exports and p not in static]
+        programs.settle()
     return {node: why for more in moved for node, why in more.items()}
 
 

@@ -73,10 +73,9 @@ def divide(
         steps = _partition(job, placement)
         fallbacks = list_fallbacks(placement, device.info(), options.fallback)
         parts = {s: Part(s, placement, programs) for s in steps if isinstance(s, Region)}
-        if not (moved := build_parts(list(parts.values()))):
+        if not (moved := build_parts(list(parts.values()), programs)):
             break
         refused |= moved
-    programs.trials = None  # it holds the first call's tensors
     division = Division(placement, steps, parts, len(parts), fallbacks)
     leaves_work = fallbacks or (job.exports and leaves_state_to_aten(placement))
     is_helped = device.target.few_regions and leaves_work and job.helped
@@ -125,6 +124,6 @@ def _with_leftovers_compiled(job: Job, division: Division) -> Division:
         steps = offload.group_leftovers(division.steps, leftovers)
         regions = (s for s in steps if isinstance(s, Region) and s not in division.parts)
         parts = {region: Part(region, leftovers, programs) for region in regions}
-        if not (moved := build_parts(list(parts.values()))):
+        if not (moved := build_parts(list(parts.values()), programs)):
             return replace(division, steps=steps, parts=division.parts | parts)
         refused |= moved

@@ -1,14 +1,13 @@
 """From a Graph to an artifact that has passed its trial."""
 
 from dataclasses import asdict
-from typing import Any
 
 from npu_codegen.ir.graph import Graph, Origin, origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._compile.judge import NeedsCare, Undecided, Wrong
-from torch_npu_backend._compile.trial import EXCUSED, Trial
+from torch_npu_backend._compile.trial import Trial
 from torch_npu_backend._devices.contract import COST, MAY_RESCALE, SHORTCUTS, Device, Rejected
 
 GIVEN_UP = "given_up"  # in a manifest: why it lacks each shortcut that was tried
@@ -69,29 +68,6 @@ def _without(
     careful = build(trial.device.with_shortcuts(kept), graph, simplify(graph), dump.part("careful"))
     careful.manifest[GIVEN_UP] = artifact.manifest.get(GIVEN_UP, {}) | {shortcut: str(failure)}
     return careful
-
-
-def why_careful(manifest: dict[str, Any]) -> list[str]:
-    return [
-        f"the region{_start(manifest)} doesn't use the NPU's own {name}, since with it {why}"
-        for name, why in manifest.get(GIVEN_UP, {}).items()
-    ]
-
-
-def why_sensitive(manifest: dict[str, Any]) -> str:
-    return (
-        f"the region{_start(manifest)} was {manifest[EXCUSED]:.0%} off on the inputs that it was "
-        "built for, where rounding moves eager's own answer as far"
-    )
-
-
-def why_guarded(manifest: dict[str, Any]) -> str:
-    return f"the region{_start(manifest)} has a guarded lowering, since {manifest['guarded']}"
-
-
-def _start(manifest: dict[str, Any]) -> str:
-    sources = (origin["source"] for origin in manifest["origins"])
-    return next((f" at {source}" for source in sources if source != "unknown"), "")
 
 
 def name_origins(artifact: Artifact, origins: list[Origin]) -> None:

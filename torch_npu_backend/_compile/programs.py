@@ -24,8 +24,9 @@ from torch_npu_backend._compile import making, rescaling
 from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.judge import Undecided, Wrong
 from torch_npu_backend._compile.padding import Lowered
+from torch_npu_backend._compile.remarks import remarks_on
 from torch_npu_backend._compile.sharing import Renamed
-from torch_npu_backend._compile.trial import EXCUSED, Trial, Trials
+from torch_npu_backend._compile.trial import Trial, Trials
 from torch_npu_backend._devices.contract import HEADROOM, SHORTCUTS, Device, Executable, Rejected
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
@@ -84,6 +85,8 @@ class Programs:
     bucket: Bucket | None = None  # on a device that needs fixed sizes
     _locks: dict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
     _shared: dict[str, Program] = field(default_factory=dict)
+    _entries: list[ProgramRecord] = field(default_factory=list)  # that it has put in the report
+    _withdrawn: dict[str, str] = field(default_factory=dict)  # where each came from, by its key
 
     def trial_of(self, region: Region, placement: Placement, lowered: Lowered) -> Trial | None:
         return Trial(region, placement, lowered, self.device, self.trials) if self.trials else None
@@ -141,17 +144,26 @@ class Programs:
             self._shared[key] = Program(key, self.device.info().name, kept, executable, sizes)
             return self._reported(self._shared[key], "cache", sizes)
 
+    def withdraw(self) -> None:
+        """The graph is to be divided again. Each program leaves the report until it is obtained."""
+        while self._entries:
+            self.record.programs.remove(entry := self._entries.pop())
+            if entry.origin != "shared":
+                self._withdrawn[entry.key] = entry.origin
+
+    def settle(self) -> None:
+        """The division is final. Lets go of the first call's tensors, and of unused programs."""
+        self.trials = None
+        while self._withdrawn:
+            del self._shared[self._withdrawn.popitem()[0]]
+
     def _reported(self, program: Program, origin: str, sizes: list[int]) -> Program:
         key, manifest = program.key, program.artifact.manifest
+        origin = self._withdrawn.pop(key, origin)
         workspace = program.executable.workspace_bytes(sizes) if program.executable else 0
-        self.record.programs.append(ProgramRecord.of(key, origin, manifest, workspace))
-        self.record.careful += making.why_careful(manifest)
-        if EXCUSED in manifest:
-            self.record.sensitive.append(making.why_sensitive(manifest))
-        if "guarded" in manifest:
-            self.record.guarded.append(making.why_guarded(manifest))
-        if manifest.get(HEADROOM):
-            self.record.rescaled.append(rescaling.why_rescaled(manifest))
+        entry = ProgramRecord.of(key, origin, manifest, workspace, remarks_on(manifest))
+        self.record.programs.append(entry)
+        self._entries.append(entry)
         log.debug("program %s: %s", key, origin)
         return program
 

@@ -1,7 +1,6 @@
 """A program whose values overflow is built again with more headroom, if the device can."""
 
 from dataclasses import replace
-from typing import Any
 
 from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.simplify import simplify
@@ -47,10 +46,3 @@ def _rescaled(headroom: int, graph: Graph, trial: Trial, dump: Dump) -> Artifact
                 raise
             break
     return None
-
-
-def why_rescaled(manifest: dict[str, Any]) -> str:
-    return (
-        f"{manifest['overflowed'] or 'a value'} overflowed, so the values that lead to its "
-        f"region's norms are computed {2 ** manifest[HEADROOM]} times smaller"
-    )
