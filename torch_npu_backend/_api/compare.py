@@ -18,8 +18,8 @@ from torch_npu_backend._base import tables
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.registry import DEFAULT
-from torch_npu_backend._base.report import records
 from torch_npu_backend._base.uncompiled import Uncompiled, format_uncompiled
+from torch_npu_backend._compile.job import Purpose
 from torch_npu_backend._compile.pipeline import compile_graph
 from torch_npu_backend._devices import choose_device, open_device
 from torch_npu_backend._devices.contract import keep_saturated
@@ -146,12 +146,10 @@ def _run_both(
     ]
     # A sum in another order can round to the next integer.
     narrow = narrow or bool(graph.module.graph.find_nodes(op="call_function", target=QUANTIZE))
-    known = len(records)
     with torch.random.fork_rng(devices=[]), keep_saturated():
         torch.set_rng_state(generator)
         showing = replace(graph, module=_returning(graph.module, shown))
-        got = compile_graph(showing, options, tried=False)(copies)
-    del records[known:]  # this is not the program that the user would run
+        got = compile_graph(showing, options, Purpose.compare)(copies)
 
     errors = []
     for node, ours in zip(shown, got, strict=True):

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 
 from npu_codegen.errors import Unsupported
-from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import OptionError, PackageError, UnsupportedError
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import nearest, one_of, read_options
-from torch_npu_backend._base.report import GraphRecord
 from torch_npu_backend._base.resetting import add_record
 from torch_npu_backend._base.version import versions
 from torch_npu_backend._compile.bundling import build_methods
-from torch_npu_backend._compile.dividing import Job
+from torch_npu_backend._compile.job import Job, Purpose
 from torch_npu_backend._compile.storing import store_programs
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._frontend.example import Example
@@ -126,9 +124,4 @@ def _job(given: Mapping[str, Any] | None) -> Job:
     if options.check_overflow:
         warn_once("package check_overflow", "a package ignores the option 'check_overflow'")
         options = dataclasses.replace(options, check_overflow=False)
-    device = choose_device(options, to_export=True)
-    info = device.info()
-    dump = Dump(options.dump_dir).part("package")
-    return Job(
-        device, options, GraphRecord(info.name, info.mode), dump, guarded_inputs=True, exports=True
-    )
+    return Job.start(choose_device(options, to_export=True), Purpose.export, "package")

@@ -12,8 +12,8 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import PLACES
 from torch_npu_backend._base.torch_private import pytree
 from torch_npu_backend._compile.buckets import Buckets, NeedsExactSizes
-from torch_npu_backend._compile.dividing import Division, Job, divide
-from torch_npu_backend._compile.fixing import Call, divide_bucket
+from torch_npu_backend._compile.dividing import Division, ExampleCall, divide, divide_bucket
+from torch_npu_backend._compile.job import Job
 from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.freeze import mark_weights
@@ -91,7 +91,7 @@ def _variant(job: Job, fixed: Fixed, traced: Traced | str, bundle: Bundle) -> Va
 
 
 def _build(job: Job, traced: Traced, bundle: Bundle) -> Trace:
-    job.dump.write("aten.txt", lambda: traced.module.print_readable(False, include_stride=True))
+    job.dump_graph(traced.module)
     name_modules(traced.module, Site(traced.example.module, True), job.options.cpu_modules)
     steady = [at for at, (_, tensor) in traced.weights.items() if not bundle.store.is_state(tensor)]
     mark_weights(traced.module, steady, state=traced.weights.keys() - steady)
@@ -152,13 +152,15 @@ def _within_buckets(job: Job, signature: Signature) -> Signature:
     return replace(signature, symbols=symbols)
 
 
-def _example_call(traced: Traced) -> Call:
+def _example_call(traced: Traced) -> ExampleCall:
     arguments = {position: tensor for position, (_, tensor) in traced.weights.items()}
     count = len(traced.module.graph.find_nodes(op="placeholder"))
     positions = (position for position in range(count) if position not in traced.weights)
     leaves = pytree.tree_leaves((traced.example.args, traced.example.kwargs))
     arguments |= dict(zip(positions, leaves, strict=True))
-    return Call({symbol: source.example for symbol, source in traced.sources.items()}, arguments)
+    return ExampleCall(
+        {symbol: source.example for symbol, source in traced.sources.items()}, arguments
+    )
 
 
 def _require_few(job: Job, signature: Signature, buckets: Buckets) -> None:

@@ -1,48 +1,38 @@
 """Divides a graph between a device and the CPU, and builds the regions."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
-from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import Fallback, GraphRecord
-from torch_npu_backend._compile.buckets import Bucket
+from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
 from torch_npu_backend._compile.building import Part, build_parts
+from torch_npu_backend._compile.job import Job, Purpose
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import open_device
-from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend import choices, offload
 from torch_npu_backend._frontend.empties import drop_empty_parts
 from torch_npu_backend._frontend.fallbacks import list_fallbacks
-from torch_npu_backend._frontend.freeze import freezable
+from torch_npu_backend._frontend.freeze import freeze
 from torch_npu_backend._frontend.partition import Region, format_partition, partition
 from torch_npu_backend._frontend.placement import Placement, place
+from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._frontend.state import leaves_state_to_aten, separate_state
 from torch_npu_backend._frontend.symbols import Source
 
 
 @dataclass(frozen=True)
-class Job:
-    """What all compilations of one ATen graph share."""
+class ExampleCall:
+    """A call of the graph, which trials start from."""
 
-    device: Device
-    options: Options
-    record: GraphRecord
-    dump: Dump
-    guarded_inputs: bool
-    exports: bool = False  # whether its programs are stored, and not loaded
-    tried: bool = True  # if not, an NPU's programs are used as they are, so that their faults show
-    helped: bool = True  # whether the default device compiles what an NPU leaves
-
-    def baked_weights(self, module: fx.GraphModule, weights: Container[int]) -> list[int]:
-        """The positions of those of `weights` that become constants of the device's programs."""
-        bakes = self.device.target.bakes_weights and self.options.freeze is not False
-        return freezable(module, weights) if bakes else []
+    sizes: Symbols
+    arguments: Mapping[int, Any]  # by position
 
 
 @dataclass(frozen=True)
@@ -78,8 +68,50 @@ def divide(
         refused |= moved
     division = Division(placement, steps, parts, len(parts), fallbacks)
     leaves_work = fallbacks or (job.exports and leaves_state_to_aten(placement))
-    is_helped = device.target.few_regions and leaves_work and job.helped
-    return _with_leftovers_compiled(job, division) if is_helped else division
+    if device.target.few_regions and leaves_work and job.purpose is not Purpose.estimate:
+        return _with_leftovers_compiled(job, division)
+    return division
+
+
+def divide_bucket(
+    job: Job,
+    module: fx.GraphModule,
+    sources: Mapping[sympy.Symbol, Source],
+    weights: Mapping[int, torch.Tensor],
+    buckets: Buckets,
+    bucket: Bucket,
+    call: ExampleCall,
+) -> Division:
+    """For one bucket of sizes and one set of weights. Raises `NeedsExactSizes`."""
+    least, most = (buckets.sizes_in(bucket, largest) for largest in (False, True))
+    # Small sizes show whether the padding is hidden, and the largest reach every element.
+    first = call.sizes if bucket.holds(call.sizes) else most if least is None else least
+    assert first is not None
+    frozen = freeze(module, bucket.exact, weights)
+    inputs = frozen.graph.find_nodes(op="placeholder")
+    renamed = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    kept = {s: replace(x, node=renamed[x.node], example=first[s]) for s, x in sources.items()}
+    trials = None
+    if job.needs_trial:
+        trials = _trials(job, frozen, call, least or first, first, most or first)
+    return divide(job, frozen, sources=kept if bucket.padded else {}, trials=trials, bucket=bucket)
+
+
+def _trials(
+    job: Job,
+    module: fx.GraphModule,
+    call: ExampleCall,
+    least: Symbols,
+    first: Symbols,
+    most: Symbols,
+) -> Trials:
+    points = [first] if first == most else [first, most]
+    samples = [Samples(module, call.arguments, sizes) for sizes in points]
+    smaller = samples[:-1] + ([] if least == first else [Samples(module, call.arguments, least)])
+    info = job.device.info()
+    # A chip that an export names may be another than this machine's.
+    is_elsewhere = not info.available or (info.mode == "hardware" and job.options.soc)
+    return Trials(samples, not (job.exports and is_elsewhere), job.exports, smaller)
 
 
 def _place(

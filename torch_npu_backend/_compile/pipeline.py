@@ -11,16 +11,15 @@ import sympy
 import torch
 from torch import fx
 
-from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
-from torch_npu_backend._base.report import GraphRecord, records
+from torch_npu_backend._base.report import records
 from torch_npu_backend._base.resetting import add_record
 from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
 from torch_npu_backend._compile.building import Part
-from torch_npu_backend._compile.dividing import Division, Job, divide
-from torch_npu_backend._compile.fixing import Call, divide_bucket
+from torch_npu_backend._compile.dividing import Division, ExampleCall, divide, divide_bucket
+from torch_npu_backend._compile.job import Job, Purpose
 from torch_npu_backend._compile.page import render_page
 from torch_npu_backend._compile.planning import make_plan
 from torch_npu_backend._compile.region import RegionRunner
@@ -37,9 +36,8 @@ from torch_npu_backend._run.runner import Compiled, Launcher, plan_function
 NEEDS_GRADIENTS = "its graph needs gradients, and the device runs inference: use torch.no_grad()"
 
 
-def compile_graph(graph: AtenGraph, options: Options, tried: bool = True) -> Compiled:
-    """Unless `tried`, an NPU's programs are used as they are, so that their faults show."""
-    return _compile_on(choose_device(options), graph, options, tried)
+def compile_graph(graph: AtenGraph, options: Options, purpose: Purpose = Purpose.run) -> Compiled:
+    return _compile_on(choose_device(options), graph, purpose)
 
 
 def compile_stored(stored: StoredGraph, options: Options) -> Compiled:
@@ -47,8 +45,8 @@ def compile_stored(stored: StoredGraph, options: Options) -> Compiled:
     device = choose_device(options)
     info, start = device.info(), time.perf_counter()
     if info.name != DEFAULT or not info.available or options.dump_dir:
-        return _compile_on(device, stored.read(), options, tried=True)
-    job = Job(device, options, GraphRecord(info.name, info.mode), Dump(None), True)
+        return _compile_on(device, stored.read(), Purpose.run)
+    job = Job.start(device, Purpose.run, "inference")
     memory = Memory(job, stored)
     if recalled := memory.recall():
         return _runnable(job, *recalled, start)
@@ -57,21 +55,27 @@ def compile_stored(stored: StoredGraph, options: Options) -> Compiled:
     return _compile(job, lambda: divide(job, graph.module), memory)
 
 
-def _compile_on(device: Device, graph: AtenGraph, options: Options, tried: bool) -> Compiled:
-    info, dump = device.info(), Dump(options.dump_dir).part(graph.role)
-    module, record = graph.module, GraphRecord(info.name, info.mode)
-    dump.write("aten.txt", lambda: module.print_readable(False, include_stride=True))
-    job = Job(device, options, record, dump, graph.role != "backward", tried=tried)
+def _compile_on(device: Device, graph: AtenGraph, purpose: Purpose) -> Compiled:
+    job = Job.start(device, purpose, graph.role, guarded_inputs=graph.role != "backward")
+    job.dump_graph(module := graph.module)
     if device.target.inference_only and graph.role != "inference":
         return _compile_elsewhere(job, module, NEEDS_GRADIENTS)
     weights = graph.weights if graph.role == "inference" else frozenset()
     mark_weights(module, weights)
     if not device.target.fixed_sizes:
-        return _compile(job, lambda: divide(job, module, info.reason))
+        return _compile(job, lambda: divide(job, module, device.info().reason))
+    return _compile_by_buckets(job, graph, job.baked_weights(module, weights))
+
+
+def _compile_by_buckets(job: Job, graph: AtenGraph, baked: list[int]) -> Compiled:
+    """Each bucket of sizes, and each set of the `baked` weights, is compiled when a call has it."""
+    module, options = graph.module, job.options
     sources = find_sources(module.graph)
     buckets = Buckets.of(module, sources, options)
 
-    def compile_bucket(frozen: Mapping[int, torch.Tensor], bucket: Bucket, call: Call) -> Compiled:
+    def compile_bucket(
+        frozen: Mapping[int, torch.Tensor], bucket: Bucket, call: ExampleCall
+    ) -> Compiled:
         return _compile(
             job, lambda: divide_bucket(job, module, sources, frozen, buckets, bucket, call)
         )
@@ -80,25 +84,22 @@ def _compile_on(device: Device, graph: AtenGraph, options: Options, tried: bool)
     on_cpu = on_first_call(lambda: _compile_elsewhere(job, module, too_many))
 
     def take_over(arguments: list[Any]) -> Any:
-        record.taken_over += 1
+        job.record.taken_over += 1
         return on_cpu(arguments)
 
-    baked = job.baked_weights(module, weights)
     pads_all = options.shapes == "full" or not graph.is_all_dynamic
     return Specializer(module, baked, buckets, pads_all, compile_bucket, take_over)
 
 
 def divide_to_estimate(graph: AtenGraph, arguments: list[Any], device: Device) -> Division:
     """As a first call would divide it, if all trials passed. Nothing is loaded or reported."""
-    module, options, info = graph.module, device.options, device.info()
-    record, dump = GraphRecord(info.name, info.mode), Dump(options.dump_dir).part("estimate")
-    dump.write("aten.txt", lambda: module.print_readable(False, include_stride=True))
-    job = Job(device, options, record, dump, True, exports=True, tried=False, helped=False)
+    job = Job.start(device, Purpose.estimate, "estimate")
+    job.dump_graph(module := graph.module)
     mark_weights(module, graph.weights)
     frozen = {at: arguments[at].detach() for at in job.baked_weights(module, graph.weights)}
     sources = find_sources(module.graph)
-    buckets, sizes = Buckets.of(module, sources, options), _sizes(module, sources, arguments)
-    call = Call(sizes, dict(enumerate(arguments)))
+    buckets, sizes = Buckets.of(module, sources, job.options), _sizes(module, sources, arguments)
+    call = ExampleCall(sizes, dict(enumerate(arguments)))
     return divide_bucket(job, module, sources, frozen, buckets, Bucket(sizes, {}), call)
 
 
@@ -126,7 +127,7 @@ def _runnable(job: Job, outline: Outline, parts: list[Part], start: float) -> Co
     record.regions = max(record.regions, outline.regions)
     record.ops |= Counter(outline.ops)
     record.placed |= outline.by_module()
-    if record not in records:
+    if job.purpose is Purpose.run and record not in records:
         add_record(record)
     record.add_fallbacks(outline.fallbacks)
     record.compile_seconds += time.perf_counter() - start

@@ -21,7 +21,8 @@ from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.report import Fallback
 from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.building import Built, Part
-from torch_npu_backend._compile.dividing import Division, Job
+from torch_npu_backend._compile.dividing import Division
+from torch_npu_backend._compile.job import Job
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights

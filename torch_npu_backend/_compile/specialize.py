@@ -16,7 +16,7 @@ from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
 from torch_npu_backend._base.watcher import WeightWatch
 from torch_npu_backend._compile.buckets import Bucket, Buckets, NeedsExactSizes, Symbols
-from torch_npu_backend._compile.fixing import Call
+from torch_npu_backend._compile.dividing import ExampleCall
 from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._run.launch import MAX_BINDINGS
 from torch_npu_backend._run.runner import Compiled
@@ -75,7 +75,7 @@ class Specializer:
         weights: list[int],
         buckets: Buckets,
         pads_all: bool,
-        compile_bucket: Callable[[Mapping[int, torch.Tensor], Bucket, Call], Compiled],
+        compile_bucket: Callable[[Mapping[int, torch.Tensor], Bucket, ExampleCall], Compiled],
         on_cpu: Compiled,
     ) -> None:
         """`weights` are the positions of the inputs to bake in. Unless it `pads_all`, a size is
@@ -125,7 +125,7 @@ class Specializer:
                     continue
                 if len(instance.functions) >= self._buckets.options.max_programs:
                     return self._on_cpu
-                call = Call(symbols, dict(enumerate(arguments)))
+                call = ExampleCall(symbols, dict(enumerate(arguments)))
                 try:
                     built = self._compile_bucket(instance.frozen, bucket, call)
                     instance.functions[bucket.key] = built

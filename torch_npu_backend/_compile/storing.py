@@ -3,7 +3,7 @@
 import hashlib
 
 from torch_npu_backend._base.artifact import CONSTANTS, Artifact, Data
-from torch_npu_backend._compile.dividing import Job
+from torch_npu_backend._compile.job import Job
 from torch_npu_backend._compile.planning import Bundle
 from torch_npu_backend._compile.programs import Program
 from torch_npu_backend._devices import open_device
