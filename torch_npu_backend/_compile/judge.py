@@ -97,7 +97,7 @@ class Judge:
     def _on_given(self, reference: Reference) -> Exception | None:
         """Why the call's own inputs decide nothing, if they don't."""
         try:
-            wanted = reference.answers(given := reference.given)
+            given, wanted = reference.given, reference.wanted
             self._compare(reference, given, wanted)
         except (EagerRefuses, Undecided) as undecided:
             return undecided

@@ -65,6 +65,11 @@ class Reference:
         return list(map(given, self.region.inputs))
 
     @functools.cached_property
+    def wanted(self) -> Tensors:
+        """The answers to `given`. Every lowering of the region is judged by the same."""
+        return self.answers(self.given)
+
+    @functools.cached_property
     def choosers(self) -> dict[fx.Node, int]:
         """The ops that may tip, and where their indices are among the outputs."""
         found = (choices.chooser_of(node, self.placement) for node in self.region.outputs)

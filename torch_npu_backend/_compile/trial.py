@@ -6,7 +6,7 @@ A table of a vendor's faults is never complete, so this knows none of them, and 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class Trial:
     device: Device
     trials: Trials
     loaded: Executable | None = None  # the program that passed, if it was tried in this process
+    _references: dict[Samples, Reference] = field(default_factory=dict)
 
     def is_settled(self, artifact: Artifact) -> bool:
         # A package can't be built again later, and the last export may have had another example.
@@ -70,8 +71,8 @@ class Trial:
             if not (imitation and ops):
                 continue
             with _as_traced(), contextlib.suppress(EagerRefuses):
-                given, stand_ins = reference.given, dict.fromkeys(ops, imitation.op)
-                error = reference.moved(given, reference.answers(given), stand_ins)
+                stand_ins = dict.fromkeys(ops, imitation.op)
+                error = reference.moved(reference.given, reference.wanted, stand_ins)
                 if imitation.strictness * reference.tolerance.share < error < math.inf:
                     failing[name] = f"the answer would be about {error:.0%} off"
         return failing
@@ -89,7 +90,8 @@ class Trial:
         return notes | ({"replay": asdict(replay)} if replay else {})
 
     def _reference(self, samples: Samples) -> Reference:
-        return Reference(self.region, self.placement, samples, self.device.narrows())
+        new = Reference(self.region, self.placement, samples, self.device.narrows())
+        return self._references.setdefault(samples, new)
 
     def _decide(self, judge: Judge) -> Replay | None:
         try:
