@@ -29,7 +29,7 @@ from torch_npu_backend._frontend.partition import Region, partition
 from torch_npu_backend._frontend.placement import place
 from torch_npu_backend._frontend.quantized import schemes
 from torch_npu_backend._frontend.regions import lower_region
-from torch_npu_backend._frontend.symbols import Sizes
+from torch_npu_backend._frontend.symbols import Sizes, examples_of
 from torch_npu_backend._run.agreement import (
     FULL_TOLERANCE,
     HALF_TOLERANCE,
@@ -181,7 +181,7 @@ def _comparable(module: fx.GraphModule, options: Options) -> list[fx.Node]:
     squares of an RMS norm, never exist on the device, and might overflow if asked for."""
     device = open_device(DEFAULT, options)
     placement = place(module, device, options, None)
-    examples = {symbol: source.example for symbol, source in placement.sources.items()}
+    examples = examples_of(placement.sources)
     vanished = set()
     for region in partition(placement, 1):
         if isinstance(region, Region):

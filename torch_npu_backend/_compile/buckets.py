@@ -14,10 +14,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._frontend.expressions import conditions_on
 from torch_npu_backend._frontend.nodes import tensors_of, value_of
-from torch_npu_backend._frontend.symbols import Source
+from torch_npu_backend._frontend.symbols import Source, Symbols, by_name
 from torch_npu_backend._run.expressions import Expr, evaluate
-
-Symbols = Mapping[sympy.Symbol, int]
 
 # An NPU takes about as long for this many rows as for one, since both read all the weights.
 SMALLEST_LENGTH = 32
@@ -119,7 +117,7 @@ class Buckets:
         for chosen in itertools.product(*guesses):
             sizes = {**bucket.exact, **dict(zip(bucket.padded, chosen, strict=True))}
             try:
-                if all(evaluate(self.conditions, {s.name: n for s, n in sizes.items()})):
+                if all(evaluate(self.conditions, by_name(sizes))):
                     return sizes
             except ZeroDivisionError:
                 continue
@@ -156,5 +154,4 @@ def _batches(graph: fx.Graph) -> set[sympy.Symbol]:
 
 
 def _environment(source: Source) -> ShapeEnv:
-    value = value_of(source.node)
-    return (getattr(value, source.method)(source.axis) if source.method else value).node.shape_env
+    return source.read(value_of(source.node)).node.shape_env

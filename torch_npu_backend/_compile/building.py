@@ -15,7 +15,7 @@ from npu_codegen.ir.graph import Origin
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import progress
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._compile.buckets import NeedsExactSizes, Symbols
+from torch_npu_backend._compile.buckets import NeedsExactSizes
 from torch_npu_backend._compile.culprits import ops_to_move
 from torch_npu_backend._compile.padding import Lowered, lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Program, Programs
@@ -32,7 +32,7 @@ from torch_npu_backend._frontend.regions import (
     region_symbols,
 )
 from torch_npu_backend._frontend.samples import Samples
-from torch_npu_backend._frontend.symbols import Sizes
+from torch_npu_backend._frontend.symbols import Sizes, Symbols, examples_of
 from torch_npu_backend._run.expressions import Expr
 
 
@@ -107,7 +107,7 @@ def build_parts(parts: Sequence[Part], programs: Programs) -> dict[fx.Node, str]
 
 
 def _build_for_all_sizes(part: Part) -> dict[fx.Node, str]:
-    example = {symbol: source.example for symbol, source in part.placement.sources.items()}
+    example = examples_of(part.placement.sources)
     try:
         part.built = part.build({}, example)
     except OpsMustMove as error:

@@ -18,6 +18,7 @@ from torch_npu_backend._compile.planning import Bundle, make_plan
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.freeze import mark_weights
 from torch_npu_backend._frontend.naming import Site, name_modules, refusing_listed_in_control_flow
+from torch_npu_backend._frontend.symbols import examples_of
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._run.arguments import Signature
@@ -158,9 +159,7 @@ def _example_call(traced: Traced) -> ExampleCall:
     positions = (position for position in range(count) if position not in traced.weights)
     leaves = pytree.tree_leaves((traced.example.args, traced.example.kwargs))
     arguments |= dict(zip(positions, leaves, strict=True))
-    return ExampleCall(
-        {symbol: source.example for symbol, source in traced.sources.items()}, arguments
-    )
+    return ExampleCall(examples_of(traced.sources), arguments)
 
 
 def _require_few(job: Job, signature: Signature, buckets: Buckets) -> None:

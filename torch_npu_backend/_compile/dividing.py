@@ -10,7 +10,7 @@ from torch import fx
 
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import Fallback, GraphRecord
-from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
+from torch_npu_backend._compile.buckets import Bucket, Buckets
 from torch_npu_backend._compile.building import Part, build_parts
 from torch_npu_backend._compile.job import Job, Purpose
 from torch_npu_backend._compile.programs import Programs
@@ -24,7 +24,7 @@ from torch_npu_backend._frontend.partition import Region, format_partition, part
 from torch_npu_backend._frontend.placement import Placement, place
 from torch_npu_backend._frontend.samples import Samples
 from torch_npu_backend._frontend.state import leaves_state_to_aten, separate_state
-from torch_npu_backend._frontend.symbols import Source
+from torch_npu_backend._frontend.symbols import Source, Symbols
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from npu_codegen.ir.sizes import Shape, Size
 from npu_codegen.passes.pad import NotPaddable, Padded, pad
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base import torch_private
-from torch_npu_backend._compile.buckets import Bucket, NeedsExactSizes, Symbols
+from torch_npu_backend._compile.buckets import Bucket, NeedsExactSizes
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.expressions import expression_of
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES, origin_of
@@ -21,7 +21,7 @@ from torch_npu_backend._frontend.overflow import OverflowFinder
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import lower_region, needing_fixed_sizes
-from torch_npu_backend._frontend.symbols import Sizes, symbols_of
+from torch_npu_backend._frontend.symbols import Sizes, Symbols, by_name, symbols_of
 from torch_npu_backend._run.expressions import Expr, evaluate
 from torch_npu_backend._run.manifest import to_json
 from torch_npu_backend._run.padding import Axes, Length, Padding, Room
@@ -34,7 +34,7 @@ class Lowered:
     notes: dict[str, Any]  # for the program's manifest
 
     def sizes_at(self, symbols: Symbols) -> list[int]:
-        return list(map(int, evaluate(self.sizes, {s.name: n for s, n in symbols.items()})))
+        return list(map(int, evaluate(self.sizes, by_name(symbols))))
 
 
 def lower_padded(

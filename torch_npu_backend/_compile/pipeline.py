@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
@@ -16,7 +15,7 @@ from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import records
 from torch_npu_backend._base.resetting import add_record
-from torch_npu_backend._compile.buckets import Bucket, Buckets, Symbols
+from torch_npu_backend._compile.buckets import Bucket, Buckets
 from torch_npu_backend._compile.building import Part
 from torch_npu_backend._compile.dividing import Division, ExampleCall, divide, divide_bucket
 from torch_npu_backend._compile.job import Job, Purpose
@@ -29,7 +28,7 @@ from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import Device
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights
-from torch_npu_backend._frontend.symbols import Source, find_sources
+from torch_npu_backend._frontend.symbols import find_sources
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Compiled, Launcher, plan_function
 
@@ -98,7 +97,9 @@ def divide_to_estimate(graph: AtenGraph, arguments: list[Any], device: Device) -
     mark_weights(module, graph.weights)
     frozen = {at: arguments[at].detach() for at in job.baked_weights(module, graph.weights)}
     sources = find_sources(module.graph)
-    buckets, sizes = Buckets.of(module, sources, job.options), _sizes(module, sources, arguments)
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    sizes = {symbol: source.read(given[source.node]) for symbol, source in sources.items()}
+    buckets = Buckets.of(module, sources, job.options)
     call = ExampleCall(sizes, dict(enumerate(arguments)))
     return divide_bucket(job, module, sources, frozen, buckets, Bucket(sizes, {}), call)
 
@@ -132,16 +133,6 @@ def _runnable(job: Job, outline: Outline, parts: list[Part], start: float) -> Co
     record.add_fallbacks(outline.fallbacks)
     record.compile_seconds += time.perf_counter() - start
     return compiled
-
-
-def _sizes(
-    module: fx.GraphModule, sources: Mapping[sympy.Symbol, Source], arguments: list[Any]
-) -> Symbols:
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    return {
-        symbol: getattr(given[s.node], s.method)(s.axis) if s.method else given[s.node]
-        for symbol, s in sources.items()
-    }
 
 
 def _compile_elsewhere(job: Job, module: fx.GraphModule, reason: str) -> Compiled:

@@ -13,7 +13,7 @@ from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._compile import chaos
 from torch_npu_backend._frontend import choices, digits
-from torch_npu_backend._frontend.expressions import spec_of
+from torch_npu_backend._frontend.expressions import layout_at
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES, tensors_of, value_of
 from torch_npu_backend._frontend.partition import Region
@@ -76,8 +76,7 @@ class Reference:
         return {node: at for at, node in enumerate(found) if node}
 
     def layouts(self, nodes: Sequence[fx.Node]) -> list[Layout]:
-        sizes = {symbol.name: size for symbol, size in self.samples.sizes.items()}
-        return [spec_of(value_of(node)).layout(sizes) for node in nodes]
+        return [layout_at(value_of(node), self.samples.sizes) for node in nodes]
 
     def answers(
         self, inputs: Tensors, devices: Tensors = (), stand_ins: chaos.StandIns | None = None

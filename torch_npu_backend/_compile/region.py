@@ -14,7 +14,6 @@ from torch_npu_backend._base.errors import DeviceError, UnsupportedError
 from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.building import Built, Part
 from torch_npu_backend._compile.rescaling import STEPS
 from torch_npu_backend._devices.contract import Declined, Executable, Fault, ReadInPlace
@@ -23,6 +22,7 @@ from torch_npu_backend._frontend.overflow import NO_OVERFLOW
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Place, Placement
 from torch_npu_backend._frontend.regions import run_eagerly
+from torch_npu_backend._frontend.symbols import Symbols
 from torch_npu_backend._run.launch import MAX_BINDINGS, bind
 from torch_npu_backend._run.plan import Launch
 from torch_npu_backend._run.runner import Launcher

@@ -19,7 +19,6 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.carrying import offer
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.buckets import Symbols
 from torch_npu_backend._compile.building import Built, Part
 from torch_npu_backend._compile.dividing import Division
 from torch_npu_backend._compile.job import Job
@@ -29,7 +28,7 @@ from torch_npu_backend._frontend.freeze import mark_weights
 from torch_npu_backend._frontend.ops import custom
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Place, Placement
-from torch_npu_backend._frontend.symbols import find_sources
+from torch_npu_backend._frontend.symbols import Symbols, by_name, find_sources
 from torch_npu_backend._run.expressions import Expr, Json, evaluate
 from torch_npu_backend._run.manifest import from_json, to_json
 from torch_npu_backend._run.plan import Launch, Plan
@@ -188,7 +187,7 @@ class _RememberedPart(Part):
         choice = from_json(_Choice, artifact.manifest)
         if choice.program is None:
             return Built(None, [])
-        sizes = list(map(int, evaluate(choice.sizes, {s.name: n for s, n in example.items()})))
+        sizes = list(map(int, evaluate(choice.sizes, by_name(example))))
         origins = [Origin(**origin) for origin in choice.origins]
         program = self.programs.recall(choice.program, origins, sizes)
         return Built(program, choice.sizes, choice.overflow_origins) if program else None

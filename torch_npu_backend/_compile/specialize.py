@@ -15,9 +15,9 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.refresh import holders
 from torch_npu_backend._base.storages import borrow
 from torch_npu_backend._base.watcher import WeightWatch
-from torch_npu_backend._compile.buckets import Bucket, Buckets, NeedsExactSizes, Symbols
+from torch_npu_backend._compile.buckets import Bucket, Buckets, NeedsExactSizes
 from torch_npu_backend._compile.dividing import ExampleCall
-from torch_npu_backend._frontend.symbols import find_sources
+from torch_npu_backend._frontend.symbols import Symbols, find_sources
 from torch_npu_backend._run.launch import MAX_BINDINGS
 from torch_npu_backend._run.runner import Compiled
 
@@ -85,7 +85,7 @@ class Specializer:
         self._steady: Symbols | None = {} if pads_all else None
         self._sources = find_sources(module.graph)
         inputs = module.graph.find_nodes(op="placeholder")
-        self._readers = [(inputs.index(s.node), s.method, s.axis) for s in self._sources.values()]
+        self._readers = [(inputs.index(s.node), s.read) for s in self._sources.values()]
         # Instances of a model share one graph, and are told apart by their weights' identities.
         self._instances: dict[Key, FrozenModel] = {}
         self._histories: dict[Key, History] = {}  # least recently used first
@@ -93,10 +93,7 @@ class Specializer:
         holders.add(self)
 
     def __call__(self, arguments: list[Any]) -> Any:
-        sizes = tuple(
-            getattr(arguments[position], method)(axis) if method else arguments[position]
-            for position, method, axis in self._readers
-        )
+        sizes = tuple(read(arguments[position]) for position, read in self._readers)
         # Programs borrow the weights' memory, which another thread must not free during the call.
         _held = [arguments[position].untyped_storage() for position in self._weights]
         with self._lock:

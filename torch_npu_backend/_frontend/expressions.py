@@ -8,8 +8,9 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.values import SYMBOLIC
-from torch_npu_backend._frontend.symbols import evaluate
+from torch_npu_backend._frontend.symbols import Symbols, by_name, evaluate
 from torch_npu_backend._run.expressions import FLOAT_FUNCTIONS, FUNCTIONS, Call, Expr, Ref
 from torch_npu_backend._run.plan import TensorSpec
 
@@ -53,6 +54,11 @@ def expression_of(value: Any) -> Expr:
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
     shape, strides = map(expression_of, tensor.shape), map(expression_of, tensor.stride())
     return TensorSpec(tensor.dtype, list(shape), list(strides))
+
+
+def layout_at(tensor: torch.Tensor, symbols: Symbols) -> Layout:
+    """Of a traced tensor, in a call that has these sizes."""
+    return spec_of(tensor).layout(by_name(symbols))
 
 
 def _by_sympy(expr: sympy.Basic, symbols: list[sympy.Symbol], *values: int) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -15,7 +14,7 @@ from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._frontend import nodes
 from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
-from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, evaluate, symbols_of
+from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, Symbols, evaluate, symbols_of
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 CONVERT = torch.ops.prims.convert_element_type.default  # Dynamo makes tensors of floats with it
@@ -51,7 +50,7 @@ def mark_weights(
 
 
 def freeze(
-    module: fx.GraphModule, symbols: Mapping[sympy.Symbol, int], weights: Mapping[int, torch.Tensor]
+    module: fx.GraphModule, symbols: Symbols, weights: Mapping[int, torch.Tensor]
 ) -> fx.GraphModule:
     """The result takes the same arguments, and ignores those that are `weights` or sizes."""
     graph, sizes, fake_mode = fx.Graph(), Sizes(symbols), torch_private.fake_tensor.FakeTensorMode()

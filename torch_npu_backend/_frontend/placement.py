@@ -24,7 +24,7 @@ from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT, Loweri
 from torch_npu_backend._frontend.nodes import NO_OP, is_item, is_view, tensors_of, value_of
 from torch_npu_backend._frontend.ops.table import STANDALONE, rewrite_of
 from torch_npu_backend._frontend.quantized.schemes import require_schemes, weight_expansions
-from torch_npu_backend._frontend.symbols import Sizes, Source, find_sources, symbols_of
+from torch_npu_backend._frontend.symbols import Sizes, Source, examples_of, find_sources, symbols_of
 
 SIZE_ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range")
 MOST_COORDINATES = 3  # of a position
@@ -120,7 +120,7 @@ def place(
         require_schemes(module, device)
     placement = Placement(module, find_sources(module.graph) if sources is None else sources)
     places = placement.places
-    examples = {symbol: source.example for symbol, source in placement.sources.items()}
+    examples = examples_of(placement.sources)
     sizes = Sizes(examples)
     reads_storage = any("as_strided" in nodes.op_name(node) for node in module.graph.nodes)
 

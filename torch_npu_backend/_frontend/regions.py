@@ -16,7 +16,7 @@ from torch_npu_backend._frontend.overflow import OverflowFinder, float_operands
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.samples import as_traced
-from torch_npu_backend._frontend.symbols import Sizes, evaluate, symbols_of
+from torch_npu_backend._frontend.symbols import Sizes, Symbols, evaluate, symbols_of
 
 
 def region_symbols(region: Region, placement: Placement) -> list[sympy.Symbol]:
@@ -60,7 +60,7 @@ def needing_fixed_sizes(
     region: Region,
     placement: Placement,
     refusal: Callable[[Node], str | None],
-    fixed: Mapping[sympy.Symbol, int],
+    fixed: Symbols,
 ) -> dict[fx.Node, str]:
     """The ops that can't be lowered with symbols for sizes. Placement tried only numbers."""
     found = {}
@@ -78,7 +78,7 @@ def run_eagerly(
     region: Region,
     placement: Placement,
     inputs: Sequence[torch.Tensor],
-    symbols: Mapping[sympy.Symbol, int],
+    symbols: Symbols,
     writes: bool,
     stand_ins: Mapping[fx.Node, Callable[..., Any]] | None = None,
 ) -> list[torch.Tensor]:

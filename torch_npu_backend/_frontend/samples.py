@@ -4,7 +4,6 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
@@ -12,10 +11,10 @@ from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import copy_of_constant
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.expressions import spec_of
+from torch_npu_backend._frontend.expressions import layout_at
 from torch_npu_backend._frontend.nodes import ROLE, value_of
 from torch_npu_backend._frontend.quantized.schemes import weight_expansions
-from torch_npu_backend._frontend.symbols import evaluate, symbols_of
+from torch_npu_backend._frontend.symbols import Symbols, evaluate, symbols_of
 from torch_npu_backend._run.noise import is_told_by_range
 
 
@@ -26,7 +25,7 @@ class Samples:
         self,
         module: fx.GraphModule,
         arguments: Mapping[int, Any],
-        sizes: Mapping[sympy.Symbol, int],
+        sizes: Symbols,
     ) -> None:
         """`arguments` are by position, and one that is missing is unknown. Those of a call that
         had other `sizes` are resized."""
@@ -39,7 +38,7 @@ class Samples:
         self._lock = threading.Lock()
 
     @staticmethod
-    def known(values: Mapping[fx.Node, Any], sizes: Mapping[sympy.Symbol, int]) -> "Samples":
+    def known(values: Mapping[fx.Node, Any], sizes: Symbols) -> "Samples":
         """Those that a call has given to a region."""
         samples = Samples(fx.GraphModule({}, fx.Graph()), {}, sizes)
         samples._values.update(values)
@@ -90,13 +89,13 @@ class Samples:
             return None
 
 
-def as_traced(node: fx.Node, result: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
+def as_traced(node: fx.Node, result: Any, sizes: Symbols) -> Any:
     """Eager may lay out an image otherwise than tracing foresaw, as it does in a batch of one.
     Kernels such as group_norm's rely on the traced layout, even for the axes of one element."""
     is_image = isinstance(result, torch.Tensor) and result.dim() in (4, 5)
     if not is_image or nodes.why_not_plain(result) or not symbols_of(node) <= sizes.keys():
         return result
-    layout = spec_of(value_of(node)).layout({symbol.name: n for symbol, n in sizes.items()})
+    layout = layout_at(value_of(node), sizes)
     if result.stride() == layout.strides or result.shape != layout.shape:
         return result
     axes = zip(layout.shape, layout.strides, result.stride(), strict=True)
@@ -105,13 +104,13 @@ def as_traced(node: fx.Node, result: Any, sizes: Mapping[sympy.Symbol, int]) -> 
     return result if nodes.is_view(node) or nodes.mutates(node) else layout.conform(result)
 
 
-def _resized(given: Any, traced: Any, sizes: Mapping[sympy.Symbol, int]) -> Any:
+def _resized(given: Any, traced: Any, sizes: Symbols) -> Any:
     if isinstance(traced, torch.SymInt) and traced.node.expr.free_symbols <= sizes.keys():
         return int(evaluate(traced.node.expr, sizes))
     if not isinstance(given, torch.Tensor) or nodes.why_not_plain(given):
         return given
     try:
-        layout = spec_of(traced).layout({symbol.name: size for symbol, size in sizes.items()})
+        layout = layout_at(traced, sizes)
     except KeyError:  # a size depends on the data
         return given
     if given.shape != layout.shape and not given.numel():

@@ -14,6 +14,7 @@ from torch_npu_backend._base.values import SYMBOLIC
 from torch_npu_backend._frontend.nodes import DTYPES, tensors_of, value_of
 
 PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+Symbols = Mapping[sympy.Symbol, int]  # a value for each
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Source:
     method: str | None
     axis: int
     example: int
+
+    def read(self, given: Any) -> Any:
+        """The symbol's value, if the input is `given`."""
+        return getattr(given, self.method)(self.axis) if self.method else given
 
 
 def find_sources(graph: fx.Graph) -> dict[sympy.Symbol, Source]:
@@ -40,6 +45,15 @@ def find_sources(graph: fx.Graph) -> dict[sympy.Symbol, Source]:
     return sources
 
 
+def examples_of(sources: Mapping[sympy.Symbol, Source]) -> Symbols:
+    return {symbol: source.example for symbol, source in sources.items()}
+
+
+def by_name(symbols: Symbols) -> dict[str, int]:
+    """As a plan's expressions take them."""
+    return {symbol.name: value for symbol, value in symbols.items()}
+
+
 def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
     value = value_of(node)
     if isinstance(value, SYMBOLIC):
@@ -54,7 +68,7 @@ def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
     }
 
 
-def evaluate(expr: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:
+def evaluate(expr: sympy.Basic, values: Symbols) -> Any:
     return expr.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in expr.free_symbols})
 
 
@@ -62,7 +76,7 @@ def evaluate(expr: sympy.Basic, values: Mapping[sympy.Symbol, int]) -> Any:
 class Sizes:
     """Translates sizes for one Graph. The symbols in `fixed` become their values."""
 
-    fixed: Mapping[sympy.Symbol, int]
+    fixed: Symbols
     # PyTorch's expression for each of our symbols, which are numbered as they are met.
     symbols: dict[sympy.Expr, sympy.Symbol] = field(default_factory=dict)
     _translated: dict[sympy.Expr, Size] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from torch.export import Dim
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.notices import warn_once
+from torch_npu_backend._frontend.symbols import by_name, examples_of
 from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._run.expressions import evaluate, symbols_in
 
@@ -49,8 +50,7 @@ def small_sizes(traced: Traced, limit: int) -> list[Fixed]:
 def trace_variant(general: Traced, fixed: Fixed) -> Traced:
     """Raises `UnsupportedError` if the model can't be traced with those sizes."""
     inputs = general.signature.inputs
-    values = {symbol.name: source.example for symbol, source in general.sources.items()}
-    values |= fixed
+    values = {**by_name(examples_of(general.sources)), **fixed}
     shapes = [entry.tensor.shape if entry.tensor else [] for entry in inputs]
     sizes = [
         evaluate(shape if entry.tensor else entry.value if entry.is_size else None, values)
