@@ -15,7 +15,7 @@ from torch_npu_backend._base.uncompiled import Uncompiled, follow, set_apart
 from torch_npu_backend._frontend.capture import AtenGraph, capture
 from torch_npu_backend._frontend.modules import unwrapped
 from torch_npu_backend._frontend.naming import call_site, name_modules
-from torch_npu_backend._frontend.nodes import mutates
+from torch_npu_backend._frontend.nodes import written_in
 
 
 def call_once(
@@ -44,7 +44,7 @@ def call_once(
 
 def written_inputs(module: fx.GraphModule) -> list[int]:
     """The positions of those that the graph writes to."""
-    written = {node.all_input_nodes[0] for node in module.graph.nodes if mutates(node)}
+    written = set(written_in(module.graph))
     inputs = module.graph.find_nodes(op="placeholder")
     return [position for position, node in enumerate(inputs) if node in written]
 

@@ -6,12 +6,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.nodes import is_view, tensors_of
+from npu_codegen.ir.ops import COMPARISONS
+from torch_npu_backend._frontend.nodes import has_floats, is_view, short_name, tensors_of
 from torch_npu_backend._frontend.placement import ON_DEVICE, Placement
 
 CAST = torch.ops.aten._to_copy.default
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "frac"})
 LONGEST_SAMPLED = 128  # up to here float16 has steps of 1/16
 WIDE = (torch.float32, torch.bfloat16)  # float16 can't hold every value of these
@@ -83,14 +82,6 @@ def _rounds_on_purpose(node: fx.Node) -> bool:
         (reader.target is CAST and has_floats(reader)) or source in reader.all_input_nodes
         for reader in readers
     )
-
-
-def short_name(node: fx.Node) -> str:
-    return nodes.op_name(node).removeprefix("aten.").partition(".")[0]
-
-
-def has_floats(node: fx.Node) -> bool:
-    return any(tensor.is_floating_point() for tensor in tensors_of(node))
 
 
 def _operand_types(node: fx.Node) -> list[torch.dtype]:

@@ -13,7 +13,7 @@ from torch_npu_backend._base.quantized_ops import QUANTIZE
 from torch_npu_backend._base.torch_private import OpOverload
 from torch_npu_backend._base.values import SYMBOLIC, copy_of_constant
 from torch_npu_backend._frontend import nodes
-from torch_npu_backend._frontend.nodes import is_item, is_view, value_of
+from torch_npu_backend._frontend.nodes import is_item, value_of
 from torch_npu_backend._frontend.symbols import PYTHON_TYPES, Sizes, Symbols, evaluate, symbols_of
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -41,7 +41,7 @@ def mark_weights(
 ) -> None:
     """Give the inputs their roles. `weights` are the positions of parameters and buffers, and
     `state` those of the buffers that any of the model's graphs is known to write to."""
-    written, steady = _with_bases(_written(module.graph)), set(freezable(module, weights))
+    written, steady = _with_bases(nodes.written_in(module.graph)), set(freezable(module, weights))
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         if position in state or (position in weights and node in written):
             node.meta[nodes.ROLE] = Role.state
@@ -82,7 +82,7 @@ def freeze(
     def argument(node: fx.Node) -> Any:
         if node in known and not nodes.tensors_of(node):
             return known[node]
-        if node not in new and (is_view(node) or _is_part_of_view(node)):
+        if node not in new and nodes.is_view_or_part(node):
             # Views stay views, so that a transposed weight is not copied.
             new[node] = add(node, graph.node_copy(node, argument))
         elif node not in new:
@@ -190,17 +190,9 @@ def _computed(node: fx.Node, known: Mapping[fx.Node, Any], sizes: Sizes) -> Any:
     return value.zero_() if "empty" in nodes.op_name(node) else value
 
 
-def _is_part_of_view(node: fx.Node) -> bool:
-    return is_item(node) and is_view(node.all_input_nodes[0])
-
-
 def _aliased(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory the caller receives, or the graph writes to."""
-    return _with_bases([*graph.output_node().all_input_nodes, *_written(graph)])
-
-
-def _written(graph: fx.Graph) -> list[fx.Node]:
-    return [node.all_input_nodes[0] for node in graph.nodes if nodes.mutates(node)]
+    return _with_bases([*graph.output_node().all_input_nodes, *nodes.written_in(graph)])
 
 
 def _with_bases(pending: list[fx.Node]) -> set[fx.Node]:
@@ -208,6 +200,6 @@ def _with_bases(pending: list[fx.Node]) -> set[fx.Node]:
     found = set()
     while pending:
         found.add(node := pending.pop())
-        if is_view(node) or _is_part_of_view(node):
+        if nodes.is_view_or_part(node):
             pending.append(node.all_input_nodes[0])
     return found

@@ -27,6 +27,7 @@ from torch_npu_backend._frontend.nodes import (
     origin_of,
     subgraphs_of,
     tensors_of,
+    touches_complex,
     value_of,
 )
 from torch_npu_backend._frontend.ops import custom
@@ -129,8 +130,7 @@ class Lowering:
         if op in custom.KERNELS:
             return accept(custom.call_custom(call, arguments))
         rule = RULES.get(rule_name(op))
-        tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
-        is_complex = any(tensor.is_complex() for tensor in tensors)
+        is_complex = touches_complex(node)
 
         def without_rule() -> list[Node]:
             results = call_library(op, arguments, types, self._orders(node))

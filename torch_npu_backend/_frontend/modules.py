@@ -4,12 +4,14 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+Model = TypeVar("Model", bound=Callable[..., Any])
 
-def unwrapped(model: Callable[..., Any]) -> Callable[..., Any]:
+
+def unwrapped(model: Model) -> Model:
     """The module under torch.compile's wrapper."""
     return getattr(model, "_orig_mod", model)
 

@@ -36,9 +36,8 @@ MODULE, IS_LISTED = "npu_module", "npu_listed"  # an op's module, and whether cp
 # In a stored trace, these hold the answers that would be read from PyTorch's own meta.
 SOURCE, CALLED, STACK = "npu_source", "npu_called", "npu_stack"
 
-Stack = tuple[
-    tuple[str, str], ...
-]  # the tracer's key and path for each module, the outermost first
+# The tracer's key and path for each module, the outermost first.
+Stack = tuple[tuple[str, str], ...]
 
 # Tracing has already checked what this asserts.
 NO_OP = torch.ops.aten._assert_tensor_metadata.default
@@ -67,6 +66,10 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [item for item in values if isinstance(item, torch.Tensor)]
 
 
+def has_floats(node: fx.Node) -> bool:
+    return any(tensor.is_floating_point() for tensor in tensors_of(node))
+
+
 def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
@@ -77,6 +80,26 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(target, OpOverload) and (
         target.is_view or target is torch.ops.aten._unsafe_view.default
     )
+
+
+def is_view_or_part(node: fx.Node) -> bool:
+    """A split is one view, and each of its parts is an item of that."""
+    return is_view(node) or (is_item(node) and is_view(node.all_input_nodes[0]))
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """What `node` is a view of, or else `node`."""
+    while is_view_or_part(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def with_views(node: fx.Node) -> list[fx.Node]:
+    """`node`, and then all that views it."""
+    family = [node]
+    for member in family:  # it grows as it is walked
+        family += [user for user in member.users if is_view(user) or is_item(user)]
+    return family
 
 
 def attribute_of(node: fx.Node) -> Any:
@@ -98,6 +121,14 @@ def is_control(node: fx.Node) -> bool:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def written_in(graph: fx.Graph) -> list[fx.Node]:
+    return [node.all_input_nodes[0] for node in graph.nodes if mutates(node)]
+
+
+def touches_complex(node: fx.Node) -> bool:
+    return any(x.is_complex() for part in (node, *node.all_input_nodes) for x in tensors_of(part))
 
 
 def may_raise(node: fx.Node) -> bool:
@@ -134,6 +165,11 @@ def op_name(node: fx.Node) -> str:
     return (
         str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
     )
+
+
+def short_name(node: fx.Node) -> str:
+    """Without its overload: aten.add.Tensor is "add"."""
+    return op_name(node).removeprefix("aten.").partition(".")[0]
 
 
 def called_as(node: fx.Node) -> str:

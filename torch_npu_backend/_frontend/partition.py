@@ -15,11 +15,11 @@ from torch_npu_backend._frontend.nodes import (
     BY_ROWS,
     is_item,
     is_random,
-    is_view,
     may_raise,
     mutates,
     op_name,
     value_of,
+    with_views,
 )
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
 
@@ -91,10 +91,8 @@ def _stage_of_updates(
     before += [
         node for stage, own in stages.items() if stage % 2 for node in own if may_raise(node)
     ]
-    old = [node.all_input_nodes[0] for node in members if mutates(node)]
-    for node in old:  # it grows as it is walked
-        before += node.users
-        old += [user for user in node.users if is_view(user) or is_item(user)]
+    old = (node.all_input_nodes[0] for node in members if mutates(node))
+    before += [user for state in old for view in with_views(state) for user in view.users]
     regions = [stage for stage in stages if stage % 2 == 0]
     stage = max([1, *regions, *(stage_of.get(node, 0) for node in before)])
     return stage + stage % 2

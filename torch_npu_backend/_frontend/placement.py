@@ -201,10 +201,7 @@ def _lowered(
 def _without_aten(
     node: fx.Node, placement: Placement, sizes: Sizes, device: Device
 ) -> tuple[Lowering, list[Node]] | None:
-    if not rewrite_of(node, STANDALONE) or _is_empty(node):
-        return None
-    given = (tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part))
-    if any(tensor.is_complex() for tensor in given):
+    if not rewrite_of(node, STANDALONE) or _is_empty(node) or nodes.touches_complex(node):
         return None
     placement.standalone.add(node)
     try:
@@ -303,10 +300,7 @@ def _why_not(node: fx.Node, placement: Placement, reads_storage: bool) -> str | 
 
 
 def _has_view_in_python(node: fx.Node, placement: Placement) -> bool:
-    family = [node]
-    for member in family:  # it grows as it is walked
-        family += [user for user in member.users if is_view(user) or is_item(user)]
-    return any(placement.places.get(view) is Place.python for view in family[1:])
+    return any(placement.places.get(view) is Place.python for view in nodes.with_views(node)[1:])
 
 
 def _fills_storage(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ from torch import fx
 from npu_codegen.ir.graph import Role
 from torch_npu_backend._frontend import digits, nodes
 from torch_npu_backend._frontend.lower import WRITE_INPUT
-from torch_npu_backend._frontend.nodes import BY_ROWS, IS_STATE, is_view, tensors_of
+from torch_npu_backend._frontend.nodes import BY_ROWS, IS_STATE, base_of, is_view, tensors_of
 from torch_npu_backend._frontend.placement import ON_DEVICE, Place, Placement
 
 aten = torch.ops.aten
@@ -44,7 +44,7 @@ def separate_state(placement: Placement, computes_in_float16: bool) -> bool:
     by_rows: dict[fx.Node, set[fx.Node]] = {}
     for write in writes:
         chain, new_values = _update_by_rows(write, placement, writes)
-        is_exact = all(x in computed or _base(x).op == "placeholder" for x in new_values)
+        is_exact = all(x in computed or base_of(x).op == "placeholder" for x in new_values)
         if chain and (write not in wide or (is_exact and placement.heavy)):
             by_rows[write] = chain
     if exact := [write for write in wide if write not in by_rows]:
@@ -81,7 +81,7 @@ def _update_by_rows(
             new = node.args[REPLACING[node.target]]
             assert isinstance(new, fx.Node)
             # A write through a view gives the view's new value, which is then put back.
-            is_nested = _replaces(_base(new)) and _first_operand(new) is target
+            is_nested = _replaces(base_of(new)) and _first_operand(new) is target
             (pending if is_nested else new_values).append(new)
     places = {placement.places[node] for node in (*chain, write)}
     handed_on = [*write.graph.output_node().all_input_nodes]
@@ -89,7 +89,7 @@ def _update_by_rows(
     if (
         not places <= {*ON_DEVICE, Place.free}
         or all(is_view(node) or node.target is aten.copy.default for node in chain)
-        or any(_base(node) in chain or _base(node) is target for node in handed_on)
+        or any(base_of(node) in chain or base_of(node) is target for node in handed_on)
     ):
         return set(), []
     return chain, new_values
@@ -105,12 +105,6 @@ def indexed_state(ops: Iterable[fx.Node]) -> list[fx.Node]:
 def _replaces(node: fx.Node) -> bool:
     adds = node.target is aten.index_put.default and any([*node.args[3:], *node.kwargs.values()])
     return node.target in REPLACING and not adds
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while is_view(node) or (nodes.is_item(node) and is_view(node.all_input_nodes[0])):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _first_operand(node: fx.Node) -> fx.Node:
@@ -141,9 +135,9 @@ def _carriers(
     for node in graph.nodes:
         carried = node.all_input_nodes
         if node in heavy:
-            carried = carried[:1] if digits.short_name(node) in ACCUMULATING else []
+            carried = carried[:1] if nodes.short_name(node) in ACCUMULATING else []
         if not carriers.isdisjoint(carried):
-            carriers.update([node] if digits.has_floats(node) and not nodes.is_random(node) else [])
+            carriers.update([node] if nodes.has_floats(node) and not nodes.is_random(node) else [])
     return carriers
 
 

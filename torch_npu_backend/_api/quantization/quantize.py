@@ -25,6 +25,7 @@ from torch_npu_backend._api.quantization.selection import exempted, warn_of
 from torch_npu_backend._api.state import keeping_state
 from torch_npu_backend._base.errors import OptionError, UnsupportedError
 from torch_npu_backend._base.options import one_of
+from torch_npu_backend._frontend.modules import unwrapped
 
 # The bits of weights, and of activations.
 SCHEMES = {"w8": (8, None), "w4": (4, None), "w8a8": (8, 8), "w8a16": (8, 16)}
@@ -100,7 +101,7 @@ def _check_arguments(model: Any, scheme: Any, group_size: Any, reduce_range: Any
 
 
 def _copy_for_inference(model: nn.Module) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)  # the module under torch.compile's wrapper
+    model = unwrapped(model)
     if any(hasattr(vars(m).get("forward"), "_torchdynamo_orig_callable") for m in model.modules()):
         # A copy's compiled `forward` would still call the float model.
         raise OptionError("the model's forward is compiled: quantize first, and then compile")

@@ -5,8 +5,9 @@ from torch import fx
 
 from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._base.quantized_ops import DEQUANTIZE, QUANTIZE
+from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._devices.contract import Device
-from torch_npu_backend._frontend.nodes import is_item, is_view, origin_of, value_of
+from torch_npu_backend._frontend.nodes import is_view_or_part, origin_of, value_of
 
 aten = torch.ops.aten
 # The position of each op's input, which its weight follows.
@@ -30,7 +31,7 @@ def require_schemes(module: fx.GraphModule, device: Device) -> None:
             remedy = f"Quantize with {' or '.join(map(repr, offered))}" if offered else "Use floats"
             raise UnsupportedError(
                 f"{name} has no quantization scheme {scheme!r}, which {origin.module or origin.op} "
-                f'at {origin.source} uses. {remedy}, or set device="host"'
+                f'at {origin.source} uses. {remedy}, or set device="{DEFAULT}"'
             )
 
 
@@ -81,13 +82,9 @@ def _viewed(node: object) -> fx.Node:
 def _views_back_from(node: object) -> list[fx.Node]:
     assert isinstance(node, fx.Node)
     chain = [node]
-    while is_view(node) or node.target in COPIES or _is_part_of_view(node):
+    while is_view_or_part(node) or node.target in COPIES:
         chain.append(node := node.all_input_nodes[0])
     return chain
-
-
-def _is_part_of_view(node: fx.Node) -> bool:
-    return is_item(node) and is_view(node.all_input_nodes[0])
 
 
 def _is_activation(dequantized: fx.Node) -> bool:
