@@ -131,7 +131,7 @@ class ToyDevice(Device):
             "inputs": [names[node] for node in graph.inputs],
             "outputs": [names[output.value] for output in graph.outputs[:wanted]],
             "flags": [names[output.value] for output in graph.outputs[wanted:]],
-            "updates": [graph.inputs.index(update.target) for update in graph.updates],
+            "updates": graph.updated,
             "updated": [names[update.value] for update in graph.updates],
             "kernels": [{"name": "toy_graph", "kind": "aicore", "launches": 1}],
             "peak_live_bytes": None,

@@ -17,7 +17,7 @@ _status = FloatStatus()
 
 
 def float_status() -> FloatStatus:
-    """Whether an op has overflowed since the last clearing. Only `hexagon` watches by default."""
+    """Whether an op has overflowed since the last clearing. float16 NPUs watch by default."""
     return _status
 
 

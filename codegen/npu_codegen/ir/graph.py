@@ -143,6 +143,11 @@ class Graph:
     def results(self) -> list[Node]:
         return [output.value for output in self.outputs] + [update.value for update in self.updates]
 
+    @property
+    def updated(self) -> list[int]:
+        """The position of each update's target among the inputs."""
+        return [self.inputs.index(update.target) for update in self.updates]
+
     def __repr__(self) -> str:
         from npu_codegen.ir.printer import format_graph  # the printer builds on this module
 

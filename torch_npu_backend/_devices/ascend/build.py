@@ -50,7 +50,7 @@ def build(
     files |= {f"kernels/{source.name}.mlir": source.text.encode("ascii") for source in sources}
     files |= {f"constants/{blob.digest}": bytes(blob.data) for blob in program.constants}
     manifest = _describe(program, {source.name for source in sources}) | {
-        "updates": [graph.inputs.index(update.target) for update in graph.updates],
+        "updates": graph.updated,
         "chip": chip,
         "rows": rows,
         "mirrored": mirrored,

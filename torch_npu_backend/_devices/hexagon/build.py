@@ -94,7 +94,7 @@ def write_model(graph: Graph, model: Path, dump: Dump, form: Form) -> dict[str, 
     # It imports onnx, which takes a second. The child is starting meanwhile.
     from npu_codegen.targets.hexagon.model import render
 
-    updates = [graph.inputs.index(update.target) for update in graph.updates]
+    updates = graph.updated
     graph, rows = return_rows(graph)
     legal = legalize(graph, form)
     taken = shortcuts.taken(legal.graph)

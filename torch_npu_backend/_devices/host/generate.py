@@ -41,7 +41,7 @@ def generate(graph: Graph, options: Options, in_place: Collection[int], dump: Du
         frozen = [at for at in frozen if at not in in_place]
     split = prepare_weights(graph, frozen, halve, has_vnni(), has_bfloat16_unit())
     main = _artifact_of(split.main, options.streams, dump)
-    main.manifest["updates"] = [graph.inputs.index(update.target) for update in graph.updates]
+    main.manifest["updates"] = graph.updated
     if not split.preparation:
         return main
     preparation = _artifact_of(split.preparation, 1, dump.part("preparation"))

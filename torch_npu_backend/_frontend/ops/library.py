@@ -13,8 +13,6 @@ from torch_npu_backend._frontend.nodes import DTYPES, TORCH_DTYPES
 
 # These say where and how to lay out a result, which is copied to its planned place anyway.
 PLACEMENT_TYPES = ("Layout", "Device", "MemoryFormat")
-# A schema's default `dtype=long`, as in randint, arrives as the number of that ScalarType.
-DEFAULT_LONG = 4
 
 
 def call_library(
@@ -52,8 +50,6 @@ def call_library(
             return Argument("int" if name == "SymInt" else name, value)
         if name == "str":
             return Argument("string", value)
-        if name == "ScalarType" and value == DEFAULT_LONG:
-            value = torch.int64
         if name == "ScalarType" and value in DTYPES:
             return Argument("dtype", DTYPES[value])
         kind = "Scalar" if name in ("number", "Tensor") else name

@@ -10,9 +10,8 @@ from npu_codegen.analysis.constants import is_constant, value_of
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import item_bytes
 from npu_codegen.ir.graph import Graph, Node, rebuild
+from npu_codegen.ir.half import SMALLEST_NORMAL
 from npu_codegen.ir.integer_weights import IntegerWeight
-
-SMALLEST_NORMAL_HALF = 2.0**-14
 
 
 def find_integer_weights(graph: Graph, spared: Container[Node] = ()) -> Graph:
@@ -30,9 +29,9 @@ def find_integer_weights(graph: Graph, spared: Container[Node] = ()) -> Graph:
 def lifted(weight: IntegerWeight) -> tuple[IntegerWeight, float]:
     """`weight` with scales that keep their digits in float16, and the factor that undoes that."""
     largest = float(np.abs(weight.scale).max())
-    if not 0 < largest < SMALLEST_NORMAL_HALF or not any(weight.extremes):
+    if not 0 < largest < SMALLEST_NORMAL or not any(weight.extremes):
         return weight, 1
-    factor = 2.0 ** math.floor(math.log2(largest / SMALLEST_NORMAL_HALF))
+    factor = 2.0 ** math.floor(math.log2(largest / SMALLEST_NORMAL))
     return replace(weight, scale=weight.scale / np.float32(factor)), factor
 
 

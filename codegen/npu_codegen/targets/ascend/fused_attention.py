@@ -9,7 +9,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import HALVES, DType
 from npu_codegen.ir.graph import Node, TensorType
 from npu_codegen.passes.legalize.attention import mask_of
-from npu_codegen.targets.ascend.library import ALL_TOKENS, MAX_DEPTH, MAX_HEADS, call
+from npu_codegen.targets.ascend.library import ALL_TOKENS, MAX_DEPTH, MAX_HEADS, call, narrowed
 from npu_codegen.targets.ascend.signatures import UNUSED_BY_FUSED_ATTENTION
 
 # The limits of aclnnFusedInferAttentionScoreV2.md, beside those that the training op has too.
@@ -24,7 +24,7 @@ def fuse_half_attention(node: Node) -> Node:
     attention = node.inputs[0].inputs[0]
     if attention.op != "attention" or not _fits(attention, node.dtype):
         return node
-    query, key, value = (_narrowed(x, node.dtype) for x in attention.inputs[:3])
+    query, key, value = (narrowed(x, node.dtype) for x in attention.inputs[:3])
     (batch, heads, length, _), mask = query.shape, mask_of(attention)
     empty, hidden = None, []
     if mask:
@@ -78,10 +78,6 @@ def _holds_only(dtype: DType, node: Node) -> bool:
     if node.op in MOVES:
         return all(_holds_only(dtype, x) for x in node.inputs if x.dtype is node.dtype)
     return scalar_of(node) == 0
-
-
-def _narrowed(node: Node, dtype: DType) -> Node:
-    return node.inputs[0] if node.op == "cast" else ops.cast(node, dtype)
 
 
 def _only_hides(mask: Node) -> bool:

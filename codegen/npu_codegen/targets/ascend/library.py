@@ -28,6 +28,11 @@ def call(name: str, inputs: Sequence[Node], *results: TensorType, **settings: An
     return ops.result(node, len(results) - 1, results[-1])
 
 
+def narrowed(x: Node, dtype: DType) -> Node:
+    """`x` as a half, with no cast if the Graph has only widened it from that."""
+    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else ops.cast(x, dtype)
+
+
 def split_unfit_attention(node: Node) -> Node:
     """The library's own takes only a boolean mask, and gives no zeros for a row that it hides."""
     if node.op != "result" or (attention := node.inputs[0]).op != "attention":

@@ -1,9 +1,10 @@
 """A Program as C++ for `native/execution.h`: a function for each kernel, and the table of tasks."""
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any
 
+from npu_codegen.formats.cpp import braces
 from npu_codegen.ir.dtypes import DType, item_bytes
 from npu_codegen.ir.graph import Graph
 from npu_codegen.ir.kernels import Kernel, View
@@ -35,10 +36,10 @@ def render_launch(kernel: Kernel) -> str:
     results = [kernel.results[index] for index in sorted(kernel.results)]
     if kernel.op not in SIGNATURES:
         pointers = (
-            _braced([positions[view.buffer], view.address.offset * item_bytes(view.buffer.dtype)])
+            braces(positions[view.buffer], view.address.offset * item_bytes(view.buffer.dtype))
             for view in (*kernel.operands, *results)
         )
-        return f"  at.launch({kernel.op}, {_braced(pointers)});"
+        return f"  at.launch({kernel.op}, {braces(*pointers)});"
 
     signature = SIGNATURES[kernel.op]
     views = {signatures.IN: iter(kernel.operands), signatures.OUT: iter(results)}
@@ -66,7 +67,7 @@ def _tensor(view: View, position: int, signature: signatures.Signature) -> str:
         strides[axis] = step if shape[axis] == 1 else strides[axis]
         step = max(1, strides[axis] * shape[axis])
     layout = SPATIAL_FORMATS[len(shape)] if signature.spatial else "ACL_FORMAT_ND"
-    fields = [position, dtype, layout, _braced(shape), _braced(strides)]
+    fields = [position, dtype, layout, braces(*shape), braces(*strides)]
     return f"at.tensor({', '.join(map(str, fields))}, {offset})"
 
 
@@ -75,7 +76,7 @@ def _setting(value: Any, type: str) -> str:
         return "nullptr"
     match type:
         case signatures.INTS:
-            return f"at.integers({_braced(value)})"
+            return f"at.integers({braces(*value)})"
         case signatures.SCALAR:
             number, dtype = value
             return f"at.scalar({'float' if dtype is DType.f32 else 'int64_t'}({number}))"
@@ -119,7 +120,7 @@ def render_task_code(program: Program, graph: Graph, on_card: Container[int] = (
     tables: dict[tuple[str, str], list[Any]] = {
         ("const char*", "kOperators"): [f'"{name}"' for name in operators],
         ("const char*", "kBinaries"): [f'"{name}"' for name in binaries],
-        ("Port", "kPorts"): list(map(_braced, zip(places, sizes, strict=True))),
+        ("Port", "kPorts"): list(map(braces, places, sizes)),
         ("int64_t", "kTemporaries"): list(program.memory.offsets.values()),
         ("Task", "kTasks"): [
             f"{{Task::k{task.kind.title()}, {task.stream}, {task.target}, "
@@ -138,9 +139,5 @@ def render_task_code(program: Program, graph: Graph, on_card: Container[int] = (
     events = sum(task.kind == "record" for task in program.tasks)
     counts = [program.inputs, len(program.constants), program.streams, events, end]
     fields = [*(name for _, name in tables), *counts]
-    lines += ["", "}  // namespace", "", f"NPU_EXPORT const Program npu_program{_braced(fields)};"]
+    lines += ["", "}  // namespace", "", f"NPU_EXPORT const Program npu_program{braces(*fields)};"]
     return "\n".join(lines) + "\n"
-
-
-def _braced(items: Iterable[Any]) -> str:
-    return f"{{{', '.join(map(str, items))}}}"

@@ -15,7 +15,7 @@ from npu_codegen.ir.graph import Graph, Node, TensorType, rebuild, rewrite, user
 from npu_codegen.ir.integer_weights import IntegerWeight, integer_weight_of, two_to_a_byte
 from npu_codegen.ir.quantization import as_primitives, block_of
 from npu_codegen.passes.legalize.integer_weights import as_integer_weight, lifted
-from npu_codegen.targets.ascend.library import call
+from npu_codegen.targets.ascend.library import call, narrowed
 
 # What aclnnWeightQuantBatchMatmulV2.md allows on the 910B.
 MAX_WIDTH, GROUP_UNIT = 65_535, 32
@@ -70,7 +70,7 @@ def _weight_of(matmul: Node) -> IntegerWeight | None:
 
 def _product(x: Node, weight: IntegerWeight, dtype: DType) -> Node:
     weight, factor = lifted(weight) if dtype is DType.f16 else (weight, 1)
-    (outputs, inputs), x = weight.shape, _narrowed(x, dtype)
+    (outputs, inputs), x = weight.shape, narrowed(x, dtype)
     grouped = weight.group != inputs
     integers = _integers(weight)
     grids = [weight.scale] if weight.zeros is None else [weight.scale, -weight.zeros]
@@ -94,10 +94,6 @@ def _product(x: Node, weight: IntegerWeight, dtype: DType) -> Node:
     parts = [part(start) for start in range(0, outputs, PART_OUTPUTS)]
     y = ops.cast(ops.concat(parts, 1) if parts[1:] else parts[0], DType.f32)
     return y if factor == 1 else y * factor
-
-
-def _narrowed(x: Node, dtype: DType) -> Node:
-    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else ops.cast(x, dtype)
 
 
 def _integers(weight: IntegerWeight) -> Node:

@@ -49,7 +49,7 @@ def pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
 @on_cpu(*PADS, when=lambda node: node.meta["val"].dtype is not torch.bool)  # eager refuses those
 @rewrites(*PADS)
 def pad_with_own_elements(call: Call, x: Node, widths: Sequence[Size]) -> Node:
-    """Hexagon's own Pad repeats an edge wrongly."""
+    """With slices, since an NPU's own padding op may repeat an edge wrongly."""
     for index in range(len(widths) // 2):
         axis, (before, after) = x.rank - 1 - index, fixed(*widths[2 * index : 2 * index + 2])
         left, right, last = max(before, 0), max(after, 0), x.shape[axis] - 1

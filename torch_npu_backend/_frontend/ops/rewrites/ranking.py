@@ -9,6 +9,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import composites, ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Node, TensorType
+from npu_codegen.ir.half import LARGEST_WHOLE
 from npu_codegen.ir.ops import pointwise, where
 from npu_codegen.ir.sizes import Size, inverse, product
 from torch_npu_backend._frontend.nodes import is_item, is_view, op_name, tensors_of, value_of
@@ -27,7 +28,6 @@ from torch_npu_backend._frontend.ops.table import (
 
 LONGEST_SORTED = 1024  # each element is compared with all the others
 MOST_EXPERTS = 16  # each multiplies every row
-MOST_COUNTED = 2048  # float16 holds every whole number up to here
 LONGEST_TABLE = 2**20
 
 
@@ -125,8 +125,8 @@ def histogram(call: Call, x: Node, bins: int, low: Any, high: Any) -> Node:
     (count,) = fixed(x.numel)
     if x.dtype is not DType.f32 or not low < high or low % 1 or high % 1:
         raise Unsupported("the NPU counts only float32 values between two given whole numbers")
-    if max(count, bins, -low, high) >= MOST_COUNTED:
-        raise Unsupported(f"the NPU counts only to {MOST_COUNTED:,}")
+    if max(count, bins, -low, high) >= LARGEST_WHOLE:
+        raise Unsupported(f"the NPU counts only to {LARGEST_WHOLE:,}")
     # Eager's own kernel tells how many whole numbers each bin takes.
     widths = torch.arange(low, high + 1, dtype=torch.float32, device="cpu").histc(bins, low, high)
     ends = widths.cumsum(0) + low
