@@ -10,7 +10,6 @@ import torch
 from torch_npu_backend._devices.driver import TYPE_CODES
 
 Tensors = Sequence[torch.Tensor]
-NO_ROWS: Mapping[str, Any] = {"writes": [], "outputs": []}
 NUMBERS, RETURNED, INPUT, UPDATED_INPUT = range(4)  # the kinds of operand, as in native/rows.h
 
 
@@ -37,7 +36,7 @@ class Rows:
 
 class RowWriter:
     def __init__(self, manifest: Mapping[str, Any]) -> None:
-        described = manifest.get("rows", NO_ROWS)
+        described = manifest["rows"]
         self._writes, self._outputs = described["writes"], described["outputs"]
         self._updated = set(manifest["updates"])
         targets = {write["target"]["input"] for write in self._writes}
@@ -89,7 +88,7 @@ def rows_table(manifest: Mapping[str, Any]) -> list[int]:
         is_updated = source["view"]["input"] in manifest["updates"]
         return [UPDATED_INPUT if is_updated else INPUT, *view(source["view"])]
 
-    described = manifest.get("rows", NO_ROWS)
+    described = manifest["rows"]
     table = [len(described["outputs"])]
     for output in described["outputs"]:
         dtype = getattr(torch, output["dtype"])

@@ -26,7 +26,7 @@ def describe(manifest: Mapping[str, Any]) -> Description:
     return Description(
         rows_table(manifest),
         manifest["updates"],
-        manifest.get("patched", []),
+        manifest["patched"],
         list(map(words, manifest["tasks"])),
         manifest["checks"],
         manifest["watches_overflow"],

@@ -53,7 +53,7 @@ class AscendExecutable:
         binaries: Mapping[str, bytes],
     ) -> None:
         self._manifest, self._session, self._library = artifact.manifest, session, library
-        self._mirrored, self._mirrors = self._manifest.get("mirrored", []), mirrors_of(library)
+        self._mirrored, self._mirrors = self._manifest["mirrored"], mirrors_of(library)
         self._driver, self._device = driver.functions_of(library), c_void_p()
         self._tensors: Any = None  # laid out at the first call, since its sizes are fixed
         memory, problem = _Memory(), Problem()

@@ -97,7 +97,7 @@ class _Parts:
         else:
             model = _with_binary_inside(files)
             data = model.SerializeToString()
-        graph, mirrored = model.graph, manifest.get("mirrored", [])
+        graph, mirrored = model.graph, manifest["mirrored"]
         ports = {value.name: self._port(value) for value in (*graph.input, *graph.output)}
         inputs = [
             braces(

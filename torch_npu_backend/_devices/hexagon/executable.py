@@ -31,12 +31,12 @@ class HexagonExecutable:
         self._inputs = [port and Input.read(port) for port in manifest["inputs"]]
         self._results, self._updates = manifest["results"], manifest["updates"]
         self._writer = RowWriter(manifest)
-        self._mirrored, self._mirrors = manifest.get("mirrored", []), mirrors_of("hexagon")
+        self._mirrored, self._mirrors = manifest["mirrored"], mirrors_of("hexagon")
         self._index_flags = manifest["checks"]  # each is not zero if an index was out of range
         self._measurements = manifest["measurements"]
         self._watched = manifest["watched"]
         self._watch = [RangeCheck(**check) for check in manifest["watch"]]
-        self._may_rescale = manifest.get(MAY_RESCALE, False)
+        self._may_rescale = manifest[MAY_RESCALE]
         self._timer = timer
         self._span = functools.partial(
             tracing.span, "aicore", "qnn_graph", manifest["origins"], mode=mode

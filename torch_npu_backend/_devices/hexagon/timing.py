@@ -79,7 +79,7 @@ def _spans(
     times: Sequence[tuple[str, float]], manifest: Mapping[str, Any], start: int
 ) -> list[tracing.Span]:
     """They are laid end to end, since the vendor doesn't say when each began."""
-    names, spans = NodeNames(manifest.get("nodes", ())), []
+    names, spans = NodeNames(manifest["nodes"]), []
     for name, microseconds in times:
         label, numbers = names.explain(BOUNDARY if name in ("Input", "Output") else name)
         origins, duration = [manifest["origins"][n] for n in numbers], round(microseconds * 1e3)

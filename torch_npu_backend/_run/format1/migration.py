@@ -2,9 +2,13 @@
 
 import math
 
+from torch_npu_backend._devices.contract import MAY_RESCALE
 from torch_npu_backend._run.expressions import Json, decode
 from torch_npu_backend._run.manifest import FORWARD
 from torch_npu_backend._run.plan import step_kind
+
+# An NPU's program took and returned all of its state in each call.
+WHOLE_STATE = {"rows": {"writes": [], "outputs": []}, "mirrored": []}
 
 
 def migrate(old: Json) -> Json:
@@ -81,7 +85,7 @@ def _written(plan: Json, programs: list[Json]) -> list[str]:
 
 
 def _program(old: Json, number: int) -> Json:
-    migrate_own = {"host": _host, "hexagon": _hexagon}.get(old["device"], dict)
+    migrate_own = {"host": _host, "hexagon": _hexagon, "ascend": _ascend}.get(old["device"], dict)
     files = {name: f"programs/{number}/{name}" for name in old["files"]}
     return old | {"manifest": migrate_own(old["manifest"]), "files": files, "constants": {}}
 
@@ -95,10 +99,15 @@ def _host(old: Json) -> Json:
     return new
 
 
+def _ascend(old: Json) -> Json:
+    return old | WHOLE_STATE | {"patched": []}
+
+
 def _hexagon(old: Json) -> Json:
     """These programs measure nothing inside themselves, so only their ports can be watched."""
     inputs = [port and port | {"limits": _hexagon_limits(port)} for port in old["inputs"]]
-    return old | {"inputs": inputs, "measurements": [], "watched": True, "watch": []}
+    watch = {"measurements": [], "watched": True, "watch": [], MAY_RESCALE: False}
+    return old | WHOLE_STATE | watch | {"inputs": inputs, "nodes": []}
 
 
 def _hexagon_limits(port: Json) -> Json:

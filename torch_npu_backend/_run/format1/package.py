@@ -9,7 +9,7 @@ from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._devices.contract import Executable
 from torch_npu_backend._run.expressions import Ref, evaluate, symbols_in
 from torch_npu_backend._run.files import Contents
-from torch_npu_backend._run.format1.padding import Padded
+from torch_npu_backend._run.format1.margins import WithMargins
 from torch_npu_backend._run.manifest import FORWARD
 from torch_npu_backend._run.package import Package
 from torch_npu_backend._run.plan import Launch
@@ -34,24 +34,24 @@ class Format1Package(Package):
         method = manifest.methods[FORWARD]
         weights = [Ref(name) for bucket in method.buckets() for name in bucket.plan.weights]
 
-        def padded(launch: Launch, number: int) -> Executable | None:
+        def with_margins(launch: Launch, number: int) -> Executable | None:
             executable, program = self._executables[number], manifest.programs[number]
             if executable is None or program.device != DEFAULT:
                 return executable  # an NPU gets a copy of each tensor
             varying = [at for at, value in enumerate(launch.inputs) if value not in weights]
-            return Padded(executable, varying, program.manifest["updates"])
+            return WithMargins(executable, varying, program.manifest["updates"])
 
         self._signature = signature = method.general.signature
         axes = [size for given in signature.inputs if given.tensor for size in given.tensor.shape]
         self._dynamic = [*map(Ref, signature.symbols), *filter(symbols_in, axes)]
-        self._padded = self._load(method, padded) if self._dynamic else None
+        self._with_margins = self._load(method, with_margins) if self._dynamic else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._padded:
+        if self._with_margins:
             sizes = self._signature.sizes(self._signature.leaves(args, kwargs))
             if min(evaluate(self._dynamic, sizes)) <= 1:
                 warn_once("package size 1", NO_VARIANTS)
-                return self._padded(*args, **kwargs)
+                return self._with_margins(*args, **kwargs)
         return self._forward(*args, **kwargs)
 
     forward = __call__

@@ -23,12 +23,12 @@ BEYOND = (
 
 
 @dataclass(frozen=True)
-class PaddedCopy:
+class CopyWithMargins:
     tensor: torch.Tensor
     margins: tuple[torch.Tensor, torch.Tensor]
 
     @staticmethod
-    def of(tensor: torch.Tensor, fill: int) -> "PaddedCopy":
+    def of(tensor: torch.Tensor, fill: int) -> "CopyWithMargins":
         # It would fit with each axis of size 1 doubled.
         length, margin = span(tensor), span(tensor) << tensor.shape.count(1)
         nbytes = (length + 2 * margin) * tensor.itemsize
@@ -37,11 +37,11 @@ class PaddedCopy:
         values[margin : margin + length] = tensor.as_strided((length,), (1,))
         edge = margin * tensor.itemsize
         copy = values.as_strided(tensor.shape, tensor.stride(), margin)
-        return PaddedCopy(copy, (memory[:edge], memory[nbytes - edge :]))
+        return CopyWithMargins(copy, (memory[:edge], memory[nbytes - edge :]))
 
 
 @dataclass
-class Padded:
+class WithMargins:
     executable: Executable
     varying: Collection[int]  # the positions of the inputs that are not weights
     updated: Collection[int]
@@ -67,10 +67,10 @@ class Padded:
         outputs: Sequence[torch.Tensor],
         sizes: Sequence[int],
         fill: int,
-    ) -> list[PaddedCopy]:
+    ) -> list[CopyWithMargins]:
         """The outputs and then the updated inputs. The given tensors stay as they are."""
-        copies = {at: PaddedCopy.of(inputs[at], fill) for at in {*self.varying, *self.updated}}
-        results = [PaddedCopy.of(output, fill) for output in outputs]
+        copies = {at: CopyWithMargins.of(inputs[at], fill) for at in {*self.varying, *self.updated}}
+        results = [CopyWithMargins.of(output, fill) for output in outputs]
         given = [copies[at].tensor if at in copies else x for at, x in enumerate(inputs)]
         self.executable(given, [result.tensor for result in results], sizes)
         return results + [copies[position] for position in self.updated]
