@@ -25,7 +25,7 @@ def build(
         for source in sources:
             rejection = verdicts[source.text].rejection
             note = f"// Rejected, and run as aclnn ops: {rejection}\n" if rejection else ""
-            dump.write(f"{source.name}.mlir", (note + source.text).__str__)
+            dump.write(f"{source.name}.mlir", note + source.text)
             if rejection:
                 message = f"Huawei's compiler rejected a kernel, so aclnn ops run it: {rejection}"
                 warn_once("ascend rejection", message)
@@ -43,7 +43,7 @@ def build(
     needed = input_bytes(program, legalized)
     mirrored, patched = _staying_on_card(returning, by_rows, needed)
     task_code = render_task_code(program, legalized, {*mirrored, *patched})
-    dump.write(TASKS, task_code.__str__)
+    dump.write(TASKS, task_code)
 
     files = {f"src/{TASKS}": task_code.encode("ascii")}
     files["src/program.h"] = (NATIVE / "program.h").read_bytes()

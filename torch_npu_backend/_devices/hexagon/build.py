@@ -1,7 +1,6 @@
 """From a Graph to a context binary and its manifest."""
 
 import hashlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -34,6 +33,7 @@ from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.estimate import estimate_model
 from torch_npu_backend._devices.hexagon.node_names import NodeNames, list_nodes
 from torch_npu_backend._devices.hexagon.provider import Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 
 def build(
@@ -69,8 +69,8 @@ def _build(
     graph: Graph, provider: Provider, dump: Dump, form: Form, estimates: bool = False
 ) -> Artifact:
     processes.start_early(provider)
-    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-        model = Path(folder, vendor.MODEL)
+    with scratch_folder() as folder:
+        model = folder / vendor.MODEL
         manifest = write_model(graph, model, dump, form)
         if estimates:
             return Artifact(manifest | {COST: _cost(model, provider, manifest)}, {})

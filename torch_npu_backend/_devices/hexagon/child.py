@@ -23,6 +23,7 @@ from torch_npu_backend._devices.contract import Rejected
 from torch_npu_backend._devices.hexagon import processes, vendor
 from torch_npu_backend._devices.hexagon.processes import Outcome
 from torch_npu_backend._devices.hexagon.provider import NO_LIBRARIES, Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 TIME_LIMIT_SECONDS = 900
 
@@ -87,19 +88,13 @@ def run_once(
     feeds: Mapping[str, np.ndarray],
 ) -> list[np.ndarray]:
     """Loads a built program, and returns the outputs with these names."""
-    try:
-        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as temporary:
-            folder = Path(temporary)
-            for name, data in files.items():
-                (folder / name).write_bytes(data)
-            for position, array in enumerate(feeds.values()):
-                np.save(folder / f"input{position}.npy", array, allow_pickle=False)
-            _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, provider)
-            return [
-                np.load(folder / f"output{n}.npy", allow_pickle=False) for n in range(len(names))
-            ]
-    except OSError as error:
-        raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
+    with scratch_folder() as folder:
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        for position, array in enumerate(feeds.values()):
+            np.save(folder / f"input{position}.npy", array, allow_pickle=False)
+        _perform("run", {"inputs": list(feeds), "outputs": list(names)}, folder, provider)
+        return [np.load(folder / f"output{n}.npy", allow_pickle=False) for n in range(len(names))]
 
 
 def _perform(action: str, arguments: dict[str, Any], folder: Path, provider: Provider) -> None:

@@ -3,17 +3,17 @@
 import csv
 import itertools
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_npu_backend._base.errors import DeviceError, UnsupportedError
+from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._devices.contract import Cost, NodeCost
 from torch_npu_backend._devices.hexagon import child, vendor
 from torch_npu_backend._devices.hexagon.provider import Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 # The compiler has a model of time only for car chips. For this one it picks the same kernels, and
 # moves the same bytes, as for the phones' and laptops'.
@@ -45,12 +45,9 @@ def estimate_model(model: Path, provider: Provider, whole: bool = True) -> Cost:
     model, and gives the CPU what the NPU refuses, which then counts for nothing.
     """
     provider = replace(provider, settings=provider.settings | {"soc_model": CHIP_NUMBER})
-    try:
-        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-            child.estimate_model(model, Path(folder), provider, whole)
-            return _read(Path(folder))
-    except OSError as error:
-        raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
+    with scratch_folder() as folder:
+        child.estimate_model(model, folder, provider, whole)
+        return _read(folder)
 
 
 def _read(folder: Path) -> Cost:

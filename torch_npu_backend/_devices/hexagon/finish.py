@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._devices.contract import UNFINISHED, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.provider import TUNED, Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -92,18 +92,14 @@ def _written(sources: Mapping[str, Artifact], provider: Provider) -> Iterator[li
     log.info("building %d of a package's programs", len(sources))
     processes.start_early(provider)
     files = {name: data for source in sources.values() for name, data in source.files.items()}
-    try:
-        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as temporary:
-            folder = Path(temporary)
-            (folder / CONSTANTS).mkdir()
-            for name in files.keys() - {vendor.MODEL}:
-                # It is mapped from a file that may be overwritten, and the cache outlasts that.
-                data = bytes(files[name])
-                if name != CONSTANTS + hashlib.sha256(data).hexdigest():
-                    raise PackageError("the package's weights were overwritten. Load it again")
-                (folder / name).write_bytes(data)
-            for name, source in sources.items():
-                (folder / name).write_bytes(source.files[vendor.MODEL])
-            yield [folder / name for name in sources]
-    except OSError as error:
-        raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
+    with scratch_folder() as folder:
+        (folder / CONSTANTS).mkdir()
+        for name in files.keys() - {vendor.MODEL}:
+            # It is mapped from a file that may be overwritten, and the cache outlasts that.
+            data = bytes(files[name])
+            if name != CONSTANTS + hashlib.sha256(data).hexdigest():
+                raise PackageError("the package's weights were overwritten. Load it again")
+            (folder / name).write_bytes(data)
+        for name, source in sources.items():
+            (folder / name).write_bytes(source.files[vendor.MODEL])
+        yield [folder / name for name in sources]

@@ -1,8 +1,5 @@
 """Finds out whether an NPU that is listed really builds and runs a float16 program."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 
 from torch_npu_backend._base.artifact import Artifact, Data
@@ -12,6 +9,7 @@ from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._devices.contract import Declined, Rejected
 from torch_npu_backend._devices.hexagon import child, processes, vendor
 from torch_npu_backend._devices.hexagon.provider import Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 from torch_npu_backend._devices.hexagon.session import Session
 
 X = np.arange(8, dtype=np.float16).reshape(1, 8)
@@ -50,8 +48,8 @@ def _build(provider: Provider) -> dict[str, Data]:
     from npu_codegen.formats.onnx import Port, Writer  # onnx takes a second to import
 
     x, y = (Port(name, X.dtype.name, X.shape) for name in "xy")
-    with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, vendor.MODEL)
+    with scratch_folder() as folder:
+        path = folder / vendor.MODEL
         writer = Writer(path)
         writer.output(writer.node("Add", ["x", "x"], {}), y)
         writer.save([x], [y])

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import shutil
-import tempfile
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import Declined
 from torch_npu_backend._devices.hexagon import loading, vendor
 from torch_npu_backend._devices.hexagon.provider import Provider
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 # A failed load costs every other program its place, so it isn't repeated on each call.
 RETRY_SECONDS = 60
@@ -78,13 +78,13 @@ class Session:
 
     def _load(self) -> list[Any]:
         try:
-            with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as name:
-                self._write_files(folder := Path(name))
+            with scratch_folder() as folder:
+                self._write_files(folder)
                 try:
                     return self._open(folder)
                 finally:
                     self._keep_large_files(folder)
-        except (OSError, DeviceError) as error:
+        except DeviceError as error:
             raise self._give_up(f"the NPU can't load its program ({error})") from None
 
     def _open(self, folder: Path) -> list[Any]:

@@ -5,7 +5,6 @@ So where weights repeat, the package gets what the vendor's compiler was given: 
 constants it stores once. `finish` builds those where they are to run.
 """
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact, Data
 from torch_npu_backend._base.dump import Dump
-from torch_npu_backend._base.errors import DeviceError
 from torch_npu_backend._devices.contract import UNFINISHED
 from torch_npu_backend._devices.hexagon import vendor
 from torch_npu_backend._devices.hexagon.build import form_of, write_model
 from torch_npu_backend._devices.hexagon.finish import Finisher
+from torch_npu_backend._devices.hexagon.scratch import scratch_folder
 
 MOST_REPEATED = 0.1  # the share by which binaries may exceed one copy of the weights
 
@@ -28,12 +27,9 @@ def for_package(
     baked = [pair for _, artifact in built for pair in artifact.manifest["baked"]]
     if sum(size for _, size in baked) <= (1 + MOST_REPEATED) * sum(dict(baked).values()):
         return [_without(artifact, "baked") for _, artifact in built]
-    try:
-        with tempfile.TemporaryDirectory(prefix="npu-", ignore_cleanup_errors=True) as folder:
-            constants: dict[str, Data] = {}
-            stored = [_as_source(*each, Path(folder), constants, tuned) for each in built]
-    except OSError as error:
-        raise DeviceError(f"hexagon can't write its temporary files: {error}") from error
+    with scratch_folder() as folder:
+        constants: dict[str, Data] = {}
+        stored = [_as_source(*each, folder, constants, tuned) for each in built]
     for source, (_, binary) in zip(stored, built, strict=True):
         if UNFINISHED in source.manifest:
             finisher.remember(source, binary)

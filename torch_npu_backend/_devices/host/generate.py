@@ -83,7 +83,7 @@ def _artifact_of(graph: Graph, streams: int, dump: Dump) -> Artifact:
     dump.write("program.txt", lambda: format_program(program))
     units = render_units(program, most=CORES)
     for unit in units:
-        dump.write("kernels.cpp", unit.__str__)
+        dump.write("kernels.cpp", unit)
     return _describe(program, sources_of(units) | _driver_files())
 
 
