@@ -27,7 +27,14 @@ from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.remarks import remarks_on
 from torch_npu_backend._compile.sharing import Renamed
 from torch_npu_backend._compile.trial import Trial, Trials
-from torch_npu_backend._devices.contract import HEADROOM, SHORTCUTS, Device, Executable, Rejected
+from torch_npu_backend._devices.contract import (
+    HEADROOM,
+    SHORTCUTS,
+    STOPGAP,
+    Device,
+    Executable,
+    Rejected,
+)
 from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._run.padding import with_padding
@@ -184,11 +191,15 @@ class Programs:
         program = program.first or program
         self._shared = {key: other for key, other in self._shared.items() if other is not program}
 
+    def _save(self, key: str, artifact: Artifact) -> None:
+        if not artifact.manifest.get(STOPGAP):
+            self.options.cache.put(key, artifact)
+
     def _load(
         self, artifact: Artifact, key: str, is_new: bool, tried: Executable | None
     ) -> Executable | None:
         """A new artifact is cached while it loads, since with weights in it both take seconds."""
-        save = functools.partial(self.options.cache.put, key, artifact)
+        save = functools.partial(self._save, key, artifact)
         if not self.exports:
             offer(self.options.cache, key)
         if "rejected" in artifact.manifest:
@@ -219,7 +230,7 @@ class Programs:
             making.name_origins(artifact, origins_of(graph))
             artifact = rescaling.passed(artifact, graph, trial, dump) if trial else artifact
         except Undecided as undecided:
-            self.options.cache.put(key, artifact)  # other inputs may decide, in another process
+            self._save(key, artifact)  # other inputs may decide, in another process
             if undecided.origin:
                 note_overflow(undecided.origin)
             raise OpsMustMove(f"its region could pass no trial, since {undecided}") from None

@@ -26,6 +26,7 @@ HEADROOM = "headroom"  # the bits that `Device.with_headroom` was given
 MAY_RESCALE = "may_rescale"  # it may decline calls as `rescalable`, unless that was tried in vain
 SHORTCUTS = "shortcuts"  # those that it takes, in the order in which to give them up
 STRICTNESS = "strictness"  # the share of the usual tolerance that its trial allows
+STOPGAP = "stopgap"  # a passing fault has made it slower than it could be, so it is not cached
 UNFINISHED = "unfinished"  # a package holds it as its source
 COST = "cost"  # a `Cost` as a dict, from a device that is `for_estimates`
 

@@ -147,6 +147,20 @@ def test_a_package_whose_kernel_this_cann_rejects(refusing_compiler, monkeypatch
         npu.load(tmp_path / "model.npu")
 
 
+def test_a_killed_compiler_slows_a_program_only_this_once(refusing_compiler, tmp_path):
+    path, mark = toolkit.root() / "bin/bishengir-compile", tmp_path / "killed"
+    path.write_text(
+        f"#!/bin/sh\n[ -e '{mark}' ] || kill -KILL $$\necho 'error: not today' >&2\nexit 1\n"
+    )
+    x = torch.randn(3, 16)
+    for reason in ("interrupted by signal 9", "not today"):
+        torch.compiler.reset()
+        with pytest.warns(UserWarning, match=reason):
+            torch.testing.assert_close(on_ascend(lambda x: x.exp() + x)(x), x.exp() + x)
+        assert (npu.report().builds, npu.report().ops["aicore"]) == (1, 2)
+        mark.touch()
+
+
 def test_a_warm_start_runs_no_compiler(cann, monkeypatch):
     model, x = block(), torch.randn(3, 16)
     on_ascend(model)(x)

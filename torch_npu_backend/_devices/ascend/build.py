@@ -14,14 +14,17 @@ from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._devices.ascend.finish import NATIVE, TASKS
-from torch_npu_backend._devices.ascend.kernels import KernelCompiler
+from torch_npu_backend._devices.ascend.kernels import KernelCompiler, Verdict
+from torch_npu_backend._devices.contract import STOPGAP
 
 
 def build(
     graph: Graph, options: Options, compiler: KernelCompiler, chip: str, dump: Dump
 ) -> Artifact:
+    verdicts: dict[str, Verdict] = {}
+
     def accepted(sources: list[Source]) -> set[Source]:
-        verdicts = compiler.compile((source.text for source in sources), chip, options.cache)
+        verdicts.update(compiler.compile((source.text for source in sources), chip, options.cache))
         for source in sources:
             rejection = verdicts[source.text].rejection
             note = f"// Rejected, and run as aclnn ops: {rejection}\n" if rejection else ""
@@ -57,6 +60,7 @@ def build(
         "patched": patched,
         "checks": len(legalized.outputs) - len(returning.results),
         "watches_overflow": options.check_overflow,
+        STOPGAP: not all(verdict.lasting for verdict in verdicts.values()),
     }
     return Artifact(manifest, files)
 

@@ -27,6 +27,7 @@ NO_COMPILER = (
 )
 CANN_FOLDERS = ("bin", "tools/bishengir/bin", "compiler/bishengir/bin")
 TIME_LIMIT_SECONDS = 120
+INTERRUPTIONS = (1, 2, 3, 9, 15)  # SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM
 
 # The flags that torch_npu builds with.
 FLAGS = ("--enable-hfusion-compile=true", "--enable-bin-relocation=0")
@@ -42,6 +43,11 @@ REACHED_HIVMC = "External hivmc run fails"
 class Verdict:
     rejection: str | None = None
     binary: bytes = b""  # there is none without CANN
+    lasting: bool = True  # False if the rejection says nothing about the kernel
+
+
+class _Unfinished(Exception):
+    """The compiler was killed, or ran out of time. Unlike a verdict, this is not remembered."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,10 @@ class KernelCompiler:
             key = cache_key(identity, chip, text)
             if known := cache.get(key):
                 return Verdict(None, bytes(known.files["kernel.o"]))
-            verdict = _compile(self, identity, chip, text)
+            try:
+                verdict = _compile(self, identity, chip, text)
+            except _Unfinished as reason:
+                return Verdict(str(reason), lasting=False)
             if verdict.rejection is None:  # a rejection may be due to this process's environment
                 cache.put(key, Artifact({}, {"kernel.o": verdict.binary}))
             return verdict
@@ -104,7 +113,7 @@ def _compile(compiler: KernelCompiler, identity: str, chip: str, text: str) -> V
             if status == 0 and made:
                 return Verdict(None, made[0].read_bytes())
     except subprocess.TimeoutExpired:
-        return Verdict(f"it took over {TIME_LIMIT_SECONDS} s")
+        raise _Unfinished(f"it took over {TIME_LIMIT_SECONDS} s") from None
     except OSError as error:
         raise CompileError(f"can't run {compiler.path} in a temporary folder: {error}") from error
     if compiler.cann is None and REACHED_HIVMC in errors:
@@ -126,4 +135,6 @@ def _run(command: list[str], folder: str, cann: Cann | None) -> tuple[int, str]:
         errors="replace",
         timeout=TIME_LIMIT_SECONDS,
     )
+    if -done.returncode in INTERRUPTIONS:
+        raise _Unfinished(f"it was interrupted by signal {-done.returncode}")
     return done.returncode, done.stderr
