@@ -1,21 +1,20 @@
 """From a Graph to an artifact that has passed its trial."""
 
-from dataclasses import asdict
-
-from npu_codegen.ir.graph import Graph, Origin, origins_of
+from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._compile.judge import NeedsCare, Undecided, Wrong
+from torch_npu_backend._compile.origins import with_origins
 from torch_npu_backend._compile.trial import Trial
-from torch_npu_backend._devices.contract import COST, MAY_RESCALE, SHORTCUTS, Device, Rejected
+from torch_npu_backend._devices.contract import MAY_RESCALE, SHORTCUTS, Device, Rejected
 
 GIVEN_UP = "given_up"  # in a manifest: why it lacks each shortcut that was tried
 
 
 def build(device: Device, graph: Graph, simplified: Graph, dump: Dump) -> Artifact:
     try:
-        return _with_origins(device.build(simplified, dump), graph)
+        return with_origins(device.build(simplified, dump), graph)
     except Rejected as rejected:
         if not rejected.lasting:
             raise
@@ -39,7 +38,7 @@ def _guarded(device: Device, graph: Graph, failure: Exception, dump: Dump) -> Ar
     if guarded is None:
         raise failure
     guarded.manifest["guarded"] = str(failure)
-    return _with_origins(guarded, graph)
+    return with_origins(guarded, graph)
 
 
 def passed(artifact: Artifact, graph: Graph, trial: Trial, dump: Dump) -> Artifact:
@@ -68,19 +67,3 @@ def _without(
     careful = build(trial.device.with_shortcuts(kept), graph, simplify(graph), dump.part("careful"))
     careful.manifest[GIVEN_UP] = artifact.manifest.get(GIVEN_UP, {}) | {shortcut: str(failure)}
     return careful
-
-
-def name_origins(artifact: Artifact, origins: list[Origin]) -> None:
-    """A program knows the user's ops by number, so graphs with other names can share it."""
-    artifact.manifest["origins"] = [asdict(origin) for origin in origins]
-
-
-def _with_origins(artifact: Artifact, graph: Graph) -> Artifact:
-    """A device's tasks, checks and nodes hold `Origin`s, which become positions in one list."""
-    origins = origins_of(graph)
-    numbers = {origin: number for number, origin in enumerate(origins)}
-    parts = [part for key in ("tasks", "watch", "nodes") for part in artifact.manifest.get(key, ())]
-    for part in (*parts, *artifact.manifest.get(COST, {}).get("nodes", ())):
-        part["origins"] = [numbers[origin] for origin in part["origins"]]
-    name_origins(artifact, origins)
-    return artifact

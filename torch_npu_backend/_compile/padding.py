@@ -23,8 +23,8 @@ from torch_npu_backend._frontend.placement import Placement
 from torch_npu_backend._frontend.regions import lower_region, needing_fixed_sizes
 from torch_npu_backend._frontend.symbols import Sizes, Symbols, by_name, symbols_of
 from torch_npu_backend._run.expressions import Expr, evaluate
-from torch_npu_backend._run.manifest import to_json
 from torch_npu_backend._run.padding import Axes, Length, Padding, Room
+from torch_npu_backend._run.typed_json import to_json
 
 
 @dataclass(frozen=True)

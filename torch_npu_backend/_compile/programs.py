@@ -23,9 +23,9 @@ from torch_npu_backend._base.threads import side_by_side
 from torch_npu_backend._compile import making, rescaling
 from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.judge import Undecided, Wrong
+from torch_npu_backend._compile.origins import Renamed, name_origins
 from torch_npu_backend._compile.padding import Lowered
 from torch_npu_backend._compile.remarks import remarks_on
-from torch_npu_backend._compile.sharing import Renamed
 from torch_npu_backend._compile.trial import Trial, Trials
 from torch_npu_backend._devices.contract import (
     HEADROOM,
@@ -127,7 +127,7 @@ class Programs:
                 if is_new and making.GIVEN_UP in artifact.manifest:
                     verdict = {SHORTCUTS: artifact.manifest[SHORTCUTS]}
                     self.options.cache.put(verdict_key, Artifact(verdict, {}))
-                making.name_origins(artifact, list(origins))
+                name_origins(artifact, list(origins))
                 artifact.manifest.update(notes)
                 executable = self._load(artifact, key, is_new, trial.loaded if trial else None)
                 kept = artifact if self.exports else Artifact(artifact.manifest, {})
@@ -143,7 +143,7 @@ class Programs:
                 return self._reported(self._shared[key].serving(origins), "shared", sizes)
             if not (artifact := self.options.cache.get(key)):
                 return None
-            making.name_origins(artifact, origins)
+            name_origins(artifact, origins)
             executable, kept = (
                 self._load(artifact, key, False, None),
                 Artifact(artifact.manifest, {}),
@@ -227,7 +227,7 @@ class Programs:
         dump = self.dump.part("program")
         try:
             artifact = cached or self._build(device, graph, trial, dump)
-            making.name_origins(artifact, origins_of(graph))
+            name_origins(artifact, origins_of(graph))
             artifact = rescaling.passed(artifact, graph, trial, dump) if trial else artifact
         except Undecided as undecided:
             self._save(key, artifact)  # other inputs may decide, in another process

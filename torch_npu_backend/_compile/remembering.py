@@ -30,8 +30,8 @@ from torch_npu_backend._frontend.partition import Region
 from torch_npu_backend._frontend.placement import Place, Placement
 from torch_npu_backend._frontend.symbols import Symbols, by_name, find_sources
 from torch_npu_backend._run.expressions import Expr, Json, evaluate
-from torch_npu_backend._run.manifest import from_json, to_json
 from torch_npu_backend._run.plan import Launch, Plan
+from torch_npu_backend._run.typed_json import from_json, to_json
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 from npu_codegen.formats.cpp import Tables, braces, float_literal, integer_literal, string_literal
 from torch_npu_backend._deploy.values import require_rank, type_code
-from torch_npu_backend._run.manifest import from_json
 from torch_npu_backend._run.padding import Padding
 from torch_npu_backend._run.replay import Replay
+from torch_npu_backend._run.typed_json import from_json
 
 
 def program_row(tables: Tables, device: int, number: int, manifest: Mapping[str, Any]) -> str:

@@ -31,16 +31,10 @@ from torch_npu_backend._base.errors import NpuError, PackageError
 from torch_npu_backend._run import weights
 from torch_npu_backend._run.expressions import Json
 from torch_npu_backend._run.format1.migration import migrate
-from torch_npu_backend._run.manifest import (
-    FORMAT,
-    Manifest,
-    StoredProgram,
-    WeightFile,
-    from_json,
-    to_json,
-)
+from torch_npu_backend._run.manifest import FORMAT, Manifest, StoredProgram, WeightFile
 from torch_npu_backend._run.mapped import MappedFile
 from torch_npu_backend._run.staging import staged
+from torch_npu_backend._run.typed_json import from_json, to_json
 
 KEY = "package"  # where a cache entry has its program's key
 INTERNAL = "weights.safetensors"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_npu_backend._devices.contract import Declined, Executable
-from torch_npu_backend._run.manifest import from_json
+from torch_npu_backend._run.typed_json import from_json
 
 # The sizes of each axis's parts. An axis that was merged from others has padding after each.
 Axes = list[list[int]]

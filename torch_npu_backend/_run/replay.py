@@ -17,9 +17,9 @@ from torch_npu_backend._base.layout import Layout
 from torch_npu_backend._base.tracing import rehearsal
 from torch_npu_backend._devices.contract import Declined, Device, Executable, Fault, Rejected
 from torch_npu_backend._run.agreement import Tolerance, magnitudes
-from torch_npu_backend._run.manifest import from_json
 from torch_npu_backend._run.noise import Noise
 from torch_npu_backend._run.padding import with_padding
+from torch_npu_backend._run.typed_json import from_json
 
 SAMPLED, LEAST_SAMPLED = 4096, 32  # values of all the answers together, and of each
 
