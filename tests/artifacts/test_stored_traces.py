@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_npu_backend as npu
 from support import compiled, placed
-from torch_npu_backend._compile import building
+from torch_npu_backend._compile import parts
 from torch_npu_backend._frontend.stored import traces
 
 # What a trace holds doesn't depend on where its ops run, and this builds nothing.
@@ -79,7 +79,7 @@ def test_a_warm_start_neither_traces_nor_lowers_and_reports_the_same(monkeypatch
     ]
     with monkeypatch.context() as patch:
         patch.delattr(traces, "read_graph")
-        patch.delattr(building, "lower_region")
+        patch.delattr(parts, "lower_region")
         assert start(Model(), *calls, dynamic=True, **options) == 0
     assert lasting_report() == cold and npu.report().builds == 0
 

@@ -10,7 +10,7 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.dump import Dump
 from torch_npu_backend._base.errors import CompileError
 from torch_npu_backend._base.keys import cache_key
-from torch_npu_backend._compile import making
+from torch_npu_backend._compile import attempts
 from torch_npu_backend._compile.judge import NeedsHeadroom, Undecided
 from torch_npu_backend._compile.padding import lower_padded
 from torch_npu_backend._compile.programs import OpsMustMove, Programs
@@ -56,9 +56,9 @@ def _culprits(ops: Ops, placement: Placement, programs: Programs, error: OpsMust
         if not graph.results or device.graph_refusals(simplified := simplify(graph)):
             return False
         try:
-            artifact = making.build(device, graph, simplified, Dump(None))
+            artifact = attempts.build(device, graph, simplified, Dump(None))
             if error.in_trial and (trial := programs.trial_of(region, placement, lowered)):
-                making.passed(artifact, graph, trial, Dump(None))
+                attempts.passed(artifact, graph, trial, Dump(None))
         except Rejected as rejected:
             if not rejected.lasting:
                 raise

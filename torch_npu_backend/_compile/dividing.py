@@ -11,8 +11,8 @@ from torch import fx
 from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import Fallback, GraphRecord
 from torch_npu_backend._compile.buckets import Bucket, Buckets
-from torch_npu_backend._compile.building import Part, build_parts
 from torch_npu_backend._compile.job import Job, Purpose
+from torch_npu_backend._compile.parts import Part, build_parts
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._compile.trial import Trials
 from torch_npu_backend._devices import open_device

@@ -9,7 +9,7 @@ from torch import fx
 
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._compile.pipeline import compile_graph, compile_stored, on_first_call
-from torch_npu_backend._compile.remembering import StoredGraph
+from torch_npu_backend._compile.plan_cache import StoredGraph
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.naming import (
     Site,

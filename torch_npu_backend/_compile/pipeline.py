@@ -16,13 +16,13 @@ from torch_npu_backend._base.registry import DEFAULT
 from torch_npu_backend._base.report import records
 from torch_npu_backend._base.resetting import add_record
 from torch_npu_backend._compile.buckets import Bucket, Buckets
-from torch_npu_backend._compile.building import Part
 from torch_npu_backend._compile.dividing import Division, ExampleCall, divide, divide_bucket
 from torch_npu_backend._compile.job import Job, Purpose
 from torch_npu_backend._compile.page import render_page
+from torch_npu_backend._compile.parts import Part
+from torch_npu_backend._compile.plan_cache import Outline, PlanCache, StoredGraph
 from torch_npu_backend._compile.planning import make_plan
-from torch_npu_backend._compile.region import RegionRunner
-from torch_npu_backend._compile.remembering import Memory, Outline, StoredGraph
+from torch_npu_backend._compile.region_runner import RegionRunner
 from torch_npu_backend._compile.specialize import Specializer
 from torch_npu_backend._devices import choose_device
 from torch_npu_backend._devices.contract import Device
@@ -46,12 +46,12 @@ def compile_stored(stored: StoredGraph, options: Options) -> Compiled:
     if info.name != DEFAULT or not info.available or options.dump_dir:
         return _compile_on(device, stored.read(), Purpose.run)
     job = Job.start(device, Purpose.run, "inference")
-    memory = Memory(job, stored)
-    if recalled := memory.recall():
+    plans = PlanCache(job, stored)
+    if recalled := plans.recall():
         return _runnable(job, *recalled, start)
     graph = stored.read()
     mark_weights(graph.module, graph.weights)
-    return _compile(job, lambda: divide(job, graph.module), memory)
+    return _compile(job, lambda: divide(job, graph.module), plans)
 
 
 def _compile_on(device: Device, graph: AtenGraph, purpose: Purpose) -> Compiled:
@@ -105,12 +105,12 @@ def divide_to_estimate(graph: AtenGraph, arguments: list[Any], device: Device) -
 
 
 def _compile(
-    job: Job, make_division: Callable[[], Division], memory: Memory | None = None
+    job: Job, make_division: Callable[[], Division], plans: PlanCache | None = None
 ) -> Compiled:
     start = time.perf_counter()
     division = make_division()
     outline = Outline.of(division, make_plan(division, job.guarded_inputs))
-    parts = memory.keep(division, outline) if memory else list(division.parts.values())
+    parts = plans.keep(division, outline) if plans else list(division.parts.values())
     compiled = _runnable(job, outline, parts, start)
     job.dump.write("page.html", functools.partial(render_page, division.placement, job.record))
     return compiled

@@ -10,8 +10,8 @@ from torch import fx
 from npu_codegen.errors import Unsupported
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.errors import UnsupportedError
-from torch_npu_backend._compile.building import Part
 from torch_npu_backend._compile.dividing import Division
+from torch_npu_backend._compile.parts import Part
 from torch_npu_backend._compile.programs import Program
 from torch_npu_backend._frontend.expressions import expression_of, spec_of
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT

@@ -20,7 +20,7 @@ from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.options import Options
 from torch_npu_backend._base.report import GraphRecord, ProgramRecord
 from torch_npu_backend._base.threads import side_by_side
-from torch_npu_backend._compile import making, rescaling
+from torch_npu_backend._compile import attempts, rescaling
 from torch_npu_backend._compile.buckets import Bucket
 from torch_npu_backend._compile.judge import Undecided, Wrong
 from torch_npu_backend._compile.origins import Renamed, name_origins
@@ -124,7 +124,7 @@ class Programs:
                 origin, program = "shared", self._shared[key].serving(list(origins))
             else:
                 origin, artifact, is_new = self._artifact(device, graph, key, trial)
-                if is_new and making.GIVEN_UP in artifact.manifest:
+                if is_new and attempts.GIVEN_UP in artifact.manifest:
                     verdict = {SHORTCUTS: artifact.manifest[SHORTCUTS]}
                     self.options.cache.put(verdict_key, Artifact(verdict, {}))
                 name_origins(artifact, list(origins))
@@ -253,8 +253,8 @@ class Programs:
                 named = {node.origin.name: why for node, why in refusals.items() if node.origin}
                 raise OpsMustMove(next(iter(refusals.values())), refusals=named)
             if trial and trial.trials.runs:
-                return making.build_for_trial(trial, graph, simplified, dump)
-            return making.build(device, graph, simplified, dump)
+                return attempts.build_for_trial(trial, graph, simplified, dump)
+            return attempts.build(device, graph, simplified, dump)
         except (Rejected, OpsMustMove):
             raise
         except Exception as error:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_npu_backend._compile.making import GIVEN_UP
+from torch_npu_backend._compile.attempts import GIVEN_UP
 from torch_npu_backend._compile.trial import EXCUSED
 from torch_npu_backend._devices.contract import HEADROOM
 

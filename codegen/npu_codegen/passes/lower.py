@@ -35,8 +35,8 @@ from npu_codegen.ir.sizes import (
 )
 from npu_codegen.passes.control import lower_control
 from npu_codegen.passes.indices import indexed
-from npu_codegen.passes.rows import reduction, row_expression
-from npu_codegen.passes.sharing import shared_nodes
+from npu_codegen.passes.inlining import shared_nodes
+from npu_codegen.passes.row_ops import reduction, row_expression
 from npu_codegen.passes.values import Values, memory_order, temporary
 
 # Larger expressions are cut, which keeps lowering linear and the C++ compiler quick.

@@ -14,7 +14,7 @@ from npu_codegen.ir.loops import Affine, Expr, Nest, convert, is_plain_load, loa
 from npu_codegen.ir.sizes import Shape, dense_strides
 from npu_codegen.passes.forward import forward_outputs
 from npu_codegen.passes.fuse import fuse
-from npu_codegen.passes.layout import arrange
+from npu_codegen.passes.loop_order import arrange
 from npu_codegen.passes.lower import lower
 from npu_codegen.passes.values import temporary
 from npu_codegen.targets.ascend.in_place import lower_in_place

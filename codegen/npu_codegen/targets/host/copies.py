@@ -4,7 +4,7 @@ blocks, which a generated loop doesn't, and a call compiles in a fraction of a l
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.loops import Nest, is_plain_load
 from npu_codegen.ir.sizes import nominal, product
-from npu_codegen.passes.layout import arrange
+from npu_codegen.passes.loop_order import arrange
 from npu_codegen.targets.host.expressions import Pointers, literal, size_code, size_list
 
 MIN_ELEMENTS = 1 << 12

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from npu_codegen.ir.loops import Buffer, Expr, Nest, is_plain_load, walk
 from npu_codegen.ir.ops import CHECKS, FLOAT_FUNCTIONS, identity_of
 from npu_codegen.ir.sizes import nominal, product
-from npu_codegen.passes.layout import arrange
+from npu_codegen.passes.loop_order import arrange
 from npu_codegen.targets.host.expressions import Statements, address_code, literal, size_code
 
 SIMD = "#pragma omp simd"

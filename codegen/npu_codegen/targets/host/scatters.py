@@ -6,7 +6,7 @@ An axis that the target's address steps along is *free*: no two of its points wr
 
 from npu_codegen.ir.loops import Nest
 from npu_codegen.ir.sizes import nominal, product
-from npu_codegen.passes.layout import arrange
+from npu_codegen.passes.loop_order import arrange
 from npu_codegen.targets.host.expressions import Pointers, Statements, size_code
 
 # Less doesn't repay every owner's looking at every index.

@@ -1,4 +1,4 @@
-"""From a Graph to an artifact that has passed its trial."""
+"""From a Graph to an artifact that passes its trial, by ever more careful lowerings."""
 
 from npu_codegen.ir.graph import Graph
 from npu_codegen.passes.simplify import simplify

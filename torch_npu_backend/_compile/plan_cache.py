@@ -19,9 +19,9 @@ from torch_npu_backend._base.artifact import Artifact
 from torch_npu_backend._base.carrying import offer
 from torch_npu_backend._base.keys import cache_key
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.building import Built, Part
 from torch_npu_backend._compile.dividing import Division
 from torch_npu_backend._compile.job import Job
+from torch_npu_backend._compile.parts import Built, Part
 from torch_npu_backend._compile.programs import Programs
 from torch_npu_backend._frontend.capture import AtenGraph
 from torch_npu_backend._frontend.freeze import mark_weights
@@ -71,7 +71,7 @@ class _Choice:
     overflow_origins: list[Origin] | None
 
 
-class Memory:
+class PlanCache:
     """Of one graph, on a device whose programs hold no weights and need no trial."""
 
     def __init__(self, job: Job, stored: StoredGraph) -> None:
@@ -92,7 +92,7 @@ class Memory:
         programs = Programs(job.device, job.options, job.record, job.dump)
         launches = [step for step in outline.plan.steps if isinstance(step, Launch)]
         return outline, [
-            _RememberedPart(
+            _CachedPart(
                 self,
                 number,
                 functools.partial(self._cut, number),
@@ -111,7 +111,7 @@ class Memory:
         parts: list[Part] = []
         for number, part in enumerate(division.parts.values()):
             cut = functools.partial(lambda own: (own.region, own.placement), part)
-            parts.append(new := _RememberedPart(self, number, cut, part.programs, part.symbols))
+            parts.append(new := _CachedPart(self, number, cut, part.programs, part.symbols))
             if part.built:
                 new.built = new.note({}, part.built)
         manifest = {
@@ -141,16 +141,16 @@ class Memory:
         return Placement(graph.module, find_sources(graph.module.graph), places), nodes
 
 
-class _RememberedPart(Part):
+class _CachedPart(Part):
     def __init__(
         self,
-        memory: Memory,
+        plans: PlanCache,
         number: int,
         cut: Callable[[], tuple[Region, Placement]],
         programs: Programs,
         symbols: list[sympy.Symbol],
     ) -> None:
-        self._memory, self._number, self._cut = memory, number, functools.cache(cut)
+        self._plans, self._number, self._cut = plans, number, functools.cache(cut)
         self.programs, self.symbols = programs, symbols
 
     @property
@@ -176,14 +176,14 @@ class _RememberedPart(Part):
             described = to_json(_Choice, choice)
         except Unsupported:  # a size that only sympy can compute
             return built
-        self._memory.cache.put(key := self._key(fixed), Artifact(described, {}))
-        offer(self._memory.cache, key)
+        self._plans.cache.put(key := self._key(fixed), Artifact(described, {}))
+        offer(self._plans.cache, key)
         return built
 
     def _recall(self, fixed: Symbols, example: Symbols) -> Built | None:
-        if not (artifact := self._memory.cache.get(key := self._key(fixed))):
+        if not (artifact := self._plans.cache.get(key := self._key(fixed))):
             return None
-        offer(self._memory.cache, key)
+        offer(self._plans.cache, key)
         choice = from_json(_Choice, artifact.manifest)
         if choice.program is None:
             return Built(None, [])
@@ -195,7 +195,7 @@ class _RememberedPart(Part):
     def _key(self, fixed: Symbols) -> str:
         sizes = sorted((symbol.name, size) for symbol, size in fixed.items())
         which = repr([self._number, sizes, sorted(self.in_place)])
-        return cache_key(self._memory.key, which, _kernels())
+        return cache_key(self._plans.key, which, _kernels())
 
 
 def _kernels() -> str:

@@ -14,7 +14,7 @@ from torch_npu_backend._base.errors import DeviceError, UnsupportedError
 from torch_npu_backend._base.float_status import note_overflow
 from torch_npu_backend._base.notices import warn_once
 from torch_npu_backend._base.report import Fallback
-from torch_npu_backend._compile.building import Built, Part
+from torch_npu_backend._compile.parts import Built, Part
 from torch_npu_backend._compile.rescaling import STEPS
 from torch_npu_backend._devices.contract import Declined, Executable, Fault, ReadInPlace
 from torch_npu_backend._frontend.nodes import NAME, is_random, mutates, origin_of
