@@ -13,7 +13,6 @@ from npu_codegen.ir.graph import origins_of
 from npu_codegen.passes.simplify import simplify
 from torch_npu_backend._api.one_call import call_once, in_eager, written_inputs
 from torch_npu_backend._api.quantization.losses import LayerLoss, format_losses, layer_losses
-from torch_npu_backend._api.quantization.scales import MASKED
 from torch_npu_backend._base import tables
 from torch_npu_backend._base.options import Options, read_options
 from torch_npu_backend._base.quantized_ops import QUANTIZE
@@ -33,6 +32,7 @@ from torch_npu_backend._frontend.symbols import Sizes, examples_of
 from torch_npu_backend._run.agreement import (
     FULL_TOLERANCE,
     HALF_TOLERANCE,
+    MASK,
     differences,
     largest_error,
     magnitudes,
@@ -210,4 +210,4 @@ def _returning(module: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule
 
 def _is_mask(tensor: torch.Tensor) -> bool:
     """An NPU holds masks in its own way, so they are judged by the softmax that follows."""
-    return tensor.is_floating_point() and bool((tensor < MASKED).any())
+    return tensor.is_floating_point() and bool((tensor < MASK).any())

@@ -88,7 +88,7 @@ class Reference:
         stand_ins = {**choices.following(chosen, self.tolerance.share), **(stand_ins or {})}
         copies, sizes = copied(inputs, written), self.samples.sizes
         try:
-            outputs = run_eagerly(region, self.placement, copies, sizes, True, stand_ins)
+            outputs = run_eagerly(region, copies, sizes, True, stand_ins)
         except (IndexError, RuntimeError) as error:
             raise EagerRefuses(f"PyTorch raised {type(error).__name__}") from error
         return [*outputs, *(copies[position] for position in written)]

@@ -92,7 +92,7 @@ class RegionRunner:
                 message, eager_type = str(fault), fault.eager_type
             # Eager meets the same data and raises its own error, of its own type.
             try:
-                run_eagerly(self._region, self._placement, inputs, self._named(sizes), writes=False)
+                run_eagerly(self._region, inputs, self._named(sizes), writes=False)
             except (IndexError, RuntimeError) as error:
                 if eager_type is IndexError and self._launch.bad_index_hint:
                     error.add_note(self._launch.bad_index_hint)
@@ -186,9 +186,7 @@ class RegionRunner:
     def _fall_back(self, symbols: Symbols, reason: str) -> Runner:
         """Placement tried the first call's sizes, and the device refuses an op at these."""
         self._note_fallback(f"its region can't run with the sizes {[*symbols.values()]}: {reason}")
-        return lambda inputs: run_eagerly(
-            self._region, self._placement, inputs, symbols, writes=True
-        )
+        return lambda inputs: run_eagerly(self._region, inputs, symbols, writes=True)
 
     def _take_over(
         self, symbols: Symbols, inputs: Sequence[torch.Tensor], declined: Declined
@@ -198,7 +196,7 @@ class RegionRunner:
             note_overflow(declined.origin)
         # A huge index is eager's error, and comes before ours.
         writes = self._programs.options.fallback
-        outputs = run_eagerly(self._region, self._placement, inputs, symbols, writes)
+        outputs = run_eagerly(self._region, inputs, symbols, writes)
         reason = f"its region ran on the CPU in a call where {declined}"
         self._note_fallback(reason, declined.origin)
         self._programs.record.taken_over += 1

@@ -76,7 +76,6 @@ def needing_fixed_sizes(
 
 def run_eagerly(
     region: Region,
-    placement: Placement,
     inputs: Sequence[torch.Tensor],
     symbols: Symbols,
     writes: bool,

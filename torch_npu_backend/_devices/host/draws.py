@@ -18,6 +18,7 @@ CPU_DEVICE = b"\x00\xff"
 
 
 def bind_generator(library: ctypes.CDLL) -> None:
+    """Each library is tried, since one in a package may come from another release or compiler."""
     if hasattr(library, "npu_bind_generator") and (twister_at := _tried(library)):
         library.npu_bind_generator.restype = None
         library.npu_bind_generator(*_addresses(torch.default_generator, twister_at))
