@@ -10,7 +10,7 @@ import pytest
 
 import npu_codegen
 import torch_npu_backend
-from torch_npu_backend._base import torch_private
+from torch_npu_backend._base import registry, torch_private
 
 LAYERS = {
     torch_npu_backend: ["_api", "_deploy", "_compile", "_frontend", "_run", "_devices", "_base"],
@@ -60,6 +60,20 @@ def test_no_device_imports_another(package, layer):
         for name in imports_under(folder):
             parent, _, rest = name.partition(".")[2].partition(".")
             assert parent not in ("_devices", "targets") or rest.partition(".")[0] not in others
+
+
+def test_shared_code_names_no_npu():
+    """Except for the registry, the advice on a misspelled device, and the first format."""
+    npus = "|".join(registry.BUILT_IN.keys() - {registry.DEFAULT})
+    naming = re.compile(f"^(from|import) .*\\b({npus})\\b|[\"']({npus})[\"']", re.MULTILINE)
+    paths = (path for package in LAYERS for path in folder_of(package).rglob("*.py"))
+    found = {
+        path.name
+        for path in paths
+        if not {path.parent.name, path.parents[1].name} & registry.BUILT_IN.keys()
+        and naming.search(path.read_text(encoding="utf-8"))
+    }
+    assert found == {"registry.py", "options.py", "migration.py"}
 
 
 def test_an_npu_imports_no_compiler_until_it_builds():
