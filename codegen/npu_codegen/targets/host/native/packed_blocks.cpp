@@ -209,12 +209,15 @@ void multiply_panel(const Job& job, Scratch& scratch, Range rows, i64 panel, flo
   }
   if (scratch.float_row_count == 0) return;
   weights.format.expand(weights, panel, 0, weights.depth, scratch.expanded);
-  const Panels floats = {reinterpret_cast<char*>(scratch.expanded), 0};
   for (i64 i = 0; i < scratch.float_row_count; i++) {
     const i64 row = scratch.float_rows[i];
-    const float* left = job.left + row * job.left_stride;
     float* to = sums + (row - rows.first) * kItemColumns;
-    multiply_float_strip({left, 0, weights.depth, 1, floats, to, 0, false, floats, 0, left}, 1);
+    for (i64 first = 0; first < weights.depth; first += kSumRun) {
+      const float* left = job.left + row * job.left_stride + first;
+      const Panels floats = {reinterpret_cast<char*>(scratch.expanded + first * kPanel), 0};
+      const i64 depth = lesser(kSumRun, weights.depth - first);
+      multiply_float_strip({left, 0, depth, 1, floats, to, 0, first > 0, floats, 0, left}, 1);
+    }
   }
 }
 

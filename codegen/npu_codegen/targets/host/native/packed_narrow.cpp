@@ -200,40 +200,40 @@ NPU_INLINE void multiply_nibbles(const float* from, const Digits* digits, i64 co
   }
 }
 
-void multiply_nibble_row(const Weights& weights, Spread spread, const float* row, float* to) {
-  constexpr i64 kAhead = 4, kBlockFloats = kBlock / kNibbles * kPanel;
-  const Panels panels = panels_of(weights, spread);
-  const Groups groups(weights, spread.first, spread.step);
-  const i64 next_scales = groups.stride / spread.step;  // the next turn has the next panel
-  for (i64 i = 0; i < spread.count * kPanel; i += kLanes) store(to + i, Vec{});
+void multiply_nibble_panel(const Weights& weights, i64 panel, const float* row, float* to) {
+  constexpr i64 kAhead = 8, kBlockFloats = kBlock / kNibbles * kPanel;
+  auto* const stored = reinterpret_cast<const float*>(panels_of(weights, panel, 0).data);
+  const Groups groups(weights, panel);
+  Vec totals[kPanelVectors] = {};
   for_each_block(weights, [&](i64 group, i64 first, i64 count) {
     const Digits* digits = reinterpret_cast<const Digits*>(row + first);
-    const float step = widen(digits->step);
-    for (i64 panel = 0; panel < spread.count; panel++) {
-      auto* from = reinterpret_cast<const float*>(panels.data + panel * panels.stride) +
-                   first / kNibbles * kPanel;
-      const i64 scales = panel * groups.stride + group * kPanel;
-      NPU_UNROLL
-      for (i64 i = 0; i < kBlockFloats; i += kLineFloats)
-        __builtin_prefetch(from + kAhead * kBlockFloats + i);
-      NPU_UNROLL
-      for (i64 i = 0; i < kPanel; i += kLineFloats)
-        __builtin_prefetch(groups.scales + scales + next_scales + i);
-      IntVec products[kPanelVectors];
-      if (digits->has_lowest) {
-        multiply_nibbles<0>(from, digits, count, products);
-      } else {
-        multiply_nibbles<1>(from, digits, kBlock, products);
-      }
-      NPU_UNROLL
-      for (int j = 0; j < kPanelVectors; j++) {
-        Vec sum = to_float(products[j]);
-        if (groups.zeros) sum -= load(groups.zeros + scales + j * kLanes) * float(digits[1].sum);
-        float* total = to + panel * kPanel + j * kLanes;
-        store(total, load(total) + sum * step * load(groups.scales + scales + j * kLanes));
-      }
+    const float* from = stored + u64(first) / kNibbles * kPanel;
+    NPU_UNROLL
+    for (i64 i = 0; i < kBlockFloats; i += kLineFloats)
+      __builtin_prefetch(from + kAhead * kBlockFloats + i);
+    NPU_UNROLL
+    for (i64 i = 0; i < kPanel; i += kLineFloats)
+      __builtin_prefetch(groups.scales + (group + kAhead) * kPanel + i);
+    IntVec products[kPanelVectors];
+    if (digits->has_lowest) {
+      multiply_nibbles<0>(from, digits, count, products);
+    } else {
+      multiply_nibbles<1>(from, digits, kBlock, products);
+    }
+    NPU_UNROLL
+    for (int j = 0; j < kPanelVectors; j++) {
+      Vec sum = to_float(products[j]);
+      if (groups.zeros) sum -= groups.zero(group, j) * float(digits[1].sum);
+      totals[j] += sum * widen(digits->step) * groups.scale(group, j);
     }
   });
+  NPU_UNROLL
+  for (int j = 0; j < kPanelVectors; j++) store(to + j * kLanes, totals[j]);
+}
+
+void multiply_nibble_row(const Weights& weights, Spread panels, const float* row, float* to) {
+  for (i64 i = 0; i < panels.count; i++)
+    multiply_nibble_panel(weights, panels.first + i * panels.step, row, to + i * kPanel);
 }
 
 }  // namespace
@@ -243,14 +243,16 @@ const Format kFloat16 = {
 const Format kBfloat16 = {
     16, 1, pack_elements<bf16>, kFloatUnits, expand_halves<bf16>, multiply_row<FloatRow<bf16>>};
 const Format kInt8 = {8, 1, pack_elements<i8>, kFloatUnits, expand_bytes, multiply_row<ByteRow>};
-const Format kInt4 = {4,
-                      1,
-                      pack_nibbles,
-                      kFloatUnits,
-                      expand_nibbles,
-                      multiply_nibble_row,
-                      prepare_nibble_row<false>};
-const Format kInt4ByHalves = {
-    4, 1, pack_nibbles, kFloatUnits, expand_nibbles, multiply_nibble_row, prepare_nibble_row<true>};
+template <bool kHalves>
+constexpr Format kNibbleFormat = {4,
+                                  1,
+                                  pack_nibbles,
+                                  kFloatUnits,
+                                  expand_nibbles,
+                                  multiply_nibble_row,
+                                  prepare_nibble_row<kHalves>,
+                                  nullptr,
+                                  /*reads_adjacent_panels=*/true};
+const Format kInt4 = kNibbleFormat<false>, kInt4ByHalves = kNibbleFormat<true>;
 
 }  // namespace npu

@@ -11,13 +11,13 @@ struct Tiling {
   i64 depth, block_floats, rows;
 };
 // Most processors with 16 lanes have 1 MiB of it or more.
-constexpr Tiling kUntuned = kLanes == 16 ? Tiling{1024, 64 << 10, 288} : Tiling{512, 24 << 10, 288};
+constexpr Tiling kUntuned = kLanes == 16 ? Tiling{1024, 64 << 10, 288} : Tiling{512, 16 << 10, 144};
 constexpr Tiling kTilings[kTilingCount] = {
     kUntuned,
     {256, 16 << 10, 288},
     {1024, 48 << 10, 288},
     {384, 36 << 10, 288},
-    {512, 24 << 10, 96},
+    {512, 24 << 10, 288},
     {768, 96 << 10, 144},
 };
 
@@ -164,14 +164,18 @@ void compute_block(const void* closure, i64 item, i64 thread) {
   release(unit);
 }
 
-// Each thread has a block of columns, and its items go through the kRowPanels parts of that side by
-// side.
+// Each thread has a block of columns, and its items go through that in order, or through the
+// kRowPanels parts of it side by side.
 void compute_single_rows(const void* closure, i64 item, i64 thread) {
   const Job& job = *static_cast<const Job*>(closure);
   float* sums = scratch_of(job, thread).sums;
   const Range block = share(job.panels, item / job.turns, job.column_blocks);
   const i64 turn = item % job.turns;
-  const Spread panels = {block.first + turn, job.turns, ceil_div(block.count - turn, job.turns)};
+  Spread panels = {block.first + turn, job.turns, ceil_div(block.count - turn, job.turns)};
+  if (job.weights.format.reads_adjacent_panels) {
+    const Range run = share(block.count, turn, job.turns);
+    panels = {block.first + run.first, 1, run.count};
+  }
   for (i64 row = 0; row < job.rows; row++)
     job.weights.format.multiply_row(job.weights, panels, job.left + row * job.left_stride,
                                     sums + row * kMaxColumns);
@@ -213,7 +217,7 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
     height = lesser(height, greater<i64>(48, kGatheredInCache / (depth * job.spread)));
   job.row_blocks = ceil_div(strips, height / job.strip);
   // Nothing fetches a thread's first block ahead, and few rows don't repay a long wait for it.
-  const i64 block_floats = lesser(tiling.block_floats, greater<i64>(job.rows, 48) * 512);
+  const i64 block_floats = lesser(tiling.block_floats, greater(job.rows, 3 * kLanes) * 512);
   const i64 width = block_floats / (job.block_depth * (job.weights.format.expand ? job.spread : 1));
   job.column_blocks = count_column_blocks(job, width, by_rows ? 1 : threads);
   if (by_rows) {

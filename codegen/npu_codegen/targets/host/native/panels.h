@@ -28,6 +28,9 @@ struct Format {
   bool (*prepare_row)(const Weights& weights, const float* row, float* to);
   // Writes `count` words of the left operand as floats, for a unit that widens.
   void (*widen)(const float* words, i64 count, float* to);
+  // Whether `multiply_row` wants its panels side by side. With scales that are a second run of
+  // memory for each, distant panels would be more runs than the processor can fetch.
+  bool reads_adjacent_panels;
 };
 
 // The table's row for float32, which is built once for all formats.
@@ -53,6 +56,8 @@ NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
 // reads a few long runs of memory a fifth faster than it reads one, with or without prefetch
 // instructions.
 constexpr int kRowPanels = 4;
+// A single row is summed in runs, so that a long sum rounds no worse than it does in blocks.
+constexpr i64 kSumRun = 512;
 
 // Copies depth [first, first + depth) of the window at an output position, padding included.
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to);
@@ -105,12 +110,10 @@ template <class T>
 struct FloatRow {
   template <int kCount>
   static void run(const Weights& weights, Spread panels, const float* row, float* to) {
-    // In runs, so that a long sum rounds no worse than it does in blocks.
-    constexpr i64 kRun = 512;
-    for (i64 first = 0; first < weights.depth; first += kRun) {
+    for (i64 first = 0; first < weights.depth; first += kSumRun) {
       Vec sums[kCount * kPanelVectors] = {};
       add_row_product<T>(
-          panels_of(weights, panels), row, first, lesser(first + kRun, weights.depth),
+          panels_of(weights, panels), row, first, lesser(first + kSumRun, weights.depth),
           [](const T* from, int) { return load_widened(from); }, sums);
       NPU_UNROLL
       for (int v = 0; v < kCount * kPanelVectors; v++)
