@@ -2,10 +2,12 @@
 
 from npu_codegen.ir.dtypes import DType
 from npu_codegen.ir.kernels import Kernel, View
+from npu_codegen.ir.loops import Nest, is_plain_load, walk
 from npu_codegen.ir.sizes import Shape, Size
 from npu_codegen.targets.host.expressions import (
     Pointers,
     Statements,
+    address_code,
     literal,
     size_code,
     size_list,
@@ -61,6 +63,7 @@ def _epilogue(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[st
         "for (i64 row = 0; row < tile.rows; ++row) {",
         "const i64 n1 = tile.row + row;",
         "const f32* data = tile.data + row * tile.stride;",
+        *(_fetch_next_tile(nest, pointers) if kernel.op in ROW_CALLS else []),
         *statements.hoisted,
         SIMD,
         "for (i64 lane = 0; lane < count; ++lane) {",
@@ -70,6 +73,17 @@ def _epilogue(kernel: Kernel, pointers: Pointers, prelude: list[str]) -> list[st
         "}",
         "}, &frame};",
     ]
+
+
+def _fetch_next_tile(nest: Nest, pointers: Pointers) -> list[str]:
+    """A tile's rows are short runs of memory, and the processor would not foresee the next ones."""
+    lines = []
+    for expr in filter(is_plain_load, walk(nest.target, nest.value)):
+        assert expr.buffer and expr.address
+        if expr.address.strides[1] != 0 and expr.address.strides[2] == 1:
+            at = address_code(expr.address, ["n0", "(n1 + tile.rows)", "begin"])
+            lines.append(f"fetch({pointers[expr.buffer]} + {at}, count);")
+    return list(dict.fromkeys(lines))
 
 
 def _padded(sizes: Shape, filler: Size) -> Shape:
