@@ -161,6 +161,22 @@ void check_rounded_rows(i64 m, i64 n, i64 groups, i64 group) {
   });
 }
 
+// An outlier makes a row go as floats. Equal terms all round the same way in one long sum.
+void check_long_row_of_floats() {
+  const i64 m = 3, n = 16, k = 16 << 10;
+  DESCRIBE("equal terms beside an outlier, %ld deep", long(k));
+  auto a = filled<float>(m * k, [&](i64 i) { return i % k ? 255.0f / 256 : 0x1p30f; });
+  auto values = filled<i8>(k * n, [&](i64 i) { return i / n ? 127 - i % n : 0; });
+  auto scales = filled<float>(n, [](i64) { return 1.0f / 128; });
+  Packed packed(kInt8, 8, values.data(), 1, k, n),
+      packed_scales(kFloat32, 32, scales.data(), 1, 1, n);
+  Result result(1, m, n);
+  packed_matmul_of_halves(some_context(), a.data(), m, k,
+                          {kInt8, k, n, packed.data, k, packed_scales.floats()}, result.epilogue());
+  result.compare(
+      2e-6 * k, [&](i64, i64, i64 column) { return (k - 1) * 255.0 / 256 * (127 - column) / 128; });
+}
+
 void check_int16_input(i64 m, i64 n, i64 words) {
   DESCRIBE("int16 input, m %ld, n %ld, %ld words", long(m), long(n), long(words));
   const i64 k = 2 * words;
@@ -235,6 +251,7 @@ void check_packed() {
     check_int16_input(m, n, lesser<i64>(k, 2000));
   }
   check_rounded_rows(620, 70, 5, 32), check_rounded_rows(60, 20, 1, 16 << 10);
+  check_long_row_of_floats();
   // A single row adds up so deep a product in several runs.
   check_int16_input(1, 150, 4200);
   check_uint8_input(2, 150, 4200);

@@ -13,9 +13,9 @@ NPU_INLINE Shorts zeros_of(const Weights& weights, i64 panel, int vector) {
   return Shorts((__builtin_convertvector(zero, IntVec) & 0xffff) * 0x10001);
 }
 
-NPU_INLINE Shorts load_as_int16(const char* from, i64 vector) {
+NPU_INLINE Shorts load_as_int16(const void* from, i64 vector) {
   typedef i8 Bytes __attribute__((vector_size(2 * NPU_LANES), aligned(1)));
-  const Bytes& bytes = reinterpret_cast<const Bytes*>(from)[vector];
+  const Bytes& bytes = static_cast<const Bytes*>(from)[vector];
 #if NPU_FULL_X86_VECTORS
   Shorts widened;  // GCC would widen each half by itself
   asm("vpmovsxbw %1, %0" : "=v"(widened) : "m"(bytes));
@@ -39,35 +39,26 @@ struct IntegerRow {
   template <int kCount>
   static void run(const Weights& weights, Spread spread, const float* row, float* to) {
     constexpr int kVectors = kCount * kPanelVectors;
-    constexpr i64 kRun = 4096;  // steps whose sum can't overflow
     const Panels panels = panels_of(weights, spread);
     Shorts zeros[kVectors];
     NPU_UNROLL
     for (int v = 0; v < kVectors; v++)
       zeros[v] =
           zeros_of(weights, spread.first + v / kPanelVectors * spread.step, v % kPanelVectors);
-    for (i64 first = 0; first < weights.depth; first += kRun) {
-      const i64 end = lesser(first + kRun, weights.depth);
-      const IntVec start = IntVec{} + Arithmetic::start(row + first, end - first);
-      IntVec sums[kVectors];
+    const auto add_run = [&](i64 k, i64 end, auto& sums) __attribute__((always_inline)) {
+      const IntVec start = IntVec{} + Arithmetic::start(row + k, end - k);
       NPU_UNROLL
       for (int v = 0; v < kVectors; v++) sums[v] = start;
-      for (i64 k = first; k < end; k++) {
+      for (; k < end; k++) {
         const Vec word = broadcast(row + k);
         NPU_UNROLL
-        for (int v = 0; v < kVectors; v++) {
-          const char* panel = panels.data + v / kPanelVectors * panels.stride;
-          const i64 at = k * kPanelVectors + v % kPanelVectors;
-          Arithmetic::add(
-              sums[v], word,
-              kWidens ? Vec(load_as_int16(panel, at) - zeros[v])
-                      : Arithmetic::right(reinterpret_cast<const float*>(panel) + at * kLanes, 0));
-        }
+        for (int v = 0; v < kVectors; v++)
+          Arithmetic::add(sums[v], word,
+                          kWidens ? Vec(load_as_int16(vector_at<i16>(panels, k, v), 0) - zeros[v])
+                                  : Arithmetic::right(vector_at<float>(panels, k, v), 0));
       }
-      NPU_UNROLL
-      for (int v = 0; v < kVectors; v++)
-        store(to + v * kLanes, (first ? load(to + v * kLanes) : Vec{}) + to_float(sums[v]));
-    }
+    };
+    sum_in_runs<IntVec, kCount>(weights.depth, kIntegerRun, add_run, to);
   }
 };
 

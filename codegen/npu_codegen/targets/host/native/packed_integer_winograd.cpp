@@ -1,7 +1,7 @@
 // 3x3 convolution of bytes with 2.25 times fewer multiplications, for a processor with no unit for
 // them. Winograd's transforms for squares of 2x2 outputs only add, so they are exact in int16.
-#include "panels.h"
 #include "unit_table.h"
+#include "winograd_points.h"
 
 namespace npu {
 namespace {
@@ -134,20 +134,9 @@ void compute_item(const void* closure, i64 item, i64 thread) {
   const char* own = job.transformed + filter / kPanel * stride;
   const char* next =
       job.transformed + (item + 1) % job.filter_blocks * kBlockFilters / kPanel * stride;
-  Product product = {nullptr, words, words, ceil_div(filters, kPanel)};
-  product.sums_stride = kBlockFilters;
-  product.upcoming_bytes = stride / count_strips(squares, tall_rows(squares, words));
-  for (i64 point = 0; point < kPoints; point++) {
-    product.panels = {own + point * matrix, stride};
-    product.upcoming = {point + 1 < kPoints ? product.panels.data + matrix : next, stride};
-    for_each_strip(squares, words, [&](i64 row, i64 count) {
-      product.left = scratch.patches + point * plane + row * words;
-      product.upcoming_left = product.left + count * words;
-      product.sums = scratch.products + point * kProductPlane + row * kBlockFilters;
-      table::kInt16s[0].multiply(product, count);
-      product.upcoming.data += product.upcoming_bytes;
-    });
-  }
+  multiply_points({kPoints, squares, words, filters, scratch.patches, plane, own, next, matrix,
+                   scratch.products, kBlockFilters, kProductPlane},
+                  table::kInt16s[0]);
   hand_over(job, scratch, {first, squares}, {filter, filters});
 }
 

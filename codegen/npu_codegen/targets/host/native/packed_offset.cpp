@@ -9,28 +9,21 @@ namespace {
 struct OffsetRow {
   template <int kCount>
   static void run(const Weights& weights, Spread spread, const float* row, float* to) {
-    constexpr int kVectors = kCount * kPanelVectors;
-    constexpr i64 kRun = 4096;  // steps whose sum can't overflow
     const Panels panels = panels_of(weights, spread);
     const i16 offset = *weights.zeros;
-    for (i64 first = 0; first < weights.depth; first += kRun) {
-      IntVec sums[kVectors] = {};
-      for (i64 k = first, end = lesser(first + kRun, weights.depth); k < end; k++) {
+    const auto add_run = [&](i64 k, i64 end, auto& sums) __attribute__((always_inline)) {
+      for (; k < end; k++) {
         const Shorts word = Shorts(broadcast(row + k));
         const Vec even = Vec((word & 255) - offset), odd = Vec((word >> 8 & 255) - offset);
         NPU_UNROLL
-        for (int v = 0; v < kVectors; v++) {
-          auto* panel =
-              reinterpret_cast<const float*>(panels.data + v / kPanelVectors * panels.stride);
-          const Shorts right = Shorts(load(panel + k * kPanel + v % kPanelVectors * kLanes));
+        for (int v = 0; v < kCount * kPanelVectors; v++) {
+          const Shorts right = Shorts(load(vector_at<float>(panels, k, v)));
           PlainShorts::add(sums[v], even, Vec(right << 8 >> 8));
           PlainShorts::add(sums[v], odd, Vec(right >> 8));
         }
       }
-      NPU_UNROLL
-      for (int v = 0; v < kVectors; v++)
-        store(to + v * kLanes, (first ? load(to + v * kLanes) : Vec{}) + to_float(sums[v]));
-    }
+    };
+    sum_in_runs<IntVec, kCount>(weights.depth, kIntegerRun, add_run, to);
   }
 };
 

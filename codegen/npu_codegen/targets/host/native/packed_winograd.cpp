@@ -1,7 +1,7 @@
 // 3x3 convolution with up to four times fewer multiplications, for filters transformed beforehand.
 // With a channel in each lane, the transforms need no shuffles.
-#include "panels.h"
 #include "winograd_lines.h"
+#include "winograd_points.h"
 
 namespace npu::winograd {
 namespace {
@@ -136,27 +136,16 @@ void compute_item(const void* closure, i64 item, i64 thread) {
     return job.transformed + item / job.filter_blocks % job.groups * kPoints * matrix +
            item % job.filter_blocks * kBlockFilters / kPanel * stride;
   };
-  const char *own = weights_of(item), *next = weights_of(item + 1);
-  Product product = {nullptr, channels, channels, ceil_div(filters, kPanel)};
-  product.sums_stride = kBlockFilters;
-  product.upcoming_bytes = stride / count_strips(squares, tall_rows(squares, channels));
-  for (i64 point = 0; point < kPoints; point++) {
-    product.panels = {own + point * matrix, stride};
-    product.upcoming = {point + 1 < kPoints ? product.panels.data + matrix : next, stride};
-    for_each_strip(squares, channels, [&](i64 row, i64 count) {
-      product.left = scratch.patches + point * plane + row * channels;
-      product.upcoming_left = product.left + count * channels;
-      product.sums = scratch.products + point * kProductPlane + row * kBlockFilters;
-      multiply_float_strip(product, count);
-      product.upcoming.data += product.upcoming_bytes;
-    });
-  }
+  multiply_points({kPoints, squares, channels, filters, scratch.patches, plane, weights_of(item),
+                   weights_of(item + 1), matrix, scratch.products, kBlockFilters, kProductPlane},
+                  kFloatUnits[0]);
 
   const auto [height, width] = image.output;
   for (i64 i = 0; i < squares; i++) {
     const Square square = square_at(job, first + i);
     if (!transform_products<kSize>(scratch.products + i * kBlockFilters, filters, scratch.output))
-      redo_directly(job, image, group, scratch, square, {filter / kPanel, 1, product.count});
+      redo_directly(job, image, group, scratch, square,
+                    {filter / kPanel, 1, ceil_div(filters, kPanel)});
     for (i64 y = 0; y < lesser<i64>(kSize, height - square.y); y++)
       job.epilogue.store(
           job.epilogue.closure,

@@ -58,6 +58,7 @@ NPU_INLINE Panels panels_of(const Weights& weights, i64 panel, i64 depth) {
 constexpr int kRowPanels = 4;
 // A single row is summed in runs, so that a long sum rounds no worse than it does in blocks.
 constexpr i64 kSumRun = 512;
+constexpr i64 kIntegerRun = 4096;  // steps whose sum can't overflow
 
 // Copies depth [first, first + depth) of the window at an output position, padding included.
 void gather_window(const Image& image, i64 batch, i64 y, i64 x, i64 first, i64 depth, float* to);
@@ -91,6 +92,25 @@ NPU_INLINE Panels panels_of(const Weights& weights, Spread spread) {
   return {adjacent.data, adjacent.stride * spread.step};
 }
 
+// Vector `v` of some panels of T, counted across them, at depth `k`.
+template <class T>
+NPU_INLINE const T* vector_at(Panels panels, i64 k, int v) {
+  auto* panel = reinterpret_cast<const T*>(panels.data + v / kPanelVectors * panels.stride);
+  return panel + k * kPanel + v % kPanelVectors * kLanes;
+}
+
+// `add_run(first, end, sums)` adds a row's product with kCount panels, over those steps of depth.
+template <class Sum, int kCount, class AddRun>
+NPU_INLINE void sum_in_runs(i64 depth, i64 run, AddRun add_run, float* to) {
+  for (i64 first = 0; first < depth; first += run) {
+    Sum sums[kCount * kPanelVectors] = {};
+    add_run(first, lesser(first + run, depth), sums);
+    NPU_UNROLL
+    for (int v = 0; v < kCount * kPanelVectors; v++)
+      store(to + v * kLanes, first ? load(to + v * kLanes) + to_float(sums[v]) : to_float(sums[v]));
+  }
+}
+
 // Adds a row's elements from `first` to `end` times those of some panels, of elements of type T.
 // `widen(from, vector)` loads one of their vectors.
 template <class T, int kVectors, class Widen>
@@ -99,10 +119,8 @@ NPU_INLINE void add_row_product(Panels panels, const float* row, i64 first, i64 
   for (i64 k = first; k < end; k++) {
     const Vec element = splat(row[k]);
     NPU_UNROLL
-    for (int v = 0; v < kVectors; v++) {
-      auto* panel = reinterpret_cast<const T*>(panels.data + v / kPanelVectors * panels.stride);
-      add_product(sums[v], element, widen(panel + k * kPanel + v % kPanelVectors * kLanes, v));
-    }
+    for (int v = 0; v < kVectors; v++)
+      add_product(sums[v], element, widen(vector_at<T>(panels, k, v), v));
   }
 }
 
@@ -110,15 +128,11 @@ template <class T>
 struct FloatRow {
   template <int kCount>
   static void run(const Weights& weights, Spread panels, const float* row, float* to) {
-    for (i64 first = 0; first < weights.depth; first += kSumRun) {
-      Vec sums[kCount * kPanelVectors] = {};
-      add_row_product<T>(
-          panels_of(weights, panels), row, first, lesser(first + kSumRun, weights.depth),
-          [](const T* from, int) { return load_widened(from); }, sums);
-      NPU_UNROLL
-      for (int v = 0; v < kCount * kPanelVectors; v++)
-        store(to + v * kLanes, first ? load(to + v * kLanes) + sums[v] : sums[v]);
-    }
+    const auto add_run = [&](i64 first, i64 end, auto& sums) __attribute__((always_inline)) {
+      const auto widen = [](const T* from, int) { return load_widened(from); };
+      add_row_product<T>(panels_of(weights, panels), row, first, end, widen, sums);
+    };
+    sum_in_runs<Vec, kCount>(weights.depth, kSumRun, add_run, to);
   }
 };
 
