@@ -1,4 +1,6 @@
+import errno
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +39,15 @@ def test_an_unwritable_dump_dir_is_a_bad_option(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(npu.OptionError, match="dump_dir"):
         compiled(double, dump_dir=tmp_path / "file")(torch.randn(5))
+
+
+def test_a_full_disk_under_dump_dir_is_not_taken_for_a_bug(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(npu.OptionError, match=r"dump_dir.*No space"):
+        compiled(double, dump_dir=tmp_path)(torch.randn(5))
 
 
 def test_users_names_never_reach_generated_source(tmp_path):

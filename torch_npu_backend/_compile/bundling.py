@@ -15,6 +15,7 @@ from torch_npu_backend._compile.buckets import Buckets, NeedsExactSizes
 from torch_npu_backend._compile.dividing import Division, ExampleCall, divide, divide_bucket
 from torch_npu_backend._compile.job import Job
 from torch_npu_backend._compile.planning import Bundle, make_plan
+from torch_npu_backend._compile.weight_store import Store
 from torch_npu_backend._frontend.example import Example
 from torch_npu_backend._frontend.freeze import mark_weights
 from torch_npu_backend._frontend.naming import Site, name_modules, refusing_listed_in_control_flow
@@ -23,7 +24,6 @@ from torch_npu_backend._frontend.trace import Traced, trace
 from torch_npu_backend._frontend.variants import Fixed, small_sizes, trace_variant
 from torch_npu_backend._run.arguments import Signature
 from torch_npu_backend._run.manifest import FORWARD, Bucket, Method, Trace, Variant
-from torch_npu_backend._run.weights import Store
 
 
 def build_methods(job: Job, examples: Mapping[str, Example]) -> tuple[dict[str, Method], Bundle]:

@@ -13,6 +13,7 @@ from torch_npu_backend._base.errors import UnsupportedError
 from torch_npu_backend._compile.dividing import Division
 from torch_npu_backend._compile.parts import Part
 from torch_npu_backend._compile.programs import Program
+from torch_npu_backend._compile.weight_store import Store
 from torch_npu_backend._frontend.expressions import expression_of, spec_of
 from torch_npu_backend._frontend.lower import SCALAR_DTYPES, WRITE_INPUT
 from torch_npu_backend._frontend.nodes import NAME, TORCH_DTYPES, attribute_of, origin_of, value_of
@@ -32,7 +33,6 @@ from torch_npu_backend._run.plan import (
     input_name,
     step_kind,
 )
-from torch_npu_backend._run.weights import Store
 
 aten = torch.ops.aten
 

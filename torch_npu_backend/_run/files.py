@@ -28,7 +28,7 @@ from torch_npu_backend._base.artifact import (
 )
 from torch_npu_backend._base.atomic import Create, atomically
 from torch_npu_backend._base.errors import NpuError, PackageError
-from torch_npu_backend._run import weights
+from torch_npu_backend._run import weight_file
 from torch_npu_backend._run.expressions import Json
 from torch_npu_backend._run.format1.migration import migrate
 from torch_npu_backend._run.manifest import FORMAT, Manifest, StoredProgram, WeightFile
@@ -94,7 +94,7 @@ def _file_name(name: str) -> str:
 def _write_weights(
     create: Create, package: Path, stem: str, tensors: Mapping[str, torch.Tensor]
 ) -> WeightFile:
-    pieces, checksum = list(weights.serialize(tensors)), hashlib.sha256()
+    pieces, checksum = list(weight_file.serialize(tensors)), hashlib.sha256()
     for piece in pieces:
         checksum.update(piece)
     name = f"{stem}.{checksum.hexdigest()[:16]}.safetensors"
@@ -118,10 +118,10 @@ def _write_archive(
         if tensors is not None:
             info = zipfile.ZipInfo(INTERNAL)
             start = file.tell() + LOCAL_HEADER.size + len(INTERNAL) + ZIP64_EXTRA_BYTES + 4
-            padding = -start % weights.ALIGNMENT
+            padding = -start % weight_file.ALIGNMENT
             info.extra = struct.pack("<HH", PADDING_FIELD, padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=True) as member:
-                member.writelines(weights.serialize(tensors))
+                member.writelines(weight_file.serialize(tensors))
 
 
 @contextlib.contextmanager
@@ -180,7 +180,7 @@ def read(path: Path) -> Contents:
             files.append(torch.frombuffer(mapped, dtype=torch.uint8)[start:][: info.file_size])
             summed, checksum = len(mapped) - DIGEST_LENGTH, mapped[-DIGEST_LENGTH:].decode()
             watched.append(MappedFile(os.path.realpath(path), status, summed, checksum))
-    parts = {name: part for body in files for name, part in weights.split(body).items()}
+    parts = {name: part for body in files for name, part in weight_file.split(body).items()}
     programs = [_program(entry, members, parts) for entry in manifest.programs]
     zeros = {name: _zeros(name, size) for name, size in manifest.zeros.items()}
     return Contents(version, manifest, programs, parts | zeros, watched if parts else [])

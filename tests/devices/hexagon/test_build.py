@@ -1,6 +1,7 @@
 """The child process, bisection and the cache."""
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -224,6 +225,16 @@ def test_a_child_that_was_killed_while_idle_is_replaced(doubling):
 def test_a_full_disk_blames_no_op_and_is_not_remembered(sabotage, tmp_path):
     sabotage("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))")
     with pytest.raises(npu.DeviceError, match="make room"):
+        on_npu(layers, cache_dir=tmp_path)(X)
+    assert not programs_and_verdicts(tmp_path)
+
+
+def test_a_full_disk_while_the_model_is_written_blames_no_op(monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(build, "write_model", full)
+    with pytest.raises(npu.DeviceError, match=r"temporary files.*No space"):
         on_npu(layers, cache_dir=tmp_path)(X)
     assert not programs_and_verdicts(tmp_path)
 

@@ -10,11 +10,11 @@ from npu_codegen.targets.host import schemas  # noqa: F401 (it registers the pac
 from npu_codegen.targets.host.sampled import sample_products
 from npu_codegen.targets.host.weights.bytes import fill_words, transform_bytes
 from npu_codegen.targets.host.weights.fixed import Split, hoist
-from npu_codegen.targets.host.weights.folding import fold_padding
 from npu_codegen.targets.host.weights.halves import keep_halves
 from npu_codegen.targets.host.weights.images import channels_last
 from npu_codegen.targets.host.weights.integers import round_in_floats
 from npu_codegen.targets.host.weights.matmuls import pack_matmuls
+from npu_codegen.targets.host.weights.padding import fold_padding
 
 
 def is_quantized(graph: Graph) -> bool:

@@ -1,8 +1,7 @@
-"""Folds what surrounds a convolution into it."""
+"""Folds the padding before a convolution into it."""
 
 from dataclasses import replace
 
-from npu_codegen.ir import ops
 from npu_codegen.ir.graph import Graph, Node, rewrite
 from npu_codegen.ir.sizes import canonical
 from npu_codegen.passes.simplify import number_in
@@ -25,9 +24,3 @@ def _without_padding(node: Node) -> Node:
         attrs = node.attrs | {"window": replace(window, padding=tuple(padding))}
         node = Node(node.op, (x.inputs[data[0]], node.inputs[1]), node.type, attrs, node.origin)
     return node
-
-
-def per_filter(node: Node) -> Node | None:
-    """What `node` is a broadcast of, if that has just one value for each place on axis 1."""
-    source = ops.unexpanded(node)
-    return source if source.numel == source.shape[1] == node.shape[1] else None
