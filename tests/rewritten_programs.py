@@ -33,6 +33,24 @@ def images(x, grid):
     }
 
 
+def beside_special_pixels(x, grid):
+    return {
+        "doubled": F.interpolate(x, scale_factor=2.0, mode="bilinear"),
+        "one axis": F.interpolate(x, (6, 13), mode="bilinear", align_corners=True),
+        "fraction": F.interpolate(x, scale_factor=(1, 1.5), mode="bilinear", align_corners=True),
+        "cubic": F.interpolate(x, (11, 13), mode="bicubic", align_corners=True),
+        "sampled": F.grid_sample(x, grid, align_corners=False),
+        "sampled to the border": F.grid_sample(x, grid, "bilinear", "border", False),
+    }
+
+
+def special_pixels():
+    x, grid = torch.randn(1, 3, 6, 7), torch.rand(1, 3, 4, 2) * 2 - 1
+    x[0, 0, 1, 1], x[0, 1, 3, 3], x[0, 2, ::5, ::6] = torch.nan, torch.inf, -torch.inf
+    grid[0, 0, :, 0] = grid[0, 1, :, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30])
+    return x, grid
+
+
 def orders(x, tied, ids):
     best = x.flatten(1).topk(5)
     return {

@@ -41,6 +41,7 @@ PLACES = {
     "aot_config": "torch._functorch.config",
     "OutputType": "torch._functorch._aot_autograd.schemas:OutputType",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "upsample_output_size": "torch._decomp.decompositions:upsample_compute_output_size",
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",

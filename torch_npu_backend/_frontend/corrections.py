@@ -5,12 +5,13 @@ consults them, so replacing them for the length of ours changes nothing for eage
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_symbols
 
 from torch_npu_backend._base import torch_private
 from torch_npu_backend._base.torch_private import DispatchKey, OpOverload
@@ -65,12 +66,39 @@ def _resize(whole: OpOverload, decomposed: Kernel) -> Kernel:
 
     def resize(x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> torch.Tensor:
         *align_corners, scales = rest
-        if x.is_floating_point() and all(scale % 1 == 0 for scale in scales or ()):
-            return decomposed(x, size, *rest)
         output = torch_private.upsample_output_size(x.size(), size, scales)
-        return whole(x, output, *align_corners, *(scales or ()))
+        if not x.is_floating_point() or any(scale % 1 for scale in scales or ()):
+            return whole(x, output, *align_corners, *(scales or ()))
+        return _blend(x, output, *align_corners) if align_corners else decomposed(x, size, *rest)
 
     return resize
+
+
+def _blend(x: torch.Tensor, sizes: Sequence[int], align_corners: bool) -> torch.Tensor:
+    """Linear resizing. PyTorch's form subtracts neighbours, and so makes NaN of an infinity."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    pairs, shares = [], []
+    for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True)):
+        places = torch.arange(new, device=x.device).to(wide)
+        if align_corners:
+            places = places * ((old - 1.0) / (new - 1.0) if new > 1 else 0)
+        else:
+            places = ((places + 0.5) * (old / new) - 0.5).clamp(min=0)
+        places = places.view(new, *[1] * (len(sizes) - 1 - axis))
+        before = places.long()
+        # Eager reads no neighbour along an axis that keeps its size. A tensor needs no guard.
+        step = (
+            torch.full_like(before, new - old).ne(0) if has_free_symbols(new - old) else new != old
+        )
+        pairs.append((before, (before + step).clamp(max=old - 1)))
+        shares.append((places - before).clamp(0, 1))
+    corners = [
+        aten._unsafe_index(x, [None, None, *index]).to(wide) for index in itertools.product(*pairs)
+    ]
+    for share in reversed(shares):
+        rest = 1 - share
+        corners = [a * rest + b * share for a, b in zip(corners[::2], corners[1::2], strict=True)]
+    return corners[0].to(x.dtype).contiguous(memory_format=torch_private.suggest_memory_format(x))
 
 
 def equate_attention_sizes(module: fx.GraphModule) -> None:

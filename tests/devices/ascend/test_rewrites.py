@@ -5,13 +5,17 @@ import torch
 from torch import nn
 
 from ascend_support import assert_on_ascend, launched
-from rewritten_programs import PROGRAMS
+from rewritten_programs import PROGRAMS, beside_special_pixels, special_pixels
 
 
 @pytest.mark.filterwarnings("error:.*rejected a kernel")
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_rewritten_ops_match_eager(cann, program):
     assert_on_ascend(program, *PROGRAMS[program]())
+
+
+def test_resizing_beside_nan_and_infinity(cann):
+    assert_on_ascend(beside_special_pixels, *special_pixels())
 
 
 def test_frozen_filters_are_reversed_beforehand(cann):

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -110,23 +111,62 @@ def resize(call: Call, x: Node, size: Sequence[Size], *rest: Any) -> Node:
             raise Unsupported("some of eager's kernels ignore such a scale, and others don't")
         if new == 1 and call.op.name().endswith("_aa"):  # so the other axes below have two
             raise Unsupported("eager antialiases in another way beside an axis of one element")
-        shape, wanted = ([n if a == at else 2 for a in range(rank)] for n in (old, new))
-        identity = torch.eye(old, dtype=torch.float32, device="cpu")
-        identity = identity.view(old, *[1] * at, old, *[1] * (rank - at - 1)).expand(1, old, *shape)
         own = [scale if a == at else None for a, scale in enumerate(scales)]
-        weights = call.op(identity.contiguous(), wanted, *flags, *own).movedim(2 + at, 2)
-        x = _blended(x, axis, weights.reshape(old, new, -1)[:, :, 0])
+        probe = _Probe(call.op, rank, at, new, (*flags, *own))
+        weights = probe.weights(old)
+        blends = "linear" in call.op.name() or "cubic" in call.op.name()
+        x = _blended(x, axis, weights, probe.spoilers(weights) if blends else weights.isnan())
     return x
 
 
-def _blended(x: Node, axis: int, matrix: torch.Tensor) -> Node:
-    """`x` times a matrix that has a few weights in each column."""
-    counts = (matrix != 0).sum(0)
-    index = matrix.abs().topk(int(counts.max()), dim=0).indices
+@dataclass(frozen=True)
+class _Probe:
+    """Asks eager's kernel what it does along one of its `rank` axes."""
+
+    op: Callable[..., torch.Tensor]
+    rank: int
+    at: int
+    new: int
+    settings: tuple[Any, ...]
+
+    def weights(self, old: int) -> torch.Tensor:
+        identity = torch.eye(old, dtype=torch.float32, device="cpu")
+        lines = identity.view(old, old, *[1] * (self.rank - 1))
+        return self._resized(lines.expand(old, old, *[2] * (self.rank - 1)), 2)
+
+    def spoilers(self, weights: torch.Tensor) -> torch.Tensor:
+        """Where an infinite pixel gives NaN, since eager multiplies it by zero or by both signs."""
+        old = len(weights)
+        # Pixels that are this far apart reach no output together, so they can share a line.
+        apart = min(old, 2 * int((weights != 0).sum(0).max()) + 4)
+        pixels = torch.arange(old, device="cpu")
+        # On other axes, pixel 2 of 6 has one positive weight in output 1 of 3.
+        lines = weights.new_zeros(apart, old, *[6] * (self.rank - 1))
+        index: Any = (pixels % apart, pixels, *[2] * (self.rank - 1))
+        lines[index] = torch.inf
+        first = (weights.abs().argmax(0) - apart // 2).clamp(0, old - apart)
+        is_near = (pixels[:, None] >= first) & (pixels[:, None] < first + apart)
+        return self._resized(lines, 3).isnan()[pixels % apart] & is_near
+
+    def _resized(self, lines: torch.Tensor, others: int) -> torch.Tensor:
+        """Resizes axis 1 of `lines`, and takes output 1 of the `others` on each later axis."""
+        wanted = [self.new if a == self.at else others for a in range(self.rank)]
+        result = self.op(lines.movedim(1, 1 + self.at)[None].contiguous(), wanted, *self.settings)
+        index: Any = (..., *[1] * (self.rank - 1))
+        return result[0].movedim(1 + self.at, 1)[index]
+
+
+def _blended(x: Node, axis: int, matrix: torch.Tensor, spoilers: torch.Tensor) -> Node:
+    """`x` times a matrix that has a few weights in each column. The pixels that are `spoilers` are
+    also multiplied by zero, as in eager."""
+    sizes = torch.cat([matrix.abs(), spoilers * torch.finfo(matrix.dtype).tiny])
+    taken = sizes.topk(int((sizes != 0).sum(0).max()), dim=0)
     # A column with fewer shares its first weight out, since zero times infinity would be NaN.
-    is_spare = matrix.gather(0, index) == 0
-    index = torch.where(is_spare, index[0], index)
-    weights = matrix.gather(0, index) / torch.where(index == index[0], is_spare.sum(0) + 1, 1)
+    is_spare = taken.values == 0
+    rows = torch.where(is_spare, taken.indices[0], taken.indices)
+    index = rows % len(matrix)
+    weights = matrix.gather(0, index) * (rows < len(matrix))
+    weights /= torch.where(rows == rows[0], is_spare.sum(0) + 1, 1)
     terms = ops.gather(x, [_constant(index)], axis)
     if not (weights == 1).all():
         terms = terms * ops.reshape(_constant(weights), (*index.shape, *[1] * (x.rank - axis - 1)))
@@ -162,9 +202,12 @@ def grid_sample(call: Call, x: Node, grid: Node, mode: int, padding: int, corner
 def _neighbours(at: Node, size: int, padding: int, corners: bool) -> list[tuple[Node, Node, Node]]:
     """The pixels on both sides of each coordinate: an index, whether it is inside, and a weight."""
     at = at * ((size - corners) / 2) + (size - 1) / 2
-    at = clamp(at, 0, size - 1) if padding == BORDER else clamp(at, -2, size + 1)
-    floor = pointwise("floor", at)
-    first, share, found = ops.cast(floor, DType.i64), at - floor, []
+    # As in eager, a NaN is at the first border. Among zeros it gives NaN, as an infinity does.
+    low, high = (0, size - 1) if padding == BORDER else (-2, size + 1)
+    near = ops.where(at > low, pointwise("minimum", at, high), low)
+    floor = pointwise("floor", near)
+    share = near - floor if padding == BORDER else near - floor + at * 0
+    first, found = ops.cast(floor, DType.i64), []
     for step, weight in enumerate((1 - share, share)):
         index = ops.reshape(clamp(first + step, 0, size - 1), at.shape[:3])
         found.append((index, (floor >= -step) & (floor < size - step), weight))
