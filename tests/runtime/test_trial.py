@@ -200,9 +200,10 @@ def test_a_package_keeps_a_table_of_positions_but_none_of_the_examples_data(
 def test_noise_on_which_rounding_alone_spoils_the_answer_is_passed_over(model, tmp_path):
     def steep_unless_in_order(x, positions):
         disorder = (positions - torch.arange(4)).abs().sum().float()
-        return model[2]((model[0](x) * 4).tanh() * 2).add(
-            disorder * (model[0](x) * 300 - model[0](x + 1e-3) * 300)
-        )
+        pairs = torch.cat([model[0](x), model[0](x + 1e-3)], -1)
+        steps = torch.eye(pairs.shape[-1] // 2) * 300  # the watch doesn't see inside a product
+        steep = pairs @ torch.cat([steps, -steps])
+        return model[2]((model[0](x) * 4).tanh() * 2) + disorder * steep
 
     example = X, torch.arange(4)
     options = {"device": "hexagon"}

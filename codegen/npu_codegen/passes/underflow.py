@@ -5,31 +5,24 @@ exponential. It matters where it is a result, or is scaled up again by a norm or
 A device's watch looks after divisors and logarithms, where each element counts.
 """
 
-import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from npu_codegen.analysis.constants import find_constants, is_constant, scalar_of
+from npu_codegen.analysis.constants import is_constant, scalar_of
+from npu_codegen.analysis.faint import EXPONENTIALS, MOVES, Faint, find_faint, shrinks
 from npu_codegen.analysis.intervals import constant_bounds
-from npu_codegen.analysis.whole import is_whole
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
 from npu_codegen.ir.half import FAINT, SMALLEST_NORMAL
+from npu_codegen.passes.cancellation import spread_of_rows
 from npu_codegen.passes.demands import Demand, whole_source
 
 UNDERFLOW = "a tensor's values are too small for float16"
 TINY_ROW = "a norm has a row that is too small or too even for float16"
 IN_THE_TAIL = "an activation's values are all too near zero for float16"
 
-PRODUCTS = frozenset({"mul", "matmul", "convolution"})
-SHRINKING = PRODUCTS | {"div", "pow", "exp", "exp2", "sigmoid"}
-# What these give doesn't depend on how small their operands are, or is zero in eager too.
-ORDINARY = frozenset(
-    {"softmax", "log_softmax", "layer_norm", "rms_norm", "log", "log2", "log10", "cos", "erfc"}
-    | {"floor", "ceil", "round", "trunc", "to_floats"}
-)
 # Below TAIL, these activations have a fixed error, which is large beside their tiny values.
 TAIL = -3
 WITH_A_TAIL = frozenset({"gelu", "gelu_tanh", "silu"})
@@ -37,15 +30,7 @@ WITH_A_TAIL = frozenset({"gelu", "gelu_tanh", "silu"})
 LEAST_GAIN = 1 / 8
 # A tensor that has been scaled up by this much may be wrong even beside ordinary values.
 GREAT_GAIN = 2**12
-LEAST_SPREAD = 1 / 32  # of a row's magnitude, which is 32 of float16's steps or more
-
-
-@dataclass(frozen=True)
-class _Faint:
-    """A node that may be very small."""
-
-    sources: frozenset[int]  # the inputs that it is computed from
-    gain: float = 1  # by which constants have since scaled up what was rounded while it was small
+GREAT_LIFT = 16  # a layer with such weights would have made something of what was rounded to zero
 
 
 @dataclass
@@ -58,14 +43,17 @@ class Underflow:
 def underflow_demands(graph: Graph, strict: bool = False) -> Underflow:
     """`strict` is for a device that can hand any call to its own CPU, so that a needless demand
     costs only time. It takes zeros for an underflow, and leaves no rows to the caller."""
-    faint, found = _find_faint(graph, strict), Underflow()
-    magnified = [x for x in faint if strict and faint[x].gain >= GREAT_GAIN and _shrinks(x)]
-    matters = {*graph.results, *magnified}
+    faint, found = find_faint(graph), Underflow()
+    magnified = [x for x in faint if faint[x].gain >= GREAT_GAIN and shrinks(x)]
+    results = set(graph.results)
+    matters = {*results, *magnified}
     ends = set(map(whole_source, matters))  # where a tensor of zeros would go unnoticed
+    used = set(magnified)  # what is computed with, and not only moved
     for node in reversed(graph.nodes):
         rows = _normalized_rows(node, faint)
         if rows or _ranks(node):
             matters.add(node.inputs[0])
+            used.add(node.inputs[0])
             ends.add(whole_source(node.inputs[0]))
         if rows and rows[1] and strict:
             found.demands.append(_demand_spread(node, *rows))
@@ -76,13 +64,19 @@ def underflow_demands(graph: Graph, strict: bool = False) -> Underflow:
         if node not in matters:
             continue
         found.demands += _demands(node, faint)
-        if strict and node in faint and node.op != "input" and (node in ends or _picks(node)):
-            zero_with: list[int] | None = [] if node in ends else None
-            found.demands.append(
-                Demand(node, UNDERFLOW, node.origin, floor=FAINT, zero_with=zero_with)
-            )
-        if node in faint and node.op not in ("add", "sub", "exp", "exp2", "sigmoid"):
-            matters.update(node.inputs[:1] if node.op in ("div", "pow") else node.inputs)
+        if node not in faint:
+            continue
+        if strict and node.op != "input" and node in ends:
+            found.demands.append(Demand(node, UNDERFLOW, node.origin, floor=FAINT, zero_with=[]))
+        elif faint[node].is_part and (node in used or node in results):
+            # Zeros that are only copied from an input, as the end of a sound is, are harmless.
+            is_copy = node not in used and node.op in MOVES and faint[node].sources
+            demand = _demand_of_part(node, faint[node])
+            found.demands.append(replace(demand, zero_with=None) if is_copy else demand)
+        if node.op not in EXPONENTIALS | {"add", "sub"}:
+            operands = node.inputs[:1] if node.op in ("div", "pow") else node.inputs
+            matters.update(operands)
+            used.update(() if node.op in MOVES else operands)
     found.demands.reverse()
     return found
 
@@ -100,61 +94,9 @@ def compared_with_zero(graph: Graph) -> set[Node]:
     return {node for node in pending if node.op == "input" and node.dtype in FLOATS}
 
 
-def _find_faint(graph: Graph, strict: bool) -> dict[Node, _Faint]:
-    constants, bounds = find_constants(graph), functools.cache(constant_bounds)
-    sources = {node: frozenset([position]) for position, node in enumerate(graph.inputs)}
-    faint = {node: _Faint(sources[node]) for node in graph.inputs if node.dtype in FLOATS}
-
-    def is_ordinary(term: Node) -> bool:
-        if term in constants:
-            return bounds(term).largest >= SMALLEST_NORMAL
-        return term not in faint
-
-    def gain_of(node: Node) -> float:
-        gain = max((faint[x].gain for x in node.inputs if x in faint), default=0)
-        if node.op in PRODUCTS:
-            gain *= math.prod(bounds(x).largest for x in node.inputs[:2] if x in constants)
-        elif node.op == "div" and node.inputs[1] in constants:
-            gain /= bounds(node.inputs[1]).smallest or 1
-        return gain if gain > 1 and node.op not in ("exp", "exp2", "sigmoid") else 1
-
-    for node in graph.nodes:
-        if node.op == "input":
-            continue
-        sources[node] = frozenset().union(*map(sources.__getitem__, node.inputs))
-        if node in constants or node.dtype not in FLOATS or node.op in ORDINARY:
-            continue
-        if node.op in ("add", "sub"):
-            is_faint = not any(map(is_ordinary, node.inputs))
-        elif _shrinks(node):
-            is_zero = node.op in PRODUCTS and any(
-                x in constants and not bounds(x).largest for x in node.inputs[:2]
-            )
-            is_faint = not (is_zero or any(map(is_ordinary, node.inputs[2:])))  # a bias
-        elif _picks_probabilities(node):
-            is_faint = True
-        elif strict and node.op == "gather" and node.inputs[0] in constants:
-            is_faint = True  # a table may have tiny rows
-        else:
-            is_faint = any(source in faint for source in node.inputs)
-        if is_faint:
-            faint[node] = _Faint(sources[node], gain_of(node))
-    return faint
-
-
 def _ranks(node: Node) -> bool:
     """Whether `node` finds the largest or smallest elements, however small they all are."""
     return node.op == "top_k" or (node.op == "eq" and ops.unexpanded(node.inputs[1]).op == "reduce")
-
-
-def _shrinks(node: Node) -> bool:
-    return node.op in SHRINKING and not (node.op == "mul" and any(map(is_whole, node.inputs)))
-
-
-def _picks(node: Node) -> bool:
-    """Whether `node` may leave out a tensor's largest elements."""
-    is_masking = node.op == "mul" and not _shrinks(node)
-    return is_masking or node.op in ("slice", "gather", "where")
 
 
 def _picks_probabilities(node: Node) -> bool:
@@ -176,7 +118,7 @@ def _is_root(node: Node) -> bool:
     return node.op == "sqrt" or (node.op == "pow" and 0 < (scalar_of(node.inputs[1]) or 0) < 1)
 
 
-def _demands(node: Node, faint: dict[Node, _Faint]) -> Iterator[Demand]:
+def _demands(node: Node, faint: dict[Node, Faint]) -> Iterator[Demand]:
     if node.op in WITH_A_TAIL or node.op == "erfc":
         x = node.inputs[0] * -2 if node.op == "erfc" else node.inputs[0]
         yield Demand(ops.reduce(x, "maximum", range(x.rank)), IN_THE_TAIL, node.origin, low=TAIL)
@@ -184,16 +126,28 @@ def _demands(node: Node, faint: dict[Node, _Faint]) -> Iterator[Demand]:
         yield Demand(node.inputs[0], UNDERFLOW, node.origin, floor=SMALLEST_NORMAL)
     if _picks_probabilities(node):
         yield Demand(node, UNDERFLOW, node.origin, floor=FAINT, zero_with=[])
-    if node not in faint or not (_shrinks(node) or node.op in ("add", "sub")):
+    if node not in faint or not (shrinks(node) or node.op in ("add", "sub")):
         return
     # A difference of zero may be right. A product of zero has underflowed, unless a factor is zero.
-    terms = [node] if _shrinks(node) else node.inputs if node.op == "add" else []
-    only_products = terms and all(_shrinks(whole_source(term)) for term in terms)
-    zero_with = sorted(faint[node].sources) if only_products and not _keeps_scale(node) else None
-    yield Demand(node, UNDERFLOW, node.origin, floor=FAINT, zero_with=zero_with)
+    terms = [node] if shrinks(node) else node.inputs if node.op == "add" else []
+    only_products = terms and all(shrinks(whole_source(term)) for term in terms)
+    is_suspect = only_products and not (_keeps_scale(node) and faint[node].lift < GREAT_LIFT)
+    zero_with = sorted(faint[node].sources) if is_suspect else None
+    yield Demand(node, UNDERFLOW, node.origin, floor=FAINT * faint[node].lift, zero_with=zero_with)
+    if not shrinks(node) and all(x in faint and faint[x].is_part for x in node.inputs):
+        first, second = (ops.pointwise("abs", x) for x in node.inputs)
+        is_clipped = any(faint[x].is_clipped for x in node.inputs)
+        both = replace(faint[node], is_clipped=is_clipped)
+        yield replace(_demand_of_part(first + second, both), origin=node.origin)
 
 
-def _demands_of_totals(node: Node, faint: dict[Node, _Faint]) -> Iterator[Demand]:
+def _demand_of_part(node: Node, faint: Faint) -> Demand:
+    """A part that is all zeros may have been rounded to that, unless the whole is zeros too."""
+    zero_with = None if faint.is_clipped else sorted(faint.sources)
+    return Demand(node, UNDERFLOW, node.origin, floor=FAINT * faint.lift, zero_with=zero_with)
+
+
+def _demands_of_totals(node: Node, faint: dict[Node, Faint]) -> Iterator[Demand]:
     """A norm that is spelled out divides by a sum, or by its root. Each term has been rounded."""
     if not (node.op == "div" or _is_root(node)):
         return
@@ -206,7 +160,7 @@ def _demands_of_totals(node: Node, faint: dict[Node, _Faint]) -> Iterator[Demand
             yield Demand(ops.pointwise("abs", total), UNDERFLOW, node.origin, low=least)
 
 
-def _normalized_rows(node: Node, faint: dict[Node, _Faint]) -> tuple[tuple[int, ...], float] | None:
+def _normalized_rows(node: Node, faint: dict[Node, Faint]) -> tuple[tuple[int, ...], float] | None:
     """A norm's axes, and the floor of each row: none if its epsilon drowns such a row."""
     if node.op in ("layer_norm", "rms_norm"):
         floor = FAINT * (faint[node.inputs[0]].gain if node.inputs[0] in faint else 1)
@@ -216,11 +170,9 @@ def _normalized_rows(node: Node, faint: dict[Node, _Faint]) -> tuple[tuple[int, 
 
 def _demand_spread(norm: Node, axes: tuple[int, ...], floor: float) -> Demand:
     """A layer norm magnifies the differences within a row, whatever its mean."""
-    x = norm.inputs[0]
-    most, least = (ops.reduce(x, kind, axes) for kind in ("maximum", "minimum"))
-    rows = ops.pointwise("maximum", most, least * -1)
     if norm.op == "layer_norm":
-        rows = most - least - rows * LEAST_SPREAD
+        return Demand(spread_of_rows(norm), TINY_ROW, norm.origin, low=floor)
+    rows = ops.reduce(ops.pointwise("abs", norm.inputs[0]), "maximum", axes)
     return Demand(rows, TINY_ROW, norm.origin, low=floor)
 
 

@@ -35,7 +35,7 @@ def scaled(first, second):
 
 # Each is an ordinary call of `Model.fragile` with one argument that float16 would spoil.
 ORDINARY = dict.fromkeys(("normed", "amplified", "unit", "squared", "part"), ROWS)
-ORDINARY |= {"ids": IDS, "count": IDS + 2040}
+ORDINARY |= {"ids": IDS, "count": IDS + 2040, "pair": ROWS}
 SPOILED = [
     ("normed", scaled(1, 1e-7)),
     ("normed", scaled(1, 2e-8)),
@@ -46,6 +46,7 @@ SPOILED = [
     ("part", scaled(1, 1e-9)),
     ("ids", IDS * 0 + 2),
     ("count", IDS + 2048),
+    ("pair", ROWS / 999 + 1),
 ]
 
 
@@ -72,7 +73,7 @@ class Model(nn.Module):
         """Its input and its result are small, whatever happens in between."""
         return (self.down(self.up(x * 100) * 100) / 10_000).sin()
 
-    def fragile(self, normed, amplified, unit, squared, part, ids, count):
+    def fragile(self, normed, amplified, unit, squared, part, ids, count, pair):
         return [
             functional.layer_norm(normed, [512], eps=1e-12),
             functional.rms_norm(amplified * 2000, [512], eps=1e-7),
@@ -80,7 +81,8 @@ class Model(nn.Module):
             squared * squared,
             part[1] + part[1],
             functional.embedding(ids, self.table),
-            count.float() - 2040,
+            count.float() - 1020,
+            pair[0] - pair[1],
             (normed[:1, :1].expand(1, 100_000) * 2).log_softmax(1)[:, :4],
         ]
 
@@ -235,7 +237,7 @@ def test_the_cpu_takes_the_calls_that_float16_cannot(project, phone, monkeypatch
             (exact if reason else rounded)(got, list(want) if method == "text" else [want])
 
 
-def test_the_cpu_takes_the_calls_in_which_float16_would_lose_small_values(project, phone):
+def test_the_cpu_takes_the_calls_in_which_float16_would_lose_digits(project, phone):
     with phone.start() as app:
         for change in ({}, *({name: x} for name, x in SPOILED), {}):
             inputs = (ORDINARY | change).values()

@@ -28,6 +28,14 @@ ONE_ROW = torch.tensor([1.0, 0, 0, 0, 0, 0])[:, None]
 LAYER, BLANK = nn.Linear(16, 16), nn.Linear(16, 16)
 LAYER.weight.data, BLANK.weight.data = U.clone(), U * 0
 CAUSAL = torch.ones(6, 6).tril()
+FEW = (torch.arange(16) < 4).float()
+# Frozen, so that they are judged when a program is built.
+TABLE, SCALES, MEANS, SPREADS = map(
+    nn.Parameter,
+    (X * torch.tensor([[1, 1, 1, 2e-7, 1e-9, 0]]).T, FEW * 1e4 + 1e-3, FEW * 1e3, 100 - FEW * 99),
+)
+UNEVEN, PADDED = nn.Linear(16, 16), nn.Embedding.from_pretrained(X * (1 - ONE_ROW))
+UNEVEN.weight.data, UNEVEN.bias.data = U * (1 - FEW + 1e-4)[:, None], X[0] * (1 - FEW + 1e-6)
 
 
 def normalized(h):
@@ -70,6 +78,40 @@ CASES = {
         [X * (1 - ONE_ROW + 3e-8)],
     ),
     "tiny row of an input": (F.normalize, [X * (1 - ONE_ROW)], [X * (1 - ONE_ROW + 1e-9)]),
+    "tiny row of a table": (
+        lambda ids: F.embedding(ids, TABLE) * 1e4,
+        [torch.tensor([0, 4])],
+        [torch.tensor([3, 4])],
+    ),
+    "row of a table that vanishes under a norm": (
+        lambda ids: F.layer_norm(F.embedding(ids, TABLE), (16,), eps=1e-20),
+        [torch.tensor([0, 1])],
+        [torch.tensor([0, 4])],
+    ),
+    "tiny slice under a norm": (
+        lambda x: F.layer_norm(x[:1], (16,)),
+        [X],
+        [X * (1 - ONE_ROW + 2e-7)],
+    ),
+    "first row that vanishes": (
+        lambda x, at: LAYER.weight @ x[at].T,
+        [X, torch.tensor([0])],
+        [X * (1 - ONE_ROW + 1e-9), torch.tensor([0])],
+    ),
+    "tiny features that are scaled up": (lambda x: x * SCALES, [X / 9], [X * (1 - FEW + 1e-7)]),
+    "tiny outputs of a layer": (lambda x: UNEVEN(x)[:, :4] * 1e4, [X * 300], [X]),
+    "terms that cancel": (lambda x, y: (x - y) @ W, [X, X.flip(0)], [X + 1e3, X.flip(0) + 1e3]),
+    "distance that is scaled up": (
+        lambda x, y: (x @ W - y @ W) * 1e3,
+        [X, X.flip(0)],
+        [X, X * 1.002],
+    ),
+    "feature with a large mean": (
+        lambda x: (x - MEANS) / SPREADS @ W,
+        [X * SPREADS.data],
+        [X * SPREADS.data + MEANS.data],
+    ),
+    "even row under a norm": (lambda x: F.layer_norm(x, (16,)) @ W, [X], [X + 1e3 * ONE_ROW]),
     "tiny squares": (lambda x: x / ((x @ W).square().mean(-1, True).sqrt() + 1e-4), [X], [X / 9e3]),
     "tiny probability": (lambda x: -(x @ W).softmax(-1).clamp(min=1e-12).log(), [X], [X * 9]),
     "tail of gelu": (lambda x, b: F.gelu(x @ W / 9 + b), [X, ONE_ROW], [X, ONE_ROW * 0 - 4]),
@@ -147,6 +189,16 @@ STAYING = {
     "a small sine": (lambda x: (x @ W).sin(), X / 3e3),
     "large values in an elu": (lambda x: [f(x @ W) for f in (F.elu, F.selu, F.celu)], X * 20),
     "equal terms": (lambda x: x @ W - x.flip(0) @ W, X[:1].repeat(6, 1)),
+    "a part of zeros": (lambda x: x[:1] @ LAYER.weight, X * 0),
+    "a part of a dead relu": (lambda x: (x @ W.abs()).relu()[:, :3] + 0, -X.abs()),
+    "a threshold that nothing passes": (lambda x: F.threshold(x @ W, 99, 0), X),
+    "a black border": (lambda x: F.pad(x, (1, 1), "replicate") @ W[:6], F.pad(X[:, :2], (1, 1))),
+    "padding in two tables": (
+        lambda ids: F.layer_norm(PADDED(ids) + PADDED(ids.flip(0)), (16,), eps=1e-12),
+        torch.tensor([0, 1, 2, 0]),
+    ),
+    "silence that is kept": (lambda x: torch.cat([x, x])[-1:].clone(), X * ONE_ROW),
+    "a grey image": (lambda x: LAYER((x - 0.5) / 0.25), X * 0 + 0.5),
     "a tiny branch": (lambda x: x + x @ (W / 1e3) @ (U / 1e3), X),
     "a sigmoid far below zero": (lambda x: (x @ W / 4 - 9).sigmoid(), X),
     "small values beside one": (lambda x: [f(x @ W) for f in (torch.expm1, torch.log1p)], X / 3e3),

@@ -286,6 +286,13 @@ def test_batch_norm_with_a_tiny_variance_is_folded():
     assert_on_npu(model, torch.randn(1, 3, 8, 8))
 
 
+def test_a_bias_of_negative_zeros():
+    layer = nn.Linear(16, 16)
+    layer.bias.data = torch.tensor([-0.0, -1e-9] * 8)
+    layer.weight.data[0] *= 0
+    assert_on_npu(layer, torch.randn(6, 16) * 2e-4)
+
+
 def test_a_graph_of_constants_is_computed_once_and_returned_fresh():
     fast, x = on_npu(lambda x: torch.ones_like(x).cumsum(0), fallback=False), torch.empty(3)
     fast(x).zero_()

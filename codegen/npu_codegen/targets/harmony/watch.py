@@ -10,6 +10,7 @@ from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, INTEGERS, DType
 from npu_codegen.ir.graph import Graph, Node, users_of
 from npu_codegen.ir.half import LARGEST_HALF, LARGEST_WHOLE, SMALLEST_NORMAL
+from npu_codegen.passes.cancellation import cancellation_demands
 from npu_codegen.passes.legalize.integers import LARGEST_INT, overflowing
 from npu_codegen.passes.underflow import underflow_demands
 
@@ -110,7 +111,7 @@ def watch(graph: Graph) -> list[Check]:
             checks.append(Check(node, lowest, FINITE, "a value is NaN or infinite", DECLINED))
             own = replace(own, low=max(own.low, low), high=min(own.high, ALLOWED))
         bounds[node] = own
-    for d in underflow_demands(graph, strict=True).demands:
+    for d in underflow_demands(graph, strict=True).demands + cancellation_demands(graph, True):
         d.node.origin = d.node.origin or d.origin
         zero_passes = d.zero_with is None or d.node in masks
         checks.append(Check(d.node, d.low, d.high, d.reason, FOR_CPU, d.floor, zero_passes))

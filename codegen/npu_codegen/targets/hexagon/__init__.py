@@ -4,7 +4,7 @@
 that it can't hold. `legalize` rewrites a Graph into what the NPU computes well, with `patterns`,
 `masks`, `masked_rows`, `rescale` and `formulas`. `form` says which lowering it gets: `shortcuts`
 picks the NPU's own ops, and `scales`, `layouts`, `heads` and `rows` make it cheap for its `tiles`.
-`watch` and `passes.underflow` find what a call's values must satisfy,
+`watch`, `passes.underflow` and `passes.cancellation` find what a call's values must satisfy,
 `measure` measures those values, and `checks` tests them. `model` writes the result, with `builder`,
 `operators` and `windows`, and `guarded` makes its second form. `integer_layers` finds what is
 quantized, and `qdq` and `weight_only` write that.

@@ -8,7 +8,7 @@ import numpy as np
 from npu_codegen.analysis.constants import scalar_of, value_of
 from npu_codegen.ir.dtypes import FLOATS
 from npu_codegen.ir.graph import Node
-from npu_codegen.ir.half import LARGEST_HALF, SMALLEST_NORMAL
+from npu_codegen.ir.half import LARGEST_HALF, SMALLEST_HALF, SMALLEST_NORMAL
 from npu_codegen.ir.ops import pointwise, reshape, where
 from npu_codegen.targets.hexagon.half import LOWEST_EXPONENT
 
@@ -138,6 +138,18 @@ def find_clamp(node: Node) -> Node | None:
     if x.op == "clamp" and x.attrs["low"] <= limit <= x.attrs["high"]:
         x, low, high = x.inputs[0], max(low, x.attrs["low"]), min(high, x.attrs["high"])
     return Node("clamp", (x,), x.type, {"low": low, "high": high})
+
+
+def unsign_zeros_of_bias(node: Node) -> Node | None:
+    """A layer takes -0.0 in its bias for -3e-5."""
+    if node.op not in ("matmul", "convolution") or len(node.inputs) < 3:
+        return None
+    *operands, bias = node.inputs
+    values = value_of(bias)
+    if not (np.signbit(values) & (values > -SMALLEST_HALF)).any():
+        return None
+    unsigned = where(pointwise("abs", bias) < SMALLEST_HALF, 0, bias)
+    return Node(node.op, (*operands, unsigned), node.type, node.attrs)
 
 
 def add_faint_bias_apart(node: Node) -> Node | None:

@@ -11,6 +11,7 @@ from npu_codegen.ir.graph import Graph, Node, reading, rewrite
 from npu_codegen.ir.half import LARGEST_HALF
 from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
+from npu_codegen.passes.cancellation import cancellation_demands
 from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import (
@@ -26,7 +27,12 @@ from npu_codegen.targets.hexagon import layouts, schemas  # noqa: F401 (`schemas
 from npu_codegen.targets.hexagon.caches import read_before_writing
 from npu_codegen.targets.hexagon.checks import Limits, RangeCheck
 from npu_codegen.targets.hexagon.form import GELU, PLAIN, SOFTMAX, Form
-from npu_codegen.targets.hexagon.formulas import add_faint_bias_apart, find_clamp, use_formula
+from npu_codegen.targets.hexagon.formulas import (
+    add_faint_bias_apart,
+    find_clamp,
+    unsign_zeros_of_bias,
+    use_formula,
+)
 from npu_codegen.targets.hexagon.half import HALF_INTEGERS, LARGEST_DIVISOR
 from npu_codegen.targets.hexagon.heads import BY_POSITION, split_heads
 from npu_codegen.targets.hexagon.integer_layers import find_integer_layers
@@ -79,6 +85,7 @@ def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
         compared_with_zero(masked.graph),
     )
     demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
+    demands += cancellation_demands(masked.graph) if watched else []
     graph, checks, measures = measure(masked.graph, demands)
     graph, indexed = trust_input_indices(take_gelus(graph) if GELU in form.shortcuts else graph)
     limits = [
@@ -96,7 +103,9 @@ def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
     if form.tiled:
         graph = pad_rows(split_heads(_apply([read_before_writing], graph)))
     graph = rewrite(clamp_indices(graph, OPS.booleans_as), lambda node: spell_out(node, OPS))
-    graph = _apply([find_clamp, add_faint_bias_apart], _apply([use_formula], graph))
+    graph = _apply(
+        [find_clamp, add_faint_bias_apart], _apply([use_formula, unsign_zeros_of_bias], graph)
+    )
     return Legal(compute_in(graph, COMPUTE_TYPES), limits, checks, measures)
 
 
