@@ -7,6 +7,8 @@ loading a package never imports Dynamo. Private attributes of tensors and ops ar
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -95,6 +97,9 @@ PLAIN_FUNCTIONS = (
     *("torch._C._log_api_usage_once", "torch._C._set_grad_enabled"),
     *("torch.amp.autocast_mode._enter_autocast", "torch.amp.autocast_mode._exit_autocast"),
 )
+
+# Whether eager lets a float such as 127.5 become an int8, or refuses all above 127.
+CUTS_FRACTION_TO_FIT = torch.__version__ >= "2.14"
 
 
 def __getattr__(name: str) -> Any:

@@ -73,7 +73,7 @@ def test_a_size():
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
 def test_a_tensor_of_one_number(dtype):
-    numbers = (127.0, 127.5, -7e4, math.inf, math.nan)
+    numbers = (127.0, 127.5, 128.0, -128.5, -7e4, math.inf, math.nan)
     calls = [(square(dtype), torch.tensor(number)) for number in numbers]
     assert_refuses_as_eager_does(OPS["masked_fill"], calls)
 

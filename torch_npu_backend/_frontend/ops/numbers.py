@@ -10,6 +10,7 @@ from npu_codegen.errors import Unsupported
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import COMPLEX, FLOATS, DType, limits
 from npu_codegen.ir.graph import Node
+from torch_npu_backend._base import torch_private
 from torch_npu_backend._frontend.nodes import TORCH_DTYPES
 
 
@@ -25,6 +26,8 @@ def fitting(value: Any, dtype: DType) -> Any:
     )
     if dtype is DType.u8 and is_whole:
         low = -high  # eager lets these wrap around
+    if not (is_whole or is_float) and torch_private.CUTS_FRACTION_TO_FIT:
+        high = math.nextafter(high + 1, 0)
     if isinstance(value, int | float):
         if not (low <= value <= high or (is_float and not math.isfinite(value))):
             raise Unsupported(f"{value} is out of range for {dtype}")
