@@ -89,6 +89,20 @@ def test_an_entry_above_the_bound_displaces_nothing(tmp_path):
     assert [path.stem for path in files(tmp_path)] == [A]
 
 
+def test_a_large_cache_is_seldom_listed_and_stays_within_its_limit(tmp_path, monkeypatch):
+    cache, looks, scandir = Cache(tmp_path, 1000 * SIZE), [], os.scandir
+    cache.put(A, ARTIFACT)
+    for number in range(500):
+        (tmp_path / "artifacts" / f"{number:064x}.npu").write_bytes(b"another process's")
+    monkeypatch.setattr(os, "scandir", lambda path: looks.append(path) or scandir(path))
+    for _ in range(8):
+        cache.put(B, ARTIFACT)
+    assert len(looks) == 2
+
+    Cache(tmp_path, 2 * SIZE).put(C, ARTIFACT)
+    assert sum(path.stat().st_size for path in files(tmp_path)) <= 2 * SIZE
+
+
 def test_eviction_leaves_the_users_files(tmp_path):
     (tmp_path / "artifacts").mkdir(mode=0o700)
     own = [tmp_path / "artifacts" / name for name in ("model.npu", "notes.partial")]

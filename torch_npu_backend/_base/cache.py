@@ -42,9 +42,21 @@ PARTIAL = re.compile(r"[0-9a-f]{64}\..*\.partial")
 ABANDONED_SECONDS = 3600
 POOLED = "pooled"  # in an entry's manifest and among its files, for the weights that are in packs
 LEAST_POOLED_BYTES = 2**17
+ENTRIES_PER_SKIPPED_LOOK = 100
 
 # Entries from `torch.compiler.load_cache_artifacts`. Each moves into the first cache that lacks it.
 carried: dict[str, bytes] = {}
+
+
+@dataclass
+class _Estimate:
+    """A folder's size at this process's last look, plus what the process has written since."""
+
+    size: int
+    writes_left: int  # before it looks again, for what other processes have written
+
+
+_estimates: dict[Path, _Estimate] = {}
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,8 @@ class Cache:
             if needed + sum(reused.values()) <= self.max_bytes:
                 _write(folder, new)
                 _mark_as_used([*(folder / name for name in reversed(new)), *reused])
-            self._evict(folder)
+            if self._may_be_full(folder, needed):
+                self._evict(folder)
         except OSError as error:
             self._give_up(error)
 
@@ -143,6 +156,13 @@ class Cache:
             raise PermissionError(f"other users can write to {folder}")
         return folder
 
+    def _may_be_full(self, folder: Path, added: int) -> bool:
+        """To look at every entry after each write would make a large cache slow."""
+        estimate = _estimates.setdefault(folder, _Estimate(0, 0))
+        estimate.size += added
+        estimate.writes_left -= 1
+        return estimate.size > self.max_bytes or estimate.writes_left < 0
+
     def _evict(self, folder: Path) -> None:
         entries = []
         for file in os.scandir(folder):
@@ -160,6 +180,7 @@ class Cache:
             total += size
             if total > self.max_bytes:
                 Path(path).unlink(missing_ok=True)
+        _estimates[folder] = _Estimate(total, len(entries) // ENTRIES_PER_SKIPPED_LOOK)
 
     def _give_up(self, error: OSError) -> None:
         warn_once(
