@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -19,11 +20,11 @@ PAGE = Path(__file__).parents[2] / "docs/language-models.md"
 on_hexagon = pytest.mark.parametrize("device", ["hexagon"], indirect=True)
 
 
-def follow(heading, model, inputs):
+def follow(heading, model, inputs, **loaded):
     """Runs a section's code, but for what loads a model, with fewer tokens and a smaller cache."""
     section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
     names = {"torch": torch, "transformers": zoo.hugging_face(), "npu": npu}
-    names |= {"model": copy.deepcopy(model), "inputs": inputs}
+    names |= {"model": copy.deepcopy(model), "inputs": inputs, **loaded}
     for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
         if "from_pretrained" not in code:
             exec(re.sub(r"\b32\b", "2", code).replace("512", "12").replace("511", "11"), names)
@@ -37,7 +38,8 @@ def greedy(model, inputs):
 @on_hexagon
 def test_chat(device):
     model, inputs = tiny("llama"), prompts(5)
-    tokens = follow("Chat", model, inputs)["tokens"]
+    tokenizer = SimpleNamespace(decode=lambda ids, **_: str(ids.tolist()))
+    tokens = follow("Chat", model, inputs, tokenizer=tokenizer)["tokens"]
     assert torch.equal(tokens, greedy(npu.quantize(model, scheme="w4"), inputs))
     assert_stayed_on_npu()
 
