@@ -47,9 +47,12 @@ class Outcome:
 @functools.cache
 def table() -> dict[str, Any]:
     from torch.testing._internal import common_methods_invocations as definitions
+    from torch.testing._internal import common_utils
 
     # This wrapper reseeds around random ops, which breaks the graph. We seed from outside.
     vars(definitions)["wrapper_set_seed"] = lambda op, *args, **kwargs: op(*args, **kwargs)
+    # This searches the stack, slowly, for a test of PyTorch's own.
+    vars(common_utils)["extract_test_fn"] = lambda: None
     return {entry.full_name: entry for entry in definitions.op_db}
 
 

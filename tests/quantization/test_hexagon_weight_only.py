@@ -126,7 +126,7 @@ def test_weights_that_are_not_frozen_leave_with_a_reason():
     assert all("need frozen" in reason for reason in reasons())
 
 
-@pytest.mark.parametrize("scheme", ["w8", "w4"])
+@pytest.mark.parametrize("scheme", [pytest.param("w8", marks=pytest.mark.long), "w4"])
 def test_generate_with_a_static_cache(scheme, tmp_path):
     assert_generates(tiny_llama(scheme), device="hexagon", dump_dir=tmp_path)
     programs = len(list(tmp_path.rglob("*model.onnx.txt")))

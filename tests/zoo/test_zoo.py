@@ -4,7 +4,10 @@ import accuracy
 import zoo
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+# BERT is MiniLM's architecture, only larger.
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.long if n == "bert" else ()) for n in zoo.ZOO]
+)
 def test_model_runs_whole_on_the_device_and_matches_eager(name):
     result = accuracy.measure(zoo.load(name), {"device": "host"})
 

@@ -30,11 +30,14 @@ FUNCTIONS = {
 
 
 # Both 8 and 16 lanes are checked, whichever this CPU has. The other width has x86's matrix units,
-# as a software model.
+# as a software model. Its code runs nowhere else, so it is built with less optimising, in half the
+# time.
 OTHER_WIDTH = "-mno-avx512f" if torch.cpu.get_capabilities().get("avx512_f") else "-DNPU_LANES=16"
 
 
-@pytest.fixture(scope="module", params=[[], [OTHER_WIDTH, *MODEL]], ids=["native", "other-width"])
+@pytest.fixture(
+    scope="module", params=[[], [OTHER_WIDTH, "-O1", *MODEL]], ids=["native", "other-width"]
+)
 def checks(request, tmp_path_factory):
     program = tmp_path_factory.mktemp("native") / "checks"
     flags = [*NATIVE_FLAGS, *request.param, "-pthread"]
