@@ -35,7 +35,7 @@ class Mixed(nn.Module):
 )
 @torch.no_grad()
 def test_halves_are_multiplied_whole(dtype, has_unit, formats, monkeypatch, tmp_path):
-    monkeypatch.setattr(generate, "has_bfloat16_unit", lambda: has_unit)
+    monkeypatch.setattr(generate, "bfloat16_speed", lambda: 16 if has_unit else 1)
     model, x = Mixed().to(dtype), torch.randn(1, 3, 41, 41).to(dtype)
     results = compiled(model, freeze=True, dump_dir=tmp_path)(x)
     assert set(placed()) == {"aicore"}
@@ -46,3 +46,17 @@ def test_halves_are_multiplied_whole(dtype, has_unit, formats, monkeypatch, tmp_
     assert set(re.findall(r"Weights weights\{k(\w+)", code)) == formats
     assert ("packed_winograd(context" in code) != has_unit  # which needs float32
     assert ("kBfloat16Pairs" in code) == (dtype is torch.bfloat16)
+
+
+@pytest.mark.parametrize(("side", "transforms"), [(28, True), (7, False)])
+@torch.no_grad()
+def test_a_slow_unit_takes_only_small_images_from_winograd(side, transforms, monkeypatch, tmp_path):
+    monkeypatch.setattr(generate, "bfloat16_speed", lambda: 2)
+    layer = nn.Conv2d(128, 128, 3, padding=1).bfloat16()
+    x = torch.randn(1, 128, side, side).bfloat16()
+    ours = compiled(layer, freeze=True, dump_dir=tmp_path)(x)
+    exact = copy.deepcopy(layer).float()(x.float())
+    assert (ours - exact).abs().max() < 2 * torch.finfo(x.dtype).eps * exact.abs().max()
+    assert set(placed()) == {"aicore"}
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
+    assert ("packed_winograd(context" in code) == transforms

@@ -39,7 +39,7 @@ def generate(graph: Graph, options: Options, in_place: Collection[int], dump: Du
         frozen = []
     elif is_optional:
         frozen = [at for at in frozen if at not in in_place]
-    split = prepare_weights(graph, frozen, halve, has_vnni(), has_bfloat16_unit())
+    split = prepare_weights(graph, frozen, halve, has_vnni(), bfloat16_speed())
     main = _artifact_of(split.main, options.streams, dump)
     main.manifest["updates"] = graph.updated
     if not split.preparation:
@@ -67,9 +67,10 @@ def has_vnni() -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni", "dot")))
 
 
-def has_bfloat16_unit() -> bool:
-    """One that is several times as fast as float32, which AVX-512 BF16 is not."""
-    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+def bfloat16_speed() -> int:
+    """Roughly, over float32's. Of the CPUs with AVX-512 BF16, only AMD's are faster with it."""
+    has = torch.cpu.get_capabilities().get
+    return 16 if has("amx_bf16") else 2 if has("avx512_bf16") and has("sse4a") else 1
 
 
 def _is_small(graph: Graph) -> bool:

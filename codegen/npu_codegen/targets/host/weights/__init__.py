@@ -22,18 +22,19 @@ def is_quantized(graph: Graph) -> bool:
 
 
 def prepare_weights(
-    graph: Graph, frozen: Collection[int], halve: bool, vnni: bool, bfloat16_unit: bool
+    graph: Graph, frozen: Collection[int], halve: bool, vnni: bool, bfloat16_speed: int
 ) -> Split:
     """`frozen` has the positions of the inputs that may be read once, ahead of the calls. With
     `halve`, their matrices are kept as float16. `vnni` says that the CPU multiplies whole bytes,
-    and `bfloat16_unit` pairs of bfloat16. The program is right on any CPU, whatever they say."""
+    and `bfloat16_speed` how many times as fast as float32 it multiplies bfloat16. The program is
+    right on any CPU, whatever they say."""
     has_quantized_weights = is_quantized(graph)
     graph = sample_products(graph)
     if any(node.op == "convolution" for node in graph.nodes):
         graph = fold_padding(graph)
         graph = fill_words(graph, vnni) if frozen and has_quantized_weights else graph
         graph = fold_scales(graph, fixed_nodes(graph, frozen)) if frozen else graph
-        graph = keep_halves(channels_last(graph, frozen, halve, vnni), bfloat16_unit)
+        graph = keep_halves(channels_last(graph, frozen, halve, vnni), bfloat16_speed)
         graph = transform_bytes(graph) if has_quantized_weights and not vnni else graph
     if not frozen:
         return Split(graph)
