@@ -132,7 +132,7 @@ bool is_tame(const Head& head, Range rows, i64 columns) {
   u32 rest = 0;
   for (; rows.count > 0; rows.count--, row += head.row_stride * bytes) {
     for (i64 at = 0; at < whole * bytes; at += 2 * sizeof(Vec)) {
-      __builtin_prefetch(row + at + kAheadBytes, 0, 2);
+      fetch_ahead(row + at + kAheadBytes);
       IntVec words[2];
       __builtin_memcpy(words, row + at, sizeof(Vec));
       __builtin_memcpy(words + 1, row + at + sizeof(Vec), sizeof(Vec));

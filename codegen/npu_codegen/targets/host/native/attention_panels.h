@@ -157,7 +157,7 @@ __attribute__((noinline)) void weigh(float* scores, i64 keys, float* maxima, flo
   for (float* row = scores; row < end; row += kVectors * kLanes) {
     NPU_UNROLL
     for (int i = 0; i < kVectors / kPanelVectors; i++, ahead.line += ahead.stride)
-      if (ahead.stride) __builtin_prefetch(ahead.line, 0, 2);
+      if (ahead.stride) fetch_ahead(ahead.line);
     Vec weights[kVectors];
     NPU_UNROLL
     for (int v = 0; v < kVectors; v++)

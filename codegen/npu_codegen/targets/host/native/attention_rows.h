@@ -48,7 +48,7 @@ struct Upcoming {
   }
 
   NPU_INLINE void fetch() {
-    if (line < end) __builtin_prefetch(line, 0, 2), line += kLineBytes;
+    if (line < end) fetch_ahead(line), line += kLineBytes;
   }
 };
 

@@ -103,7 +103,7 @@ void reduce_known(const Patch& patch) {
     for (i64 rows = patch.rows; rows > 0; rows--, row += row_step) {
       if (rows <= kStride) {
         NPU_UNROLL
-        for (i64 at = 0; at < kFetched; at += kLineFloats) __builtin_prefetch(upcoming + at, 0, 2);
+        for (i64 at = 0; at < kFetched; at += kLineFloats) fetch_ahead(upcoming + at);
         upcoming -= row_step;
       }
       Vec weights[kWidth] = {};

@@ -34,8 +34,7 @@ NPU_INLINE void store_finished(const Finish& finish, i64 row, i64 column,
     from += kAhead * stride;
     NPU_UNROLL
     for (int i = 0; i < (kAhead ? kRows : 0); i++, advance(from, stride))
-      for (int at = 0; at < kVectors * kLanes; at += kLineFloats)
-        __builtin_prefetch(from + at, 0, 2);
+      for (int at = 0; at < kVectors * kLanes; at += kLineFloats) fetch_ahead(from + at);
   };
   if (finish.addend) {
     const float* from = finish.addend + row * finish.addend_stride + column;

@@ -39,7 +39,7 @@ struct Prefetcher {
 
 NPU_INLINE void fetch_lines(const char* first, i64 stride) {
   NPU_UNROLL
-  for (int i = 0; i < kStrip; i++, advance(first, stride)) __builtin_prefetch(first, 0, 2);
+  for (int i = 0; i < kStrip; i++, advance(first, stride)) fetch_ahead(first);
 }
 
 // What is known of the left operand, when the right one is packed. With that, steps are unrolled,

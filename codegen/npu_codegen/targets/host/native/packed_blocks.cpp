@@ -149,9 +149,9 @@ __attribute__((noinline)) void multiply_blocks(Strip strip, const float* panel, 
   for (int i = 0; i < kRows; i++) __builtin_memset(totals + i * kItemColumns, 0, kPanel * 4);
   for (const Block* block = strip.first; block < strip.end; block++) {
     if (upcoming.weights < upcoming.weights_end) {
-      __builtin_prefetch(upcoming.weights, 0, 2), upcoming.weights += kLineBytes;
+      fetch_ahead(upcoming.weights), upcoming.weights += kLineBytes;
       if (upcoming.scales < upcoming.scales_end)
-        __builtin_prefetch(upcoming.scales, 0, 2), upcoming.scales += kLineBytes;
+        fetch_ahead(upcoming.scales), upcoming.scales += kLineBytes;
     }
     const float* right = panel + block->weights;
     IntVec sums[kRows][kPanelVectors] = {};

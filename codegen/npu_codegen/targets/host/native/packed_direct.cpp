@@ -197,7 +197,7 @@ void compute_band(const void* closure, i64 item, i64 thread) {
       // Each weight is needed for just a moment, so those of the next block or group are fetched.
       for (i64 panel = 0; job.groups > 1 && panel * kPanel < filters; panel++)
         for (i64 at = 0; at < fetched; at += kLineBytes)
-          __builtin_prefetch(upcoming + panel * panels.stride + at, 0, 2);
+          fetch_ahead(upcoming + panel * panels.stride + at);
       const i64 count = lesser(kRun, pixels - pixel);
       strip.windows = scratch.windows + pixel, strip.row = row + pixel;
       strip.sums = scratch.sums + (first == 0 && last ? 0 : pixel * kBlockFilters);

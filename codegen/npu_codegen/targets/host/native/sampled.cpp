@@ -40,7 +40,7 @@ void compute_tile(const void* closure, i64 item, i64) {
   const i64 depth = problem.k, stride = b[1], step = picks[2];
   const float* left = problem.a + batch * a[0] + row * a[1];
   const auto fetch = [depth](const float* from) {
-    for (i64 k = 0; k < depth; k += kLineFloats) __builtin_prefetch(from + k, 0, 2);
+    for (i64 k = 0; k < depth; k += kLineFloats) fetch_ahead(from + k);
   };
   // All the addresses come first, so that their cache misses overlap.
   const float* columns[kRows][kColumns];

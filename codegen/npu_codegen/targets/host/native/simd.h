@@ -63,6 +63,16 @@ NPU_INLINE Quad load_quad(const float* from) {
 NPU_INLINE void store_quad(float* to, Quad value) { *reinterpret_cast<UnalignedQuad*>(to) = value; }
 NPU_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// For a line that is needed a little later. Intel's cores keep more fetches in flight if they stop
+// at the L2 cache, and AMD's, which alone have SSE4a, if they don't.
+NPU_INLINE void fetch_ahead(const void* line) {
+#ifdef __SSE4A__
+  __builtin_prefetch(line, 0, 3);
+#else
+  __builtin_prefetch(line, 0, 2);
+#endif
+}
+
 // Any 32 bits in every lane: arithmetic could change those of a NaN.
 NPU_INLINE Vec broadcast(const float* from) {
 #if NPU_FULL_X86_VECTORS

@@ -137,8 +137,8 @@ void multiply(const Product& product, i64 rows) {
     }
     for (i64 k = 0; k < whole; k += kSide) {
       sums.add(product.left + k, stride, right + k * kPanel);
-      for (i64 i = 0; i < lines; i++, upcoming += kLineBytes) __builtin_prefetch(upcoming, 0, 2);
-      for (i64 i = 0; i < kLeftLines; i++) __builtin_prefetch(next_rows + i * stride + k, 0, 2);
+      for (i64 i = 0; i < lines; i++, upcoming += kLineBytes) fetch_ahead(upcoming);
+      for (i64 i = 0; i < kLeftLines; i++) fetch_ahead(next_rows + i * stride + k);
     }
     if (rest) sums.add(left_rest, kSide, right_rest);
     if constexpr (Types::kSumsFloats) {

@@ -98,7 +98,7 @@ void multiply_matrices(const Product& product, i64 count) {
     const char* upcoming = product.upcoming.data + panel * product.upcoming.stride;
     typename Arithmetic::Sum sums[kPairs][2 * kPanelVectors] = {};
     for (i64 k = 0; k + 2 <= depth; k += 2, right += 2 * kPanel, upcoming += fetch_step) {
-      __builtin_prefetch(upcoming, 0, 2);
+      fetch_ahead(upcoming);
       add_words<Arithmetic, 2>(sums, rows, k, right);
     }
     if (depth % 2) add_words<Arithmetic, 1>(sums, rows, depth - 1, right);

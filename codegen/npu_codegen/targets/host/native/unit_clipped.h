@@ -82,7 +82,7 @@ void multiply(const Product& product, i64 rows) {
       marks[row][k / kMarks] = window.clip(product.left + row * stride + k,
                                            lesser(kMarks, depth - k), strip + row * kPitch + k);
     for (i64 k = 0; k < depth; k += kLineFloats)
-      __builtin_prefetch(product.upcoming_left + row * stride + k, 0, 2);
+      fetch_ahead(product.upcoming_left + row * stride + k);
   }
   Product inside = product;
   inside.left = inside.upcoming_left = strip, inside.left_stride = kPitch;

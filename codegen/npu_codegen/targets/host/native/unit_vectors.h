@@ -9,7 +9,7 @@ namespace npu {
 template <int kFirst, int kEnd>
 NPU_INLINE void fetch_lines(const char* start) {
   NPU_UNROLL
-  for (int line = kFirst; line < kEnd; line++) __builtin_prefetch(start + line * kLineBytes, 0, 2);
+  for (int line = kFirst; line < kEnd; line++) fetch_ahead(start + line * kLineBytes);
 }
 
 template <class Arithmetic, int kRows>
@@ -38,12 +38,12 @@ __attribute__((noinline)) void multiply_rows(const Product& product) {
       for (int j = 0; j < kPanelVectors; j++) sums[i][j] = starts[i];
     }
     for (i64 turn = turns; turn > 0; turn--) {
-      __builtin_prefetch(upcoming, 0, 2);
-      __builtin_prefetch(next_rows, 0, 2);
+      fetch_ahead(upcoming);
+      fetch_ahead(next_rows);
       NPU_UNROLL
       for (int k = 0; k < kSteps; k++) {
         if (k == kSteps / 2) {
-          __builtin_prefetch(next_rows + stride, 0, 2);
+          fetch_ahead(next_rows + stride);
           if (fetch_step > kLineBytes) fetch_lines<1, 4>(upcoming);
         }
         if (k == kSteps - 2 && fetch_step > 4 * kLineBytes) fetch_lines<4, kFetchLines>(upcoming);
