@@ -78,7 +78,7 @@ def test_what_is_built_for_vnni_multiplies_whole_bytes_on_any_cpu(rows, monkeypa
 
 @pytest.mark.parametrize(
     ("scheme", "dtype", "rows"),
-    [("w4", torch.bfloat16, 20), ("w8", torch.float16, 20), ("w4", torch.float32, 1)],
+    [("w4", torch.bfloat16, 7), ("w8", torch.float16, 20), ("w4", torch.float32, 1)],
 )
 @torch.no_grad()
 def test_rounded_activations_keep_outliers_and_what_is_beside_them(scheme, dtype, rows, tmp_path):
@@ -93,7 +93,19 @@ def test_rounded_activations_keep_outliers_and_what_is_beside_them(scheme, dtype
         torch.testing.assert_close(fast(x), want, equal_nan=True, atol=1e-3, rtol=1e-2)
     assert set(placed()) == {"aicore"}
     code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
-    assert ("packed_matmul_of_halves(" in code) == (dtype is not torch.float32)
+    assert ("packed_matmul_of_" in code) == (dtype is not torch.float32)
+
+
+@torch.no_grad()
+def test_only_a_layer_in_bfloat16_may_round_its_weights(tmp_path):
+    full = npu.quantize(nn.Sequential(nn.Linear(128, 64)), scheme="w4")
+    half, x = copy.deepcopy(full).bfloat16(), torch.randn(48, 128).bfloat16()
+    rounded, exact = compiled(lambda x: (half(x), full(x.float())), dump_dir=tmp_path)(x)
+    torch.testing.assert_close(rounded, half(x), atol=8e-3, rtol=8e-3)
+    torch.testing.assert_close(exact, full(x.float()), atol=2e-4, rtol=0)
+    assert set(placed()) == {"aicore"}
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
+    assert set(re.findall(r"packed_matmul_of_(\w+)\(", code)) == {"bfloat16", "halves"}
 
 
 @pytest.mark.parametrize(("depth", "format"), [(64, "OffsetUint8Input"), (62, "Int16Input")])

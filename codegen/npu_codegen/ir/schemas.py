@@ -27,7 +27,7 @@ S = TypeVar("S", bound=Schema)
 # An op has several schemas if a target gives it more operands.
 SCHEMAS: dict[str, list[Schema]] = defaultdict(list)
 # A mark is an attribute that tells later passes something about an op, and changes no value.
-MARKS: dict[str, set[str]] = {"of_rows": {"eq"}}
+MARKS: dict[str, set[str]] = {"of_rows": {"eq"}, "in_bfloat16": {"matmul"}}
 REDUCTIONS = {"sum", "prod", "maximum", "minimum"}
 
 BINARY = ops.BITWISE | ops.COMPARISONS | {"atan2", "copysign", "hypot"}

@@ -89,6 +89,8 @@ def multiply_dequantized(node: Node) -> Node | None:
     rows = ops.reshape(x, (product(x.shape[:-1]), x.shape[-1]))
     rows = ops.cast(_unrounded(reshape_before_quantizing(rows) or rows), DType.f32)
     result = composites.matmul(rows, ops.permute(source, (1, 0)) if transposed else source)
+    if weight.dtype is DType.bf16:  # a device may put that rounding back
+        result = Node(result.op, result.inputs, result.type, {"in_bfloat16": True})
     return ops.reshape(result, node.shape)
 
 

@@ -5,6 +5,7 @@
 
 #include "harness.h"
 #include "packed.h"
+#include "x86_instructions.h"
 
 namespace {
 
@@ -161,6 +162,38 @@ void check_rounded_rows(i64 m, i64 n, i64 groups, i64 group) {
   });
 }
 
+// With a unit for bfloat16, each weight must be rounded to that type just as PyTorch rounds it.
+void check_rounded_weights(i64 m, i64 n, i64 groups, i64 group) {
+  const bool nibbles = one_in(2);
+  const i64 k = groups * group, limit = nibbles ? 8 : 128, stride = k + between(0, 3);
+  DESCRIBE("bfloat16 by integers below %ld, m %ld, n %ld, %ld groups of %ld", long(limit), long(m),
+           long(n), long(groups), long(group));
+  auto a = filled<float>(m * stride, [](i64) { return widen(to_bf16(some_value())); });
+  auto values = filled<i8>(k * n, [&](i64) { return between(-limit, limit - 1); });
+  auto scales = filled<float>(groups * n, [&](i64) { return some_value() / limit; });
+  if (one_in(4)) scales[between(0, groups * n - 1)] = bit_cast<float>(0x7fffffff);
+  const Format& format = nibbles ? kInt4 : kInt8;
+  Packed packed(format, nibbles ? 4 : 8, values.data(), 1, k, n);
+  Packed packed_scales(kFloat32, 32, scales.data(), 1, groups, n);
+  Result result(1, m, n);
+  packed_matmul_of_bfloat16(some_context(), a.data(), m, stride,
+                            {format, k, n, packed.data, group, packed_scales.floats()},
+                            result.epilogue());
+#if NPU_AVX512_BF16
+  const bool rounds = true;
+#else
+  const bool rounds = false;
+#endif
+  result.compare(rounds ? 2e-7 * k : 3e-3 + 2e-6 * k, [&](i64, i64 row, i64 column) {
+    double sum = 0;
+    for (i64 i = 0; i < k; i++) {
+      const float weight = values[i * n + column] * scales[i / group * n + column];
+      sum += double(a[row * stride + i]) * (rounds ? widen(to_bf16(weight)) : weight);
+    }
+    return sum;
+  });
+}
+
 // An outlier makes a row go as floats. Equal terms all round the same way in one long sum.
 void check_long_row_of_floats() {
   const i64 m = 3, n = 16, k = 16 << 10;
@@ -252,6 +285,9 @@ void check_packed() {
   }
   check_rounded_rows(620, 70, 5, 32), check_rounded_rows(60, 20, 1, 16 << 10);
   check_long_row_of_floats();
+  for (int i = 0; i < 20; i++)
+    check_rounded_weights(between(8, 70), between(1, 100), between(1, 4), 16 * between(1, 4));
+  check_rounded_weights(600, 40, 3, 32), check_rounded_weights(33, 70, 50, 48);
   // A single row adds up so deep a product in several runs.
   check_int16_input(1, 150, 4200);
   check_uint8_input(2, 150, 4200);

@@ -49,8 +49,8 @@ class Weights:
     Integers stand for (values - zeros) * scales, which have a row for each `group` rows of values.
     The product is then multiplied by `factors`, one for each column. An integer input whose zero is
     `input_zero` is padded with that, and what it adds to the product is taken off again:
-    `input_offset` of it by the kernel itself. With `from_halves`, a float32 input was widened from
-    halves, so the product needs fewer digits.
+    `input_offset` of it by the kernel itself. `function` is the one of native/packed.h that
+    multiplies a matrix by them.
     """
 
     format: str
@@ -60,7 +60,7 @@ class Weights:
     group: int = 0
     factors: Node | None = None
     input_zero: Node | None = None
-    from_halves: bool = False
+    function: str = "packed_matmul"
     input_offset: Node | None = None
 
 
@@ -106,7 +106,7 @@ def packed_product(
         "window": window,
         "output": output,
         "filled": bool(filler),
-        "from_halves": weights.from_halves,
+        "function": weights.function,
     }
     inputs = (x, pack(weights.values, weights.format), *extras.values(), *filler)
     type = TensorType(DType.f32, (product((x.shape[0], *output)), columns))

@@ -31,8 +31,8 @@ def packed_product_call(kernel: Kernel, pointers: Pointers) -> list[str]:
     weights = f"const Weights weights{{{', '.join(fields)}}};"
     if not attrs["window"]:
         sizes = f"{size_code(rows)}, {size_code(_words(x.address.strides[0], per_word))}"
-        name = "packed_matmul_of_halves" if attrs["from_halves"] else "packed_matmul"
-        return [weights, f"{name}(context, {start_of(x, pointers)}, {sizes}, weights, epilogue);"]
+        operands = f"{start_of(x, pointers)}, {sizes}, weights"
+        return [weights, f"{attrs['function']}(context, {operands}, epilogue);"]
     filler = f"*({start_of(rest[-1], pointers)})" if attrs["filled"] else "0"
     lines = [weights, _image(kernel, pointers, per_word, filler)]
     if attrs["format"] == "Int16Points":

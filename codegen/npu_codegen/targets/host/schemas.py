@@ -32,7 +32,7 @@ def _packed_product(
     window: Window | None,
     output: Shape,
     filled: bool,
-    from_halves: bool,
+    function: str,
 ) -> TensorType:
     dtypes = [part.dtype for part in packed]
     require(dtypes == [DType.u8] * (1 + len(extras) + filled), "its weights are not all packed")

@@ -27,6 +27,7 @@ NATIVE_UNITS = {
     r"\bsampled_product\(context": ("sampled",),
     r"\bfinishing\(": ("finish",),
     r"\bpacked_matmul_of_halves\(context": ("packed_blocks",),
+    r"\bpacked_matmul_of_bfloat16\(context": ("packed_blocks", "packed_pairs"),
     r"\bpacked_winograd\(context": ("packed_winograd",),
     r"\bk(Float16|Bfloat16|Int8|Int4)\b": ("packed_narrow",),
     r"\bk(Int16Input|(Full)?Uint8Input)\b": ("packed_integer",),

@@ -24,7 +24,7 @@ set(options_i8mm -march=armv8.2-a+dotprod+i8mm+bf16)
 set(use_of_avx512vnni "packed_(integer|offset|narrow)")
 set(use_of_avxvnni ${use_of_avx512vnni})
 set(use_of_dot ${use_of_avx512vnni})
-set(use_of_avx512bf16 "packed_halves|gemm_pairs")
+set(use_of_avx512bf16 "packed_halves|_pairs")
 set(use_of_amx "packed_integer[.]|${use_of_avx512bf16}")
 set(use_of_i8mm ${use_of_amx})
 

@@ -52,6 +52,9 @@ void packed_matmul(Context& context, const void* left, i64 rows, i64 row_stride,
 // multiplied as 16-bit integers.
 void packed_matmul_of_halves(Context& context, const float* left, i64 rows, i64 row_stride,
                              const Weights& weights, Epilogue epilogue);
+// The same for a product that the model makes in bfloat16, whose weights may be rounded to that.
+void packed_matmul_of_bfloat16(Context& context, const float* left, i64 rows, i64 row_stride,
+                               const Weights& weights, Epilogue epilogue);
 
 // A window sliding over [batch, height, width, channels]. `padding` is the leading padding.
 struct Image {

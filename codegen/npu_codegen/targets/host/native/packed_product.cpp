@@ -74,9 +74,11 @@ i64 gathered_pitch(const Job& job) {
 void gather_rows(const Job& job, Range rows, Range depth, float* to, i64 pitch) {
   const auto widen = job.unit->widens ? job.weights.format.widen : nullptr;
   if (!job.image) {
+    const auto narrow = job.weights.format.narrow;
     for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch) {
-      const float* from = job.left + row * job.left_stride + depth.first;
-      widen ? widen(from, depth.count, to) : copy_floats(from, depth.count, to);
+      const float* from = job.left + row * job.left_stride + depth.first * (narrow ? 2 : 1);
+      const auto convert = narrow ? narrow : widen;
+      convert ? convert(from, depth.count, to) : copy_floats(from, depth.count, to);
     }
     return;
   }
@@ -209,8 +211,9 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
   job.block_depth =
       round_up(ceil_div(depth, ceil_div(depth, deepest)), greater(kDepthUnit, blocking.steps));
   // Shared out by rows, activations stay in a core's cache from layer to layer, but every thread
-  // reads all the weights. Enough rows hide that.
-  const i64 hiding = kRowsHidingWeights * blocking.speed * threads;
+  // reads all the weights. Enough rows hide that, and more of them hide expanding the weights too.
+  const i64 hiding =
+      kRowsHidingWeights * blocking.speed * threads * (job.weights.format.expand ? 4 : 1);
   const bool by_rows = job.rows >= lesser(job.weights.columns, hiding) && strips >= 4 * threads;
   i64 height = tiling.rows;
   if (job.image && by_rows)
@@ -228,7 +231,8 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
   }
   const i64 row_floats = ceil_div(depth, job.block_depth) * gathered_pitch(job);
   job.keeps_gathered = ceil_div(strips, job.row_blocks) * job.strip * row_floats <= kGatheredFloats;
-  job.gathers = job.image || job.unit->widens || (lies_badly(job) && job.keeps_gathered);
+  job.gathers = job.image || job.unit->widens || job.weights.format.narrow ||
+                (lies_badly(job) && job.keeps_gathered);
 }
 
 // Every thread reads the prepared rows from the first one's scratch.

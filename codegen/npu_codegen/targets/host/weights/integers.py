@@ -11,11 +11,11 @@ from npu_codegen.targets.host.ops import DEPTH_UNIT, Weights
 
 
 def quantized_operands(
-    x: Node, weight: Node, as_matrix: Callable[[Node], Node], vnni: bool
+    x: Node, weight: Node, as_matrix: Callable[[Node], Node], vnni: bool, in_bfloat16: bool = False
 ) -> tuple[Node, Weights] | None:
     """What to multiply, if `weight` has a packed form. `as_matrix` makes [depth, columns] of it.
     The second axis of `x` is its depth, or its channels. With `vnni`, the CPU multiplies bytes
-    without saturating."""
+    without saturating. With `in_bfloat16`, the model rounds both operands to that."""
     if weight.op != "dequantize" or not -128 <= weight.attrs["low"] <= weight.attrs["high"] <= 255:
         return None
     grid = weight.inputs[1].shape or (1,) * weight.rank
@@ -57,9 +57,16 @@ def quantized_operands(
             "Int16Input", values, None, zeros, group, factors
         )
     fits = weight.attrs["low"] >= -8 and weight.attrs["high"] <= 7 and group % DEPTH_UNIT == 0
-    from_halves = x.op == "cast" and x.inputs[0].dtype in HALVES
     format = "Int4" if fits else "Int8"
-    return x, Weights(format, values, scales, zeros, group, from_halves=from_halves)
+    return x, Weights(format, values, scales, zeros, group, function=_function(x, in_bfloat16))
+
+
+def _function(x: Node, in_bfloat16: bool) -> str:
+    """An input that was widened from halves needs a product of fewer digits."""
+    if x.op != "cast" or x.inputs[0].dtype not in HALVES:
+        return "packed_matmul"
+    is_whole = in_bfloat16 and x.inputs[0].dtype is DType.bf16
+    return "packed_matmul_of_bfloat16" if is_whole else "packed_matmul_of_halves"
 
 
 def _takes_integers(x: Node) -> bool:

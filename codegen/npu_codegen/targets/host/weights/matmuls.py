@@ -18,12 +18,13 @@ def pack_matmuls(graph: Graph, fixed: set[Node], halve: bool, vnni: bool) -> Gra
         if old.op != "matmul" or old.rank != 2 or old.inputs[1] not in fixed or old in fixed:
             return copy
         x, matrix = copy.inputs
+        facts = vnni, "in_bfloat16" in old.attrs
         if matrix.op == "permute":
             quantized = quantized_operands(
-                x, matrix.inputs[0], lambda m: ops.permute(m, (1, 0)), vnni
+                x, matrix.inputs[0], lambda m: ops.permute(m, (1, 0)), *facts
             )
         else:
-            quantized = quantized_operands(x, matrix, lambda m: m, vnni)
+            quantized = quantized_operands(x, matrix, lambda m: m, *facts)
         x, weights = quantized or float_operands(x, matrix, halve)
         return packed_product(x, weights)
 
