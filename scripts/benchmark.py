@@ -144,7 +144,7 @@ def measure(model: zoo.Model, arguments: Namespace) -> list[harness.Row]:
         facts[f"{runner}_error"] = error = error_of(actual)
         # The peers round in ways of their own, so their errors are only shown.
         limit = max(arguments.tolerance, ERROR_MARGIN * own_error)
-        if math.isinf(error) or (error > limit and (exact or not is_peer)):
+        if math.isinf(error) or (error > limit and (exact or runner not in RIVALS)):
             raise harness.MeasurementError(
                 f"{model.name} under {runner} differs from eager by {error:.1e} (over {limit:g})"
             )
