@@ -64,9 +64,9 @@ NPU_INLINE void store_quad(float* to, Quad value) { *reinterpret_cast<UnalignedQ
 NPU_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // For a line that is needed a little later. Intel's cores keep more fetches in flight if they stop
-// at the L2 cache, and AMD's, which alone have SSE4a, if they don't.
+// at the L2 cache, and AMD's recent ones if they don't. Only AMD's have SSE4a.
 NPU_INLINE void fetch_ahead(const void* line) {
-#ifdef __SSE4A__
+#if defined(__SSE4A__) && defined(__AVX512F__)
   __builtin_prefetch(line, 0, 3);
 #else
   __builtin_prefetch(line, 0, 2);
