@@ -85,7 +85,7 @@ def _blend(x: torch.Tensor, sizes: Sequence[int], align_corners: bool) -> torch.
         else:
             places = ((places + 0.5) * (old / new) - 0.5).clamp(min=0)
         places = places.view(new, *[1] * (len(sizes) - 1 - axis))
-        before = places.long()
+        before = places.long().clamp(max=old - 1)  # float32 may round a far place up to `old`
         # Eager reads no neighbour along an axis that keeps its size. A tensor needs no guard.
         step = (
             torch.full_like(before, new - old).ne(0) if has_free_symbols(new - old) else new != old

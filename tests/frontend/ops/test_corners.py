@@ -59,3 +59,12 @@ def test_a_symbolic_position_is_checked():
     with pytest.raises(IndexError):
         fast(torch.zeros(4), 7)
     assert set(placed()) == {"aicore"}
+
+
+def test_resizing_a_signal_whose_last_place_float32_rounds_up():
+    def double(x):
+        return torch.nn.functional.interpolate(x, scale_factor=2.0, mode="linear")
+
+    x = torch.randn(1, 1, 2**23 + 1000)
+    torch.testing.assert_close(compiled(double)(x), double(x))
+    assert "cpu" not in placed()
