@@ -6,14 +6,14 @@ where the difference is scaled up. A softmax's arguments have limits of their ow
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from npu_codegen.analysis.constants import compact, find_constants, scalar_of, value_of
 from npu_codegen.analysis.faint import LAYERS
 from npu_codegen.analysis.intervals import constant_bounds
-from npu_codegen.analysis.whole import is_whole
+from npu_codegen.analysis.whole import inputs_to_be_whole
 from npu_codegen.ir import ops
 from npu_codegen.ir.dtypes import FLOATS, DType
 from npu_codegen.ir.graph import Graph, Node
@@ -25,10 +25,25 @@ EVEN_ROW = "a norm has a row whose values are too nearly equal for float16"
 
 LEAST_SPREAD = 1 / 32  # of the terms' magnitude, which is 32 of float16's steps or more
 HARMLESS = 16  # terms up to this are rounded by less than 1% of an ordinary value, which is 1
+MASKING = -1e4  # a factor from here down makes a mask
 
 
-def cancellation_demands(graph: Graph, strict: bool = False) -> list[Demand]:
-    """With `strict`, a result must keep its digits however small it is."""
+def inputs_that_mask(graph: Graph) -> set[Node]:
+    """Each `keep` in `(1 - keep) * -1e4`, which cancels exactly if it holds whole numbers."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "mul" and any((scalar_of(x) or 0) <= MASKING for x in node.inputs):
+            for x in map(whole_source, node.inputs):
+                if x.op == "sub" and scalar_of(x.inputs[0]) == 1:
+                    found.update(inputs_to_be_whole(x) or ())
+    return found
+
+
+def cancellation_demands(
+    graph: Graph, strict: bool = False, whole: Collection[Node] = ()
+) -> list[Demand]:
+    """With `strict`, a result must keep its digits however small it is. The caller checks that the
+    inputs in `whole` hold small whole numbers."""
     constants, found = find_constants(graph), []
     early = _before_any_layer(graph)
     # By how much an error in each node is scaled up on its way to a result or a layer.
@@ -40,9 +55,9 @@ def cancellation_demands(graph: Graph, strict: bool = False) -> list[Demand]:
             gains[source] = max(gains[source], gain)
         if node.op == "layer_norm" and node.inputs[0] in early:
             found.append(_demand_of_rows(node))
-        elif _may_cancel(node, constants, early):
+        elif _may_cancel(node, constants, early, whole):
             found += _demands_of_difference(node, gains[node], constants)
-        elif node.op in ("mul", "div") and _may_cancel(node.inputs[0], constants, early):
+        elif node.op in ("mul", "div") and _may_cancel(node.inputs[0], constants, early, whole):
             found += _demands_of_standardized(node, gains[node], constants)
     return found[::-1]
 
@@ -88,9 +103,13 @@ def _sums_over(divisor: Node) -> bool:
     return divisor.op == "reduce"
 
 
-def _may_cancel(node: Node, constants: set[Node], early: set[Node]) -> bool:
+def _may_cancel(
+    node: Node, constants: set[Node], early: set[Node], whole: Collection[Node]
+) -> bool:
     """After a layer, sums are residuals and biases, which don't cancel as a whole."""
-    if node.dtype not in FLOATS or node.op not in ("add", "sub") or is_whole(node):
+    if node.dtype not in FLOATS or node.op not in ("add", "sub"):
+        return False
+    if (needed := inputs_to_be_whole(node)) is not None and needed.issubset(whole):
         return False
     first, second = node.inputs
     if second.op == "floor" and first.op in ("maximum", "minimum", "where"):

@@ -161,6 +161,11 @@ CASES = {
         [X / 4, CAUSAL],
         [X / 4, CAUSAL + (1 - CAUSAL) * 0.9999],
     ),
+    "mask that keeps all, or nearly": (
+        lambda x, keep: (x @ X.T + (1 - keep) * -1e4).amax(-1),
+        [X, torch.ones(6, 6)],
+        [X, torch.ones(6, 6) * 0.9999],
+    ),
 }
 ON_BOTH_CHIPS = [name for name in CASES if name.startswith("overflow")]
 
@@ -210,6 +215,11 @@ STAYING = {
         lambda x: (x @ X.T / 4 + (1 - CAUSAL * (1 - ONE_ROW)) * LOWEST).softmax(-1),
         X,
     ),
+    "a float mask with no padding": (
+        lambda keep: attend(Q, K, V, (1 - keep)[:, None, None] * LOWEST),
+        torch.ones(1, 6),
+    ),
+    "the same with -1e4": (lambda keep: attend(Q, K, V, (1 - keep) * -1e4), torch.ones(1, 6)),
     "hidden keys of any size": (
         lambda k: attend(Q[:, :, :5].abs(), k, V, torch.arange(6)[None] < 5),
         K * (1 + 1e4 * ONE_ROW.flip(0)),

@@ -11,7 +11,7 @@ from npu_codegen.ir.graph import Graph, Node, reading, rewrite
 from npu_codegen.ir.half import LARGEST_HALF
 from npu_codegen.ir.ops import cast, where
 from npu_codegen.ir.sizes import inverse, product
-from npu_codegen.passes.cancellation import cancellation_demands
+from npu_codegen.passes.cancellation import cancellation_demands, inputs_that_mask
 from npu_codegen.passes.legalize.attention import by_heads, mask_of, scores_of
 from npu_codegen.passes.legalize.formulas import spell_out
 from npu_codegen.passes.legalize.indices import (
@@ -85,14 +85,17 @@ def legalize(graph: Graph, form: Form = PLAIN) -> Legal:
         compared_with_zero(masked.graph),
     )
     demands = [*overflow_demands(masked), *masked.demands, *underflow.demands] if watched else []
-    demands += cancellation_demands(masked.graph) if watched else []
+    whole = {masked.graph.inputs[position] for position in masked.whole_inputs}
+    if watched:
+        whole |= inputs_that_mask(masked.graph)
+        demands += cancellation_demands(masked.graph, whole=whole)
     graph, checks, measures = measure(masked.graph, demands)
     graph, indexed = trust_input_indices(take_gelus(graph) if GELU in form.shortcuts else graph)
     limits = [
         Limits(
             integers.get(node, LARGEST_HALF),
             LEVELS if position in masked.inputs else None,
-            position in masked.whole_inputs,
+            node in whole,
             underflow.runs.get(position, node.numel),
             node in compared,
             masked.sole_ranges.get(position, ()),
