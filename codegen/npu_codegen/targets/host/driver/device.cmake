@@ -26,7 +26,7 @@ set(use_of_avxvnni ${use_of_avx512vnni})
 set(use_of_dot ${use_of_avx512vnni})
 set(use_of_avx512bf16 "packed_halves|_pairs")
 set(use_of_amx "packed_integer[.]|${use_of_avx512bf16}")
-set(use_of_i8mm ${use_of_amx})
+set(use_of_i8mm "packed_integer[.]|packed_halves|gemm_pairs")
 
 # The best first.
 set(known baseline)
