@@ -207,7 +207,10 @@ void plan_blocks(Job& job, const Tiling& tiling, i64 threads) {
   job.strip = greater<i64>(kStrip, job.unit->tile_rows());
   job.spread = job.unit->widens ? 2 : 1;
   const i64 depth = job.weights.depth, strips = ceil_div(job.rows, job.strip);
-  const i64 deepest = lesser(tiling.depth / job.spread, blocking.depth);
+  i64 deepest = lesser(tiling.depth / job.spread, blocking.depth);
+  // Quantized weights have few values, so a long sum's roundings may all go one way.
+  if (job.weights.format.step_bits <= 8 && job.weights.format.step_elements == 1)
+    deepest = lesser(deepest, kSumRun);
   job.block_depth =
       round_up(ceil_div(depth, ceil_div(depth, deepest)), greater(kDepthUnit, blocking.steps));
   // Shared out by rows, activations stay in a core's cache from layer to layer, but every thread
