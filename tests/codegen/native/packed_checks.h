@@ -130,6 +130,18 @@ void check_integer_weights(i64 m, i64 n, i64 groups, i64 group) {
   });
 }
 
+// Integers with a scale for each group of their rows, and no zeros.
+struct Quantized {
+  Packed integers, scales;
+  const Weights weights;
+
+  Quantized(const Format& format, const std::vector<i8>& values, const std::vector<float>& factors,
+            i64 groups, i64 group, i64 n)
+      : integers(format, &format == &kInt4 ? 4 : 8, values.data(), 1, groups * group, n),
+        scales(kFloat32, 32, factors.data(), 1, groups, n),
+        weights{format, groups * group, n, integers.data, group, scales.floats()} {}
+};
+
 // Rows of bfloat16 of any size, some with outliers whose weights are zero.
 void check_rounded_rows(i64 m, i64 n, i64 groups, i64 group) {
   const bool nibbles = one_in(2), extreme = one_in(8);
@@ -146,13 +158,9 @@ void check_rounded_rows(i64 m, i64 n, i64 groups, i64 group) {
     return extreme ? -limit : i / n == outlier ? 0 : between(-limit, limit - 1);
   });
   auto scales = filled<float>(groups * n, [&](i64) { return between(-8, 8) / 8.0 / limit; });
-  const Format& format = nibbles ? kInt4 : kInt8;
-  Packed packed(format, nibbles ? 4 : 8, values.data(), 1, k, n);
-  Packed packed_scales(kFloat32, 32, scales.data(), 1, groups, n);
+  const Quantized packed(nibbles ? kInt4 : kInt8, values, scales, groups, group, n);
   Result result(1, m, n);
-  packed_matmul_of_halves(some_context(), a.data(), m, k,
-                          {format, k, n, packed.data, group, packed_scales.floats()},
-                          result.epilogue());
+  packed_matmul_of_halves(some_context(), a.data(), m, k, packed.weights, result.epilogue());
   for (i64 i = 0; i < m * n; i++) result.values[i] /= sizes[i / n];
   result.compare(3e-3 + 2e-6 * k, [&](i64, i64 row, i64 column) {
     double sum = 0;
@@ -172,13 +180,9 @@ void check_rounded_weights(i64 m, i64 n, i64 groups, i64 group) {
   auto values = filled<i8>(k * n, [&](i64) { return between(-limit, limit - 1); });
   auto scales = filled<float>(groups * n, [&](i64) { return some_value() / limit; });
   if (one_in(4)) scales[between(0, groups * n - 1)] = bit_cast<float>(0x7fffffff);
-  const Format& format = nibbles ? kInt4 : kInt8;
-  Packed packed(format, nibbles ? 4 : 8, values.data(), 1, k, n);
-  Packed packed_scales(kFloat32, 32, scales.data(), 1, groups, n);
+  const Quantized packed(nibbles ? kInt4 : kInt8, values, scales, groups, group, n);
   Result result(1, m, n);
-  packed_matmul_of_bfloat16(some_context(), a.data(), m, stride,
-                            {format, k, n, packed.data, group, packed_scales.floats()},
-                            result.epilogue());
+  packed_matmul_of_bfloat16(some_context(), a.data(), m, stride, packed.weights, result.epilogue());
 #if NPU_AVX512_BF16
   const bool rounds = true;
 #else
@@ -201,11 +205,9 @@ void check_long_row_of_floats() {
   auto a = filled<float>(m * k, [&](i64 i) { return i % k ? 255.0f / 256 : 0x1p30f; });
   auto values = filled<i8>(k * n, [&](i64 i) { return i / n ? 127 - i % n : 0; });
   auto scales = filled<float>(n, [](i64) { return 1.0f / 128; });
-  Packed packed(kInt8, 8, values.data(), 1, k, n),
-      packed_scales(kFloat32, 32, scales.data(), 1, 1, n);
+  const Quantized packed(kInt8, values, scales, 1, k, n);
   Result result(1, m, n);
-  packed_matmul_of_halves(some_context(), a.data(), m, k,
-                          {kInt8, k, n, packed.data, k, packed_scales.floats()}, result.epilogue());
+  packed_matmul_of_halves(some_context(), a.data(), m, k, packed.weights, result.epilogue());
   result.compare(
       2e-6 * k, [&](i64, i64, i64 column) { return (k - 1) * 255.0 / 256 * (127 - column) / 128; });
 }

@@ -30,8 +30,7 @@ FUNCTIONS = {
 
 
 # Both 8 and 16 lanes are checked, whichever this CPU has. The other width has x86's matrix units,
-# as a software model. Its code runs nowhere else, so it is built with less optimising, in half the
-# time.
+# as a software model. That build has less optimising, which halves its time.
 OTHER_WIDTH = "-mno-avx512f" if torch.cpu.get_capabilities().get("avx512_f") else "-DNPU_LANES=16"
 
 

@@ -48,6 +48,18 @@ NPU_INLINE IntVec load_bytes(const i8* from) {
 #endif
 }
 
+// Vector `j` of a panel's integers, as floats, at `step` of the kNibbles that start at depth `k`.
+// `kPacked` is for `kInt4`.
+template <bool kPacked>
+NPU_INLINE Vec stored(const char* panel, i64 k, int step, int j) {
+  if (!kPacked)
+    return to_float(
+        load_bytes(reinterpret_cast<const i8*>(panel) + (k + step) * kPanel + j * kLanes));
+  auto* from = reinterpret_cast<const float*>(panel) + u64(k) / kNibbles * kPanel + j * kLanes;
+  // Without their bias, the nibbles only need their signs extended.
+  return to_float(IntVec((Words(load(from)) ^ 0x88888888) << (28 - nibble_shift(step))) >> 28);
+}
+
 constexpr i64 kBlock = 32;
 
 // Exponents here are a float's own field, which has 127 added.

@@ -11,10 +11,9 @@ void expand_halves(const Weights& weights, i64 panel, i64 first, i64 depth, floa
   for (i64 i = 0; i < depth * kPanel; i += kLanes) store(to + i, load_widened(from + i));
 }
 
-// `stored(k, vector)` gives the integers at depth k, as floats.
-template <class Stored>
-NPU_INLINE void expand_groups(const Weights& weights, i64 panel, i64 first, i64 depth, float* to,
-                              Stored stored) {
+template <bool kPacked>
+void expand_integers(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
+  const char* from = panels_of(weights, panel, 0).data;
   const Groups groups(weights, panel);
   for (i64 k = first, group = first / weights.group; k < first + depth; group++) {
     Vec scales[kPanelVectors], zeros[kPanelVectors];
@@ -22,17 +21,12 @@ NPU_INLINE void expand_groups(const Weights& weights, i64 panel, i64 first, i64 
     for (int j = 0; j < kPanelVectors; j++)
       scales[j] = groups.scale(group, j), zeros[j] = groups.zero(group, j);
     for (i64 end = lesser(first + depth, (group + 1) * weights.group); k < end; k++, to += kPanel) {
+      const int step = u64(k) % kNibbles;
       NPU_UNROLL
       for (int j = 0; j < kPanelVectors; j++)
-        store(to + j * kLanes, (stored(k, j) - zeros[j]) * scales[j]);
+        store(to + j * kLanes, (stored<kPacked>(from, k - step, step, j) - zeros[j]) * scales[j]);
     }
   }
-}
-
-void expand_bytes(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
-  auto* from = reinterpret_cast<const i8*>(panels_of(weights, panel, 0).data);
-  expand_groups(weights, panel, first, depth, to,
-                [&](i64 k, int j) { return to_float(load_bytes(from + k * kPanel + j * kLanes)); });
 }
 
 struct ByteRow {
@@ -69,14 +63,6 @@ void pack_nibbles(const Unpacked& from, i64 matrix, i64 panel, char* to) {
                 << nibble_shift(i);
       *target++ = word;
     }
-}
-
-void expand_nibbles(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
-  auto* from = reinterpret_cast<const float*>(panels_of(weights, panel, 0).data);
-  expand_groups(weights, panel, first, depth, to, [&](u64 k, int j) {
-    Words words = Words(load(from + k / kNibbles * kPanel + j * kLanes));
-    return to_float(IntVec(words >> nibble_shift(k % kNibbles) & 15) - kNibbleBias);
-  });
 }
 
 // A single row is multiplied as integers of 23 bits, which is about as exact as a sum of floats.
@@ -242,13 +228,14 @@ const Format kFloat16 = {
     16, 1, pack_elements<f16>, kFloatUnits, expand_halves<f16>, multiply_row<FloatRow<f16>>};
 const Format kBfloat16 = {
     16, 1, pack_elements<bf16>, kFloatUnits, expand_halves<bf16>, multiply_row<FloatRow<bf16>>};
-const Format kInt8 = {8, 1, pack_elements<i8>, kFloatUnits, expand_bytes, multiply_row<ByteRow>};
+const Format kInt8 = {
+    8, 1, pack_elements<i8>, kFloatUnits, expand_integers<false>, multiply_row<ByteRow>};
 template <bool kHalves>
 constexpr Format kNibbleFormat = {4,
                                   1,
                                   pack_nibbles,
                                   kFloatUnits,
-                                  expand_nibbles,
+                                  expand_integers<true>,
                                   multiply_nibble_row,
                                   prepare_nibble_row<kHalves>,
                                   nullptr,

@@ -18,17 +18,6 @@ constexpr i64 kMinRows = 8;
 // In the high half of each word. A NaN must have no low bits, which could carry into its sign.
 NPU_INLINE Words rounded(Vec x) { return Words(x) + 0x7fff + (Words(x) >> 16 & 1); }
 
-// Vector `j` of a panel at `step` of the kNibbles that start at depth `k`.
-template <bool kPacked>
-NPU_INLINE Vec stored(const char* panel, i64 k, int step, int j) {
-  if (!kPacked)
-    return to_float(
-        load_bytes(reinterpret_cast<const i8*>(panel) + (k + step) * kPanel + j * kLanes));
-  auto* from = reinterpret_cast<const float*>(panel) + u64(k) / kNibbles * kPanel + j * kLanes;
-  // Without their bias, the nibbles only need their signs extended.
-  return to_float(IntVec((Words(load(from)) ^ 0x88888888) << (28 - nibble_shift(step))) >> 28);
-}
-
 template <bool kPacked>
 void expand_to_pairs(const Weights& weights, i64 panel, i64 first, i64 depth, float* to) {
   const char* from = panels_of(weights, panel, 0).data;

@@ -74,10 +74,9 @@ i64 gathered_pitch(const Job& job) {
 void gather_rows(const Job& job, Range rows, Range depth, float* to, i64 pitch) {
   const auto widen = job.unit->widens ? job.weights.format.widen : nullptr;
   if (!job.image) {
-    const auto narrow = job.weights.format.narrow;
+    const auto narrow = job.weights.format.narrow, convert = narrow ? narrow : widen;
     for (i64 row = rows.first; row < rows.first + rows.count; row++, to += pitch) {
       const float* from = job.left + row * job.left_stride + depth.first * (narrow ? 2 : 1);
-      const auto convert = narrow ? narrow : widen;
       convert ? convert(from, depth.count, to) : copy_floats(from, depth.count, to);
     }
     return;

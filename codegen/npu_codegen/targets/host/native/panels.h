@@ -31,7 +31,7 @@ struct Format {
   // Whether `multiply_row` wants its panels side by side. With scales that are a second run of
   // memory for each, distant panels would be more runs than the processor can fetch.
   bool reads_adjacent_panels;
-  // If not null, the left operand is floats, and this makes `count` words of twice as many.
+  // If not null, the left operand is floats, and this turns each two of them into a word.
   void (*narrow)(const float* floats, i64 count, float* to);
 };
 
