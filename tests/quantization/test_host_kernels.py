@@ -77,23 +77,33 @@ def test_what_is_built_for_vnni_multiplies_whole_bytes_on_any_cpu(rows, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dtype", "rows"),
-    [("w4", torch.bfloat16, 7), ("w8", torch.float16, 20), ("w4", torch.float32, 1)],
+    ("scheme", "dtype", "rows", "function"),
+    [
+        ("w4", torch.bfloat16, 7, "bfloat16"),
+        ("w4", torch.bfloat16, 20, "bfloat16"),
+        ("w8", torch.float16, 20, "halves"),
+        ("w4", torch.float32, 1, None),
+    ],
 )
 @torch.no_grad()
-def test_rounded_activations_keep_outliers_and_what_is_beside_them(scheme, dtype, rows, tmp_path):
+def test_rounded_activations_keep_outliers_and_what_is_beside_them(
+    scheme, dtype, rows, function, tmp_path
+):
     layer = nn.Linear(128, 128, bias=False)
     layer.weight[1:, 5] = 0
     exact = npu.quantize(nn.Sequential(layer), scheme=scheme)
     fast = compiled(copy.deepcopy(exact).to(dtype), dump_dir=tmp_path)
+    weight = exact[0].expanded_weight()
+    if function == "bfloat16" and rows >= 8 and torch.cpu.get_capabilities().get("avx512_bf16"):
+        weight = weight.bfloat16().float()  # the unit takes weights as eager rounds them
     for outlier in (1, 300, 6e4, torch.inf, torch.nan):
         x = torch.randn(rows, 128).to(dtype)
         x[0, 5] = outlier
-        want = exact(x.float()).to(dtype)
+        want = (x.float() @ weight.T).to(dtype)
         torch.testing.assert_close(fast(x), want, equal_nan=True, atol=1e-3, rtol=1e-2)
     assert set(placed()) == {"aicore"}
     code = "".join(path.read_text() for path in tmp_path.rglob("*.cpp"))
-    assert ("packed_matmul_of_" in code) == (dtype is not torch.float32)
+    assert set(re.findall(r"packed_matmul_of_(\w+)\(", code)) == {function} - {None}
 
 
 @torch.no_grad()
